@@ -1,0 +1,35 @@
+# Two plain shared libraries, loaded through ctypes: the build needs no Python headers.
+cmake_minimum_required(VERSION 3.24)
+project(laneway LANGUAGES C)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# A contraction that the compiler chose for one tile and not another would change the logits.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
+find_package(Threads REQUIRED)
+
+add_library(laneway_atomics MODULE abi/laneway_abi/atomics.c)
+install(TARGETS laneway_atomics DESTINATION laneway_abi)
+
+set(kernels engine/laneway_engine/kernels)
+add_library(laneway_kernels MODULE
+  ${kernels}/attend.c ${kernels}/choose.c ${kernels}/families.c
+  ${kernels}/forward.c ${kernels}/pack.c ${kernels}/pool.c)
+target_link_libraries(laneway_kernels PRIVATE Threads::Threads m)
+install(TARGETS laneway_kernels DESTINATION laneway_engine/kernels)
+
+function(add_family name)
+  add_library(${name} OBJECT ${kernels}/family/family.c)
+  target_compile_definitions(${name} PRIVATE FAMILY=family_${name} SIMD_HEADER="../simd/${name}.h")
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(laneway_kernels PRIVATE ${name})
+endfunction()
+
+add_family(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_family(avx2 -mavx2 -mfma -mf16c)
+  add_family(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_family(neon -march=armv8.2-a+dotprod)
+endif()

@@ -1,0 +1,104 @@
+"""The messages that a daemon sends to a client. docs/protocol.md is their reference."""
+
+from msgspec import Struct
+
+from laneway_abi.records import FinishReason, Resources, Status, TokenLogprob, Usage
+from laneway_abi.references import RingRef, RingShape
+from laneway_abi.requests import Message, Ticket
+
+
+class Welcome(Struct, tag="welcome"):
+    protocol: int
+    version: str
+    frame_limit_bytes: int
+
+
+class Goodbye(Struct, tag="goodbye"):
+    """The daemon is closing this connection because of what it sent."""
+
+    code: str
+    message: str
+
+
+class Answer(Struct, omit_defaults=True):
+    id: int
+
+
+class Started(Answer, tag="started"):
+    ticket: Ticket
+
+
+class LogitsRing(Answer, tag="logits_ring"):
+    """Comes with a read-only descriptor. Later chunks refer to this ring."""
+
+    shape: RingShape
+
+
+class Chunk(Answer, tag="chunk"):
+    text: str
+    tokens: list[int]
+    logprobs: list[TokenLogprob] = []
+    logits: list[RingRef] = []
+
+
+class Finished(Answer, tag="finished"):
+    """Holds the last chunk, so that a client never has the end of a reply without knowing it."""
+
+    last: Chunk
+    finish_reason: FinishReason
+    usage: Usage
+    resources: Resources
+
+
+class Failed(Answer, tag="failed"):
+    code: str
+    message: str
+
+
+class Scores(Answer, tag="scores"):
+    logprobs: list[float]
+
+
+class Tokens(Answer, tag="tokens"):
+    tokens: list[int]
+
+
+class Text(Answer, tag="text"):
+    text: str
+
+
+class StatusReport(Answer, tag="status"):
+    status: Status
+
+
+class Names(Answer, tag="names"):
+    names: list[str]
+
+
+class History(Answer, tag="history"):
+    messages: list[Message]
+
+
+class Done(Answer, tag="done"):
+    pass
+
+
+AnyAnswer = (
+    Started
+    | LogitsRing
+    | Chunk
+    | Finished
+    | Failed
+    | Scores
+    | Tokens
+    | Text
+    | StatusReport
+    | Names
+    | History
+    | Done
+)
+
+
+def is_last(answer: Answer) -> bool:
+    """Every request gets exactly one last answer."""
+    return not isinstance(answer, Started | LogitsRing | Chunk)

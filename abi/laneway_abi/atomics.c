@@ -1,0 +1,36 @@
+/* The ordered loads and stores behind rings and signals, which Python alone cannot give. */
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef struct {
+    _Atomic uint64_t generation; /* 0 while empty or being written */
+    _Atomic uint64_t bytes;
+    _Alignas(64) unsigned char data[];
+} slot;
+
+EXPORT uint64_t lw_load(const _Atomic uint64_t *word) { return atomic_load(word); }
+EXPORT void lw_store(_Atomic uint64_t *word, uint64_t value) { atomic_store(word, value); }
+
+EXPORT void lw_slot_write(slot *s, uint64_t generation, const void *data, size_t bytes) {
+    atomic_store_explicit(&s->generation, 0, memory_order_relaxed);
+    atomic_thread_fence(memory_order_release);
+    atomic_store_explicit(&s->bytes, bytes, memory_order_relaxed);
+    memcpy(s->data, data, bytes);
+    atomic_store_explicit(&s->generation, generation, memory_order_release);
+}
+
+/* Copies `*bytes` bytes out and leaves the stored length there. The copy is good only if the
+ * result, the slot's generation, is the expected one. */
+EXPORT uint64_t lw_slot_read(const slot *s, uint64_t expected, void *data, size_t *bytes) {
+    const uint64_t before = atomic_load_explicit(&s->generation, memory_order_acquire);
+    if (before != expected)
+        return before;
+    memcpy(data, s->data, *bytes);
+    *bytes = atomic_load_explicit(&s->bytes, memory_order_relaxed);
+    atomic_thread_fence(memory_order_acquire);
+    return atomic_load_explicit(&s->generation, memory_order_relaxed);
+}

@@ -1,0 +1,56 @@
+"""Length-prefixed msgpack frames, with no I/O: four big-endian bytes of length, then one map."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgpack
+import msgspec
+
+REQUEST_LIMIT_BYTES = 4 * 2**20  # from a client
+TRUSTED_LIMIT_BYTES = 2**30  # from a daemon, or between its processes
+_PREFIX_BYTES = 4
+
+Fields = dict[str, Any]
+
+
+class FrameError(Exception):
+    """Bytes that are not a frame. The connection cannot go on."""
+
+
+def encode(message: msgspec.Struct) -> bytes:
+    body: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,)))
+    return len(body).to_bytes(_PREFIX_BYTES, "big") + body
+
+
+def body_bytes(frame: bytes) -> int:
+    return len(frame) - _PREFIX_BYTES
+
+
+class FrameDecoder:
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def __iter__(self) -> Iterator[Fields]:
+        """Takes the whole frames. An oversized one is refused from its prefix alone."""
+        while len(self._buffer) >= _PREFIX_BYTES:
+            size = int.from_bytes(self._buffer[:_PREFIX_BYTES], "big")
+            if size > self._limit_bytes:
+                raise FrameError(
+                    f"a frame of {size:,} bytes is over the limit of {self._limit_bytes:,}"
+                )
+            end = _PREFIX_BYTES + size
+            if len(self._buffer) < end:
+                return
+            body = self._buffer[_PREFIX_BYTES:end]
+            del self._buffer[:end]
+            try:
+                fields = msgpack.unpackb(body, strict_map_key=False)
+            except (ValueError, TypeError, msgpack.UnpackException) as error:
+                raise FrameError(f"a frame is not valid msgpack ({type(error).__name__})") from None
+            if not isinstance(fields, dict):
+                raise FrameError(f"a frame holds a {type(fields).__name__}, not a map")
+            yield fields

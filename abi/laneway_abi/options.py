@@ -1,0 +1,116 @@
+"""A request's settings and their bounds. The client and the daemon check against the same types."""
+
+import difflib
+import re
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from laneway_abi.errors import InvalidRequest, Unsupported
+
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 16
+MAX_STOP_CHARACTERS = 256
+MAX_STAGES = 16
+
+Priority = Literal["interactive", "normal", "background"]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Heat = Annotated[float, Meta(ge=0, le=100)]
+Divisor = Annotated[float, Meta(ge=0.01, le=100)]
+Penalty = Annotated[float, Meta(ge=-100, le=100)]
+Biases = dict[TokenId, Annotated[float, Meta(le=1e9)]]
+StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+
+
+class _Stage(Struct, frozen=True, forbid_unknown_fields=True, tag_field="type"):
+    pass
+
+
+class Temperature(_Stage, frozen=True, tag="temperature"):
+    t: Heat
+
+
+class TopK(_Stage, frozen=True, tag="top_k"):
+    k: Count
+
+
+class TopP(_Stage, frozen=True, tag="top_p"):
+    p: Fraction
+
+
+class MinP(_Stage, frozen=True, tag="min_p"):
+    p: Fraction
+
+
+class LogitBias(_Stage, frozen=True, tag="logit_bias"):
+    bias: Biases
+
+
+class RepetitionPenalty(_Stage, frozen=True, tag="repetition_penalty"):
+    penalty: Divisor
+
+
+class PresencePenalty(_Stage, frozen=True, tag="presence_penalty"):
+    penalty: Penalty
+
+
+class FrequencyPenalty(_Stage, frozen=True, tag="frequency_penalty"):
+    penalty: Penalty
+
+
+Stage = (
+    Temperature
+    | TopK
+    | TopP
+    | MinP
+    | LogitBias
+    | RepetitionPenalty
+    | PresencePenalty
+    | FrequencyPenalty
+)
+
+
+class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """None leaves a setting to the model or the daemon."""
+
+    model: str | None = None
+    max_tokens: Count | None = None
+    temperature: Heat | None = None
+    top_k: Count | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    logit_bias: Biases | None = None
+    repetition_penalty: Divisor | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    samplers: Annotated[list[Stage], Meta(max_length=MAX_STAGES)] | None = None
+    seed: Count | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] = []
+    stop_tokens: Annotated[list[TokenId], Meta(max_length=1024)] = []
+    ignore_eos: bool = False
+    priority: Priority = "normal"
+    buffer_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] = 1
+    logits: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+
+
+_UNKNOWN_OPTION = re.compile(r"Object contains unknown field `(.*)` - at `\$\.options`", re.DOTALL)
+
+
+def validate(fields: object, kind: Any) -> Any:
+    """Checks a request's fields against its type, and names the field that is wrong."""
+    try:
+        return msgspec.convert(fields, kind, builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        if unknown := _UNKNOWN_OPTION.fullmatch(str(error)):
+            name = unknown[1][:80]
+            near = difflib.get_close_matches(name, Options.__struct_fields__, 1, cutoff=0.75)
+            advice = f"did you mean {near[0]!r}?" if near else "leave it out"
+            raise Unsupported(f"the option {name!r} is not supported; {advice}") from None
+        problem, _, field = str(error).replace("$.options.", "$.").rpartition(" - at `$.")
+        raise InvalidRequest(
+            f"{field.rstrip('`')}: {problem[:300]}" if problem else field[:300]
+        ) from None

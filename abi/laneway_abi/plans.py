@@ -1,0 +1,144 @@
+"""The messages between a daemon and a worker. They hold references, never tokens."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from laneway_abi.options import Stage
+from laneway_abi.references import RingRef, RingShape, TokenRef
+
+WeightType = Literal["q8", "q4", "bf16"]
+KernelFamily = Literal["avx512", "avx2", "neon", "portable"]
+LaneEnd = Literal["eos", "length", "stop_token"]
+
+# Beyond one for each lane, a step has at most this many rows of logits or appended tokens.
+EXTRA_ROWS = 64
+
+
+def step_slots(lanes: int) -> int:
+    """The most token-out slots that a step fills: one for each token, and one for its scores."""
+    return 2 * (lanes + EXTRA_ROWS)
+
+
+class Load(Struct, frozen=True, tag="load"):
+    """Comes with the descriptors of the token-in ring, the token-out ring and the signals."""
+
+    protocol: int
+    weights_file: str
+    kernels: KernelFamily | None
+    threads: int
+    decode_threads: int
+    lanes: int
+    context: int
+    prefill_chunk: int
+    kv_tokens: int | None  # exactly this many, or else what fits the budget
+    kv_budget_bytes: int
+    token_in: RingShape
+    token_out: RingShape
+
+
+class EngineInfo(Struct, frozen=True):
+    fingerprint: str  # of all that decides the logits
+    kernels: str
+    vocabulary: int
+    block_tokens: int
+    blocks: int
+    max_sequences: int
+
+
+class Fork(Struct, frozen=True, tag="fork"):
+    """Shares the source's whole blocks up to `length`, and copies a last partial one."""
+
+    source: int
+    target: int
+    length: int
+
+
+class Cut(Struct, frozen=True, tag="cut"):
+    sequence: int
+    length: int
+
+
+class Drop(Struct, frozen=True, tag="drop"):
+    sequence: int
+
+
+class LaneSettings(Struct, frozen=True):
+    """With the tokens so far, these decide every later token."""
+
+    prompt_tokens: int
+    max_tokens: int
+    chain: list[Stage] = []
+    seed: int = 0
+    branch: int = 0
+    eos_tokens: list[int] = []
+    stop_tokens: list[int] = []
+    logprobs: int | None = None
+
+
+class Open(Struct, frozen=True, tag="open"):
+    """Seats a lane on the sequence of the same number. A logits ring comes with its descriptor."""
+
+    lane: int
+    tokens: list[TokenRef]
+    settings: LaneSettings
+    score_from: int | None  # report log-probabilities for the prompt's tokens from this index
+    logits: RingShape | None
+
+
+class Close(Struct, frozen=True, tag="close"):
+    """Ends a lane. Its sequence stays until it is dropped."""
+
+    lane: int
+
+
+class Run(Struct, frozen=True, array_like=True):
+    lane: int
+    until: int  # the sequence may grow to this length
+    urgent: bool
+    held_rows: int = 0  # logits that the client has yet to release
+
+
+class Plan(Struct, frozen=True, tag="plan"):
+    """One tick. It also releases every token-out slot, as its TickEnded does the token-in slots."""
+
+    yield_requested: int
+    edits: list[Fork | Cut | Drop | Open | Close]
+    runs: list[Run]  # most deserving first
+    one_step: bool
+
+
+class Loaded(Struct, frozen=True, tag="loaded"):
+    info: EngineInfo
+
+
+class LoadFailed(Struct, frozen=True, tag="load_failed"):
+    reason: str
+
+
+class LaneStep(Struct, array_like=True):
+    """A scores slot holds float32 log-probabilities (the token's, then the top ones), then ids."""
+
+    lane: int
+    computed: int
+    tokens: list[TokenRef] = []
+    scores: list[TokenRef] = []
+    prompt_scores: list[TokenRef] = []
+    logits: list[RingRef] = []
+    end: LaneEnd | None = None
+
+
+class Stepped(Struct, frozen=True, tag="stepped"):
+    lanes: list[LaneStep]
+
+
+class TickEnded(Struct, frozen=True, tag="tick_ended"):
+    blocks_used: int
+
+
+class LogLine(Struct, frozen=True, tag="log"):
+    level: int
+    text: str
+
+
+WorkerEvent = Loaded | LoadFailed | Stepped | TickEnded | LogLine

@@ -1,0 +1,37 @@
+"""How one of Laneway's processes starts another, so that no child outlives its parent."""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PARENT_VARIABLE = "_LANEWAY_PARENT"
+_PR_SET_PDEATHSIG = 1
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    """-P keeps the working directory's files from shadowing ours."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def environment() -> dict[str, str]:
+    """Laneway calls no BLAS, so NumPy's thread pool would only take memory and start-up time."""
+    return {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+
+
+def child_environment() -> dict[str, str]:
+    return {**environment(), _PARENT_VARIABLE: str(os.getpid())}
+
+
+def die_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
+    """Does nothing in a process that was not started with `child_environment`."""
+    if parent := os.environ.pop(_PARENT_VARIABLE, None):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(how))
+        if os.getppid() != int(parent):  # it died before the request
+            raise SystemExit(1)
+
+
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

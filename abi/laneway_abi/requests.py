@@ -1,0 +1,145 @@
+"""The messages that a client sends to a daemon. docs/protocol.md is their reference."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from laneway_abi.options import Count, Options, Priority, TokenId
+
+Prompt = str | list[TokenId]
+Name = Annotated[str, Meta(min_length=1, max_length=200)]
+
+
+class Hello(Struct, tag="hello"):
+    protocol: int
+
+
+class TextPart(Struct, frozen=True):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "".join(part.text for part in self.content)
+        return self.content or ""
+
+
+class Ticket(Struct, frozen=True):
+    """What a daemon resolved for a request. With it, any daemon of that fingerprint can go on."""
+
+    fingerprint: str
+    prompt: list[TokenId]
+    prompt_characters: Count
+    seed: Count
+    max_tokens: Count
+    revision: Count = 0  # of the conversation, for a turn
+
+
+class Resume(Struct, frozen=True):
+    ticket: Ticket
+    reply: list[TokenId]
+    characters: Count  # of text delivered
+
+
+class Request(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """The client picks `id`, and every answer repeats it."""
+
+    id: Count
+
+
+class StreamRequest(Request, kw_only=True):
+    options: Options = Options()
+    resume: Resume | None = None
+
+
+class Generate(StreamRequest, tag="generate"):
+    prompt: Prompt
+
+
+class Chat(StreamRequest, tag="chat"):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+
+
+class Turn(StreamRequest, tag="turn"):
+    conversation: Name
+    turn_id: Name
+    message: str
+
+
+class Cancel(Request, tag="cancel"):
+    pass
+
+
+class ReleaseRows(Request, tag="release_rows"):
+    """The client has finished with the logits of the reply's first `count` tokens."""
+
+    count: Count
+
+
+class Score(Request, tag="score"):
+    prompt: Prompt
+    model: str | None = None
+    priority: Priority = "normal"
+
+
+class Tokenize(Request, tag="tokenize"):
+    text: str
+    model: str | None = None
+
+
+class Detokenize(Request, tag="detokenize"):
+    tokens: list[TokenId]
+    model: str | None = None
+
+
+class GetStatus(Request, tag="status"):
+    pass
+
+
+class ListConversations(Request, tag="list_conversations"):
+    pass
+
+
+class ConversationRequest(Request):
+    conversation: Name
+
+
+class OpenConversation(ConversationRequest, tag="open_conversation"):
+    system: str | None = None
+
+
+class GetHistory(ConversationRequest, tag="history"):
+    pass
+
+
+class ForkConversation(ConversationRequest, tag="fork_conversation"):
+    target: Name
+    fork_id: Name
+
+
+class ClearConversation(ConversationRequest, tag="clear_conversation"):
+    pass
+
+
+class DeleteConversation(ConversationRequest, tag="delete_conversation"):
+    pass
+
+
+StoreRequest = (
+    ListConversations
+    | OpenConversation
+    | GetHistory
+    | ForkConversation
+    | ClearConversation
+    | DeleteConversation
+)
+Call = Score | Tokenize | Detokenize | GetStatus | StoreRequest
+AnyRequest = Generate | Chat | Turn | Cancel | ReleaseRows | Call

@@ -1,0 +1,95 @@
+"""Frames and file descriptors over a Unix stream socket, blocking or not."""
+
+import os
+import socket
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from laneway_abi.frames import TRUSTED_LIMIT_BYTES, Fields, FrameDecoder, encode
+
+_READ_BYTES = 2**16
+_MAX_FDS = 253  # the kernel's limit for one message
+
+
+class Wire:
+    """A descriptor travels with its frame's first byte, so it is there when the frame is whole."""
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        *,
+        limit_bytes: int = TRUSTED_LIMIT_BYTES,
+        accept_fds: bool = True,
+    ) -> None:
+        self.socket = sock
+        self.unsent_bytes = 0
+        self._decoder = FrameDecoder(limit_bytes)
+        self._fd_space = socket.CMSG_SPACE(_MAX_FDS * array("i").itemsize) if accept_fds else 0
+        self._received_fds: deque[int] = deque()
+        self._outbox: deque[tuple[bytearray, list[int]]] = deque()
+
+    def send(self, message: Struct, fds: Sequence[int] = ()) -> None:
+        self.queue(encode(message), fds)
+        self.flush()
+
+    def queue(self, frame: bytes, fds: Sequence[int] = ()) -> None:
+        """The caller keeps its descriptors."""
+        if fds or not self._outbox:
+            self._outbox.append((bytearray(), [os.dup(fd) for fd in fds]))
+        self._outbox[-1][0].extend(frame)
+        self.unsent_bytes += len(frame)
+
+    def flush(self) -> None:
+        """Writes what the socket will take."""
+        while self._outbox:
+            data, fds = self._outbox[0]
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+            try:
+                sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                return
+            self.unsent_bytes -= sent
+            del data[:sent]
+            while fds:
+                os.close(fds.pop())
+            if not data:
+                self._outbox.popleft()
+
+    def receive(self) -> Iterator[Fields]:
+        """Reads once, and gives the frames that are now whole. EOFError means the peer has gone."""
+        try:
+            data, extras, _, _ = self.socket.recvmsg(
+                _READ_BYTES, self._fd_space, socket.MSG_CMSG_CLOEXEC
+            )
+        except BlockingIOError:
+            return iter(())
+        for _, _, rights in extras:
+            self._received_fds.extend(array("i", rights))
+        if not data:
+            raise EOFError("the connection was closed")
+        self._decoder.feed(data)
+        return iter(self._decoder)
+
+    def __iter__(self) -> Iterator[Fields]:
+        """Every frame from a blocking socket, until the peer goes."""
+        try:
+            yield from self._decoder
+            while True:
+                yield from self.receive()
+        except (EOFError, ConnectionError):
+            return
+
+    def take_fd(self) -> int:
+        """The oldest descriptor received. The caller closes it."""
+        return self._received_fds.popleft()
+
+    def close(self) -> None:
+        self.socket.close()
+        for fd in [*self._received_fds, *(fd for _, fds in self._outbox for fd in fds)]:
+            os.close(fd)
+        self._received_fds.clear()
+        self._outbox.clear()
+        self.unsent_bytes = 0
