@@ -1,0 +1,1 @@
+"""The processes that compute: the packer, and the worker with its engine and sampler."""

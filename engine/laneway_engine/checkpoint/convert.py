@@ -1,0 +1,145 @@
+"""Writes a checkpoint into the packed-weights cache, once."""
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laneway_abi.plans import WeightType
+from laneway_engine.checkpoint.folder import Tensors, read_json, shard_names
+from laneway_engine.checkpoint.packed import FORMAT_VERSION, Layout, PackedWeights
+from laneway_engine.contract import LoadError
+from laneway_engine.kernels.binding import STRIP
+from laneway_engine.kernels.packing import column_gains, pack_rows, padded
+from laneway_engine.models.graph import Matrix
+
+_PIECE_WEIGHTS = 2**20  # all that a thread holds in float32 at one time
+
+Placed = Iterator[tuple[int, NDArray[Any]]]  # arrays, each with its offset in the file
+Progress = Callable[[int, int], None]
+
+
+def ensure_packed(
+    folder: Path,
+    weight_type: WeightType,
+    cache_dir: Path,
+    progress: Progress = lambda done, total: None,
+) -> Path:
+    layout = Layout(read_json(folder / "config.json"), weight_type)
+    path = cache_dir / f"{_key(folder, layout)}-{weight_type}-v{FORMAT_VERSION}.weights"
+    if _usable(path):
+        return path
+    tensors = Tensors(folder)
+    try:
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with (cache_dir / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not _usable(path):  # unless the last holder of the lock packed it
+                _write(path, layout, tensors, progress)
+    except OSError as error:
+        raise LoadError(
+            f"cannot write {layout.size:,} bytes of packed weights to {cache_dir}: {error.strerror}"
+        ) from None
+    return path
+
+
+def _key(folder: Path, layout: Layout) -> str:
+    """Names the checkpoint without reading it."""
+    shards = [(folder / name).resolve() for name in shard_names(folder)]
+    stamps = [(str(s), s.stat().st_size, s.stat().st_mtime_ns) for s in shards if s.exists()]
+    return hashlib.sha256(layout.config_json + json.dumps(stamps).encode()).hexdigest()[:24]
+
+
+def _usable(path: Path) -> bool:
+    with suppress(LoadError):
+        PackedWeights(path)
+        return True
+    return False
+
+
+def _write(path: Path, layout: Layout, tensors: Tensors, progress: Progress) -> None:
+    """One scratch name for the whole cache, so the next run reclaims what a killed one left."""
+    scratch = path.with_name("partial")
+    jobs = [
+        _vectors(layout, tensors),
+        *(_matrix(layout, tensors, m) for m in layout.graph.matrices),
+    ]
+    digest = hashlib.sha256(layout.header(b""))
+    try:
+        with (
+            scratch.open("wb") as file,
+            ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads,
+        ):
+            os.posix_fallocate(file.fileno(), 0, layout.size)
+            for done, job_digest in enumerate(threads.map(partial(_store, file.fileno()), jobs), 1):
+                digest.update(job_digest)
+                progress(done, len(jobs))
+            os.pwrite(file.fileno(), layout.header(digest.digest()), 0)
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _store(fd: int, arrays: Placed) -> bytes:
+    digest = hashlib.sha256()
+    for offset, array in arrays:
+        os.pwrite(fd, array.data, offset)
+        digest.update(array.data)
+    return digest.digest()
+
+
+def _vectors(layout: Layout, tensors: Tensors) -> Placed:
+    for name, width in layout.graph.vectors.items():
+        yield layout.extents[name, "values"].offset, tensors.read(name, (width,))
+
+
+def _matrix(layout: Layout, tensors: Tensors, matrix: Matrix) -> Placed:
+    def offset(part: str) -> int:
+        return layout.extents[matrix.name, part].offset
+
+    if matrix.bias:
+        biases = [tensors.read(f"{module}.bias", (size,)) for module, size in matrix.parts]
+        yield offset("bias"), np.concatenate(biases)
+    weight_type = layout.type_of(matrix)
+    gains = np.ones(matrix.columns, np.float32)
+    if weight_type != "bf16":
+        if not matrix.sensitive:  # a head's large columns meet its large inputs: gains would hurt
+            gains = column_gains(
+                _pieces(tensors, replace(matrix, parts=(p,))) for p in matrix.parts
+            )
+        yield offset("gains"), gains
+    words_at, scales_at = offset("words"), offset("scales")
+    for piece in _pieces(tensors, matrix):
+        whole_strips = np.pad(piece / gains, ((0, padded(len(piece)) - len(piece)), (0, 0)))
+        words, scales = pack_rows(whole_strips, weight_type)
+        yield from ((words_at, words), (scales_at, scales))
+        words_at, scales_at = words_at + words.nbytes, scales_at + scales.nbytes
+
+
+def _pieces(tensors: Tensors, matrix: Matrix) -> Iterator[NDArray[np.float32]]:
+    """The rows of the matrix's parts laid end to end."""
+    stride = max(1, _PIECE_WEIGHTS // matrix.columns // STRIP) * STRIP
+    for start in range(0, matrix.rows, stride):
+        stop = min(start + stride, matrix.rows)
+        piece = np.empty((stop - start, matrix.columns), np.float32)
+        base = 0
+        for module, size in matrix.parts:
+            low, high = max(start, base), min(stop, base + size)
+            if low < high:
+                rows = slice(low - base, high - base)
+                piece[low - start : high - start] = tensors.read(
+                    f"{module}.weight", (size, matrix.columns), rows
+                )
+            base += size
+        yield piece

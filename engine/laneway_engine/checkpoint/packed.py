@@ -1,0 +1,98 @@
+"""The packed-weights file: where each array lies in it, and how it is mapped.
+
+The file is a preamble, the checkpoint's config as JSON, and then the arrays that the config's graph
+implies, each on a cache line. FORMAT_VERSION is part of the file's name too, so a release with
+another layout packs a file of its own and leaves this one be.
+"""
+
+import json
+import mmap
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from laneway_abi.plans import WeightType
+from laneway_engine.contract import LoadError
+from laneway_engine.kernels.packing import packed_sizes, padded
+from laneway_engine.models import graph_for
+from laneway_engine.models.graph import Graph, Matrix
+
+FORMAT_VERSION = 1
+_MAGIC = b"LANEWAYW"
+_PREAMBLE = struct.Struct("<8sI4sQ32s")  # magic, version, weight type, config bytes, digest
+_ALIGNMENT = 64
+
+
+class Extent(NamedTuple):
+    offset: int
+    size: int
+
+
+class Layout:
+    """Extents by (name, part). A matrix has words, scales, gains and bias; a vector has values."""
+
+    def __init__(self, config: dict[str, Any], weight_type: WeightType) -> None:
+        self.graph: Graph = graph_for(config)
+        self.weight_type = weight_type
+        self.config_json = json.dumps(config, sort_keys=True).encode()
+        self.extents: dict[tuple[str, str], Extent] = {}
+        self.size = _PREAMBLE.size + len(self.config_json)
+        for name, part, size in self._arrays():
+            offset = -(-self.size // _ALIGNMENT) * _ALIGNMENT
+            self.extents[name, part] = Extent(offset, size)
+            self.size = offset + size
+
+    def _arrays(self) -> Iterator[tuple[str, str, int]]:
+        """Like parts lie together, so a kernel that reads ahead runs on into the next matrix."""
+        for name, width in self.graph.vectors.items():
+            yield name, "values", 4 * width
+        for part in ("bias", "gains", "scales", "words"):
+            for matrix in self.graph.matrices:
+                rows = padded(matrix.rows)
+                words, scales = packed_sizes(rows, matrix.columns, self.type_of(matrix))
+                sizes = {
+                    "bias": 4 * rows * matrix.bias,
+                    "gains": 4 * matrix.columns * bool(scales),
+                    "scales": 2 * scales,
+                    "words": 4 * words,
+                }
+                yield matrix.name, part, sizes[part]
+
+    def type_of(self, matrix: Matrix) -> WeightType:
+        return "q8" if matrix.sensitive and self.weight_type == "q4" else self.weight_type
+
+    def header(self, digest: bytes) -> bytes:
+        fields = (_MAGIC, FORMAT_VERSION, self.weight_type.encode(), len(self.config_json), digest)
+        return _PREAMBLE.pack(*fields) + self.config_json
+
+
+class PackedWeights:
+    """A read-only mapping, so every worker shares one copy."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            with path.open("rb") as file:
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            magic, version, weight_type, config_bytes, digest = _PREAMBLE.unpack_from(self._map)
+            if (magic, version) != (_MAGIC, FORMAT_VERSION):
+                raise ValueError(f"it is not in format {FORMAT_VERSION}")
+            config = json.loads(self._map[_PREAMBLE.size : _PREAMBLE.size + config_bytes])
+            self.layout = Layout(config, weight_type.rstrip(b"\0").decode())
+            if len(self._map) != self.layout.size:
+                raise ValueError(f"it has {len(self._map):,} of its {self.layout.size:,} bytes")
+        except (OSError, ValueError, KeyError, struct.error) as error:
+            raise LoadError(f"cannot use the packed weights {path}: {error}") from None
+        self.digest: str = digest.hex()
+        self._base: int = np.frombuffer(self._map, np.uint8).ctypes.data
+
+    def address(self, name: str, part: str) -> int | None:
+        extent = self.layout.extents[name, part]
+        return self._base + extent.offset if extent.size else None
+
+    def matrix_bytes(self, matrix: Matrix) -> int:
+        return sum(
+            self.layout.extents[matrix.name, part].size for part in ("words", "scales", "gains")
+        )

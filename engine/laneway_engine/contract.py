@@ -1,0 +1,49 @@
+"""What a worker needs from an engine. It speaks of sequences, and knows nothing of lanes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laneway_abi.plans import EngineInfo
+
+Logits = NDArray[np.float32]
+
+
+class LoadError(Exception):
+    """A model that cannot be used. The message is for the operator."""
+
+
+class Span(NamedTuple):
+    """Tokens to append to a sequence, which is created if it is new."""
+
+    sequence: int
+    tokens: Sequence[int]
+    logit_rows: int  # logits are wanted after this many of the last tokens
+
+
+class Engine(Protocol):
+    info: EngineInfo
+    attention_parity: float  # the depth at which a token's attention costs as much as the rest
+
+    @property
+    def blocks_used(self) -> int: ...
+
+    def length(self, sequence: int) -> int: ...
+
+    def fork(self, source: int, target: int, length: int) -> None: ...
+
+    def cut(self, sequence: int, length: int) -> None: ...
+
+    def drop(self, sequence: int) -> None: ...
+
+    def audit(self) -> None:
+        """Raises if the engine's own accounts are wrong."""
+
+    def step(self, spans: Sequence[Span], interrupt_address: int | None = None) -> Logits | None:
+        """One forward pass. Its rows, in the spans' order, are good until the next step.
+
+        If the 64-bit word at `interrupt_address` stops being 0, the engine may give up and return
+        None, with every sequence as it was.
+        """

@@ -1,0 +1,121 @@
+"""The kernel library through ctypes. The structures mirror kernels.h and forward.h."""
+
+import ctypes
+import functools
+import hashlib
+from ctypes import POINTER, Structure, c_char_p, c_double, c_float, c_int, c_int32, c_void_p
+from enum import IntEnum
+from importlib.resources import files
+from pathlib import Path
+from typing import get_args
+
+from laneway_abi.plans import KernelFamily
+from laneway_engine.contract import LoadError
+
+BLOCK = 32
+PANEL = 16
+STRIP = 32
+PAGE_TOKENS = 32
+MAX_HEAD_DIM = 256
+
+WEIGHT_CODES = {"q8": 0, "q4": 1, "bf16": 2}
+BLOCK_LINES = {"q8": 8, "q4": 4, "bf16": 16}
+
+OpKind = IntEnum("OpKind", "EMBED ANGLES NORM MATMUL ROPE ATTENTION GATE SELECT", start=0)
+Outcome = IntEnum("Outcome", "DONE DROPPED NO_MEMORY", start=0)
+
+
+class CMatrix(Structure):
+    _fields_ = (
+        ("type", c_int32),
+        ("rows", c_int32),
+        ("columns", c_int32),
+        ("words", c_void_p),
+        ("scales", c_void_p),
+        ("gains", c_void_p),
+        ("bias", c_void_p),
+    )
+
+
+class CBuffer(Structure):
+    _fields_ = (("data", c_void_p), ("width", c_int32), ("stride", c_int32))
+
+
+class COp(Structure):
+    _fields_ = (
+        ("kind", c_int32),
+        ("out", CBuffer),
+        ("input", CBuffer),
+        ("weights", CMatrix),
+        ("vector", c_void_p),
+        ("scalar", c_float),
+        ("accumulate", c_int32),
+        ("heads", c_int32),
+        ("kv_heads", c_int32),
+        ("head_dim", c_int32),
+        ("pool_pages", c_int32),
+        ("kv", c_void_p),
+    )
+
+
+class CSpan(Structure):
+    _fields_ = (("pages", c_void_p), ("position", c_int32), ("count", c_int32))
+
+
+class CStep(Structure):
+    _fields_ = (
+        ("spans", POINTER(CSpan)),
+        ("tokens", c_void_p),
+        ("logit_rows", c_void_p),
+        ("span_count", c_int32),
+        ("logit_count", c_int32),
+        ("threads", c_int32),
+        ("interrupt", c_void_p),
+    )
+
+
+_SIGNATURES = {
+    "lw_family": (c_void_p, [c_char_p]),
+    "lw_runner_create": (c_void_p, [c_void_p, c_int]),
+    "lw_runner_destroy": (None, [c_void_p]),
+    "lw_forward": (c_int, [c_void_p, POINTER(COp), c_int, POINTER(CStep)]),
+    "lw_pack": (None, [c_void_p, c_int, c_int, c_int, c_void_p, c_void_p]),
+    "lw_largest": (None, [c_void_p, c_int, c_int, c_void_p]),
+    "lw_pick": (c_int, [c_void_p, c_int, c_double]),
+    "lw_exponentiate": (c_double, [c_void_p, c_void_p, c_void_p, c_int, c_float, POINTER(c_float)]),
+}
+
+
+def _library_path() -> Path:
+    return Path(str(files("laneway_engine.kernels") / "liblaneway_kernels.so"))
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(_library_path()))
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def build_digest() -> str:
+    return hashlib.sha256(_library_path().read_bytes()).hexdigest()
+
+
+def runnable_families() -> list[KernelFamily]:
+    """Fastest first."""
+    return [name for name in get_args(KernelFamily) if library().lw_family(name.encode())]
+
+
+class Family:
+    """The kernels for one instruction set: the named one, or else the fastest."""
+
+    def __init__(self, name: KernelFamily | None = None) -> None:
+        runnable = runnable_families()
+        self.name = name or runnable[0]
+        if self.name not in runnable:
+            raise LoadError(
+                f"this CPU cannot run the {name} kernels; it can run {', '.join(runnable)}"
+            )
+        self.address: int = library().lw_family(self.name.encode())

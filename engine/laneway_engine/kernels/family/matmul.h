@@ -1,0 +1,158 @@
+/* Matrix products. Each vector lane is one output row, so there are no horizontal sums. */
+#pragma once
+
+#include "vector.h"
+
+_Static_assert(TILE_TOKENS <= MAX_TILE_TOKENS, "the quantised inputs are sized by the maximum");
+enum { BLOCK_VECTORS = BLOCK / LANES, TILE_ROWS = TILE_VECTORS * LANES };
+
+/* The size of one quantisation step for a block of inputs. */
+INLINE float input_step(const vf x[BLOCK_VECTORS], bool bounded) {
+    vf peak = {0}, squares = {0};
+    UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
+        peak = vf_max(peak, vf_abs(x[i]));
+        if (bounded) { /* vpmaddubsw saturates if two neighbours add up to more than 128 */
+            peak = vf_max(peak, vf_abs(x[i] + SWAP(x[i], 1)));
+            squares = vf_fma(x[i], x[i], squares);
+        }
+    }
+    float step = vf_peak(peak) * (1.0f / 127);
+    if (!bounded)
+        return step;
+    FOLD_TO_FOUR(squares, ADD);
+    squares += SWAP(squares, 1);
+    /* Rounding 16 values adds at most 2 to their norm. */
+    float least = sqrtf(vf_max(squares, SWAP(squares, 2))[0]) * (1.0f / (INPUT_NORM_LIMIT - 2));
+    return step > least ? step : least;
+}
+
+INLINE void quantise_blocks(const product *p, int token, const int type) {
+    const int offset = type == WEIGHTS_Q8 ? Q8_OFFSET : 8, blocks = p->weights->columns / BLOCK;
+    const float *in = p->in + token * p->in_stride;
+    input_block *out =
+        p->quantised + (size_t)(token - token % TILE_TOKENS) * blocks + token % TILE_TOKENS;
+    for (int b = 0; b < blocks; b++, in += BLOCK, out += TILE_TOKENS) {
+        vf x[BLOCK_VECTORS];
+        vi rounded[BLOCK_VECTORS], sum = {0};
+        UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) x[i] =
+            vf_load(in + i * LANES) * vf_load(p->weights->gains + b * BLOCK + i * LANES);
+        float step = input_step(x, SUMS_IN_HALVES && type == WEIGHTS_Q8);
+        float inverse = step > 1e-18f ? 1 / step : 0;
+        UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) sum += rounded[i] = vf_round(x[i] * inverse);
+        store_block_i8(out->values, rounded);
+        FOLD_TO_FOUR(sum, ADD);
+        vu start = (vu)(sum + SWAP(sum, 1)) * (uint32_t)-offset;
+        out->start =
+            (int32_t)(SUMS_IN_HALVES ? (start[0] & 0xffff) | start[2] << 16 : start[0] + start[2]);
+        out->scale = step;
+    }
+}
+
+static void quantise(const product *p, int token) {
+    if (p->weights->type == WEIGHTS_Q8)
+        quantise_blocks(p, token, WEIGHTS_Q8);
+    else
+        quantise_blocks(p, token, WEIGHTS_Q4);
+}
+
+/* Where a tile's vector v lies, from its first, in an array with this many items in a panel. */
+INLINE size_t vector_at(int v, size_t panel_items) {
+    return v * LANES / PANEL * panel_items + v * LANES % PANEL;
+}
+
+/* The weights for inputs 4 * group to 4 * group + 3 of a block. */
+INLINE vu load_group(const uint32_t *block, int group, const int type) {
+    if (type == WEIGHTS_Q4)
+        return vu_load(block + group / 2 * PANEL) >> (group % 2 * 4) & 0x0f0f0f0f;
+    return vu_load(block + group * PANEL) ^ (Q8_OFFSET ? 0 : 0x80808080);
+}
+
+INLINE void add_integer_block(vf sum[][TILE_VECTORS], const uint32_t *words, const uint16_t *scales,
+                              size_t blocks, const input_block *in, const int type,
+                              const int tokens) {
+    vi dot[TILE_TOKENS][TILE_VECTORS];
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        dot[t][v] = vi_splat(in[t].start);
+    UNROLL for (int group = 0; group < BLOCK / 4; group++) {
+        vu weights[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] =
+            load_group(words + vector_at(v, blocks * block_lines(type) * PANEL), group, type);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            int32_t four;
+            memcpy(&four, in[t].values + 4 * group, sizeof four);
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) dot[t][v] =
+                dot_step(dot[t][v], weights[v], vi_splat(four));
+        }
+    }
+    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        vf scale = vf_load_f16(scales + vector_at(v, blocks * PANEL));
+        UNROLL for (int t = 0; t < tokens; t++) sum[t][v] =
+            vf_fma(vf_from(dot_finish(dot[t][v])), scale * in[t].scale, sum[t][v]);
+    }
+}
+
+INLINE void add_bf16_block(vf sum[][TILE_VECTORS], const uint32_t *words, size_t blocks,
+                           const float *in, size_t in_stride, const int tokens) {
+    for (int i = 0; i < BLOCK; i += 2, words += PANEL)
+        UNROLL for (int odd = 0; odd < 2; odd++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+            vu pair = vu_load(words + vector_at(v, blocks * block_lines(WEIGHTS_BF16) * PANEL));
+            vf weights = (vf)(odd ? pair & 0xffff0000 : pair << 16);
+            UNROLL for (int t = 0; t < tokens; t++) sum[t][v] =
+                vf_fma(weights, vf_splat(in[t * in_stride + i + odd]), sum[t][v]);
+        }
+}
+
+/* TILE_ROWS outputs from `row`, for `tokens` tokens from `token`. */
+INLINE void multiply_tile(const product *p, int row, int token, lookahead *ahead, const int type,
+                          const int tokens) {
+    const matrix *m = p->weights;
+    const size_t blocks = m->columns / BLOCK, first = row / PANEL * blocks,
+                 lines = block_lines(type);
+    vf sum[TILE_TOKENS][TILE_VECTORS];
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+        sum[t][v] = m->bias ? vf_load(m->bias + row + v * LANES) : (vf){0};
+    for (size_t b = 0; b < blocks; b++) {
+        const uint32_t *words = m->words + (first + b) * lines * PANEL + row % PANEL;
+        look_ahead(ahead);
+        if (type == WEIGHTS_BF16) {
+            add_bf16_block(sum, words, blocks, p->in + token * p->in_stride + b * BLOCK,
+                           p->in_stride, tokens);
+        } else {
+            const uint16_t *scales = m->scales + (first + b) * PANEL + row % PANEL;
+            __builtin_prefetch(scales + blocks * STRIP, 0, 2);
+            add_integer_block(sum, words, scales, blocks,
+                              p->quantised + token * blocks + b * TILE_TOKENS, type, tokens);
+        }
+    }
+    UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+        float *out = p->out + (token + t) * p->out_stride + row + v * LANES;
+        vf_store(out, p->accumulate ? vf_load(out) + sum[t][v] : sum[t][v]);
+    }
+}
+
+/* The next rows' weights are fetched evenly over all the token tiles of these rows, so that a small
+ * batch keeps the memory bus and the multipliers busy at the same time. */
+INLINE void multiply_strip(const product *p, int strip, const int type) {
+    const size_t row_words = (size_t)p->weights->columns / BLOCK * block_lines(type);
+    const int lines = CEIL_DIV(TILE_ROWS * block_lines(type), PANEL);
+    const int lines_a_tile = CEIL_DIV(lines, CEIL_DIV(p->tokens, TILE_TOKENS));
+    for (int row = strip * STRIP; row < (strip + 1) * STRIP; row += TILE_ROWS) {
+        lookahead ahead = {(const char *)(p->weights->words + (row + TILE_ROWS) * row_words), 0};
+        for (int token = 0, owed = lines; token < p->tokens; token += TILE_TOKENS) {
+            ahead.lines = MIN(owed, lines_a_tile);
+            owed -= ahead.lines;
+            const int tokens = MIN(p->tokens - token, TILE_TOKENS);
+            UNROLL for (int n = 1; n <= TILE_TOKENS; n++) /* one copy of the tile for each count */
+                if (n == tokens) multiply_tile(p, row, token, &ahead, type, n);
+        }
+    }
+}
+
+static void multiply(const product *p, int strip) {
+    if (p->weights->type == WEIGHTS_Q8)
+        multiply_strip(p, strip, WEIGHTS_Q8);
+    else if (p->weights->type == WEIGHTS_Q4)
+        multiply_strip(p, strip, WEIGHTS_Q4);
+    else
+        multiply_strip(p, strip, WEIGHTS_BF16);
+}

@@ -1,0 +1,57 @@
+/* Operations on one token's row. */
+#pragma once
+
+#include "vector.h"
+
+static void norm(float *out, const float *in, const float *weight, int width, float epsilon) {
+    vf squares = {0};
+    for (int i = 0; i < width; i += LANES)
+        squares = vf_fma(vf_load(in + i), vf_load(in + i), squares);
+    const float scale = 1 / sqrtf(vf_total(squares) / (float)width + epsilon);
+    for (int i = 0; i < width; i += LANES)
+        vf_store(out + i, vf_load(in + i) * scale * vf_load(weight + i));
+}
+
+/* silu(gate) * up */
+static void gate(float *out, const float *gate, const float *up, int width) {
+    for (int i = 0; i < width; i += LANES) {
+        const vf x = vf_load(gate + i), decay = vf_exp(-vf_abs(x));
+        vf_store(out + i, vf_select(x < 0, x * decay, x) / (decay + 1) * vf_load(up + i));
+    }
+}
+
+/* Dimension i turns with dimension i + head_dim / 2. `cos_sin` holds the cosines, then the sines.
+ */
+static void rotate(float *restrict head, const float *restrict cos_sin, int head_dim) {
+    const int half = head_dim / 2;
+    for (int i = 0; i < half; i++) {
+        const float a = head[i], b = head[half + i];
+        head[i] = a * cos_sin[i] - b * cos_sin[half + i];
+        head[half + i] = b * cos_sin[i] + a * cos_sin[half + i];
+    }
+}
+
+/* out = e^((in - peak) * scale). Returns their sum. */
+static double exponentiate(float *out, const float *in, int count, float scale, float *peak) {
+    const int whole = count / LANES * LANES;
+    vf tail = vf_splat(-INFINITY);
+    memcpy(&tail, in + whole, (count - whole) * sizeof *in);
+    vf peaks = tail;
+    for (int i = 0; i < whole; i += LANES)
+        peaks = vf_max(vf_load(in + i), peaks);
+    const float highest = *peak = vf_peak(peaks);
+
+    tail = vf_exp((tail - highest) * scale);
+    memcpy(out + whole, &tail, (count - whole) * sizeof *out);
+    double total = vf_total(tail);
+    for (int i = 0; i < whole;) { /* short float sums, so that a long tail of small terms counts */
+        vf sum = {0};
+        for (const int end = MIN(i + 256, whole); i < end; i += LANES) {
+            const vf weights = vf_exp((vf_load(in + i) - highest) * scale);
+            vf_store(out + i, weights);
+            sum += weights;
+        }
+        total += vf_total(sum);
+    }
+    return total;
+}

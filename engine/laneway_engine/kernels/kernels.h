@@ -1,0 +1,103 @@
+/* The data layouts that all kernels share, and the table of functions that a family provides.
+ *
+ * Every kernel keeps one rule: an output adds its terms in one order, whatever the tile, the batch
+ * or the thread that computes it. That is why logits are equal bit for bit. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+enum {
+    BLOCK = 32,       /* inputs that share a scale */
+    PANEL = 16,       /* output rows stored side by side */
+    STRIP = 32,       /* output rows in one task; matrices are padded to this */
+    PAGE_TOKENS = 32, /* positions in a KV page */
+    STRETCH = 256,    /* positions under one softmax; boundaries are absolute */
+    TILE_QUERIES = 6, /* queries that share each load of a key or value */
+    MAX_HEAD_DIM = 256,
+    MAX_TILE_TOKENS = 8,
+};
+
+/* AVX2 has no 8-bit dot product with a 32-bit sum, and widening every product would halve its
+ * speed. So it adds a block in two 16-bit halves: inputs 0 and 1 of every four, and inputs 2 and 3.
+ * A half cannot overflow, by Cauchy-Schwarz, because both quantisers bound its Euclidean norm. */
+enum { WEIGHT_NORM_LIMIT = 200, INPUT_NORM_LIMIT = 163 };
+_Static_assert(INT16_MAX >= WEIGHT_NORM_LIMIT * INPUT_NORM_LIMIT, "a half block must fit 16 bits");
+
+typedef enum { WEIGHTS_Q8, WEIGHTS_Q4, WEIGHTS_BF16 } weight_type;
+
+/* A packed matrix is [panel][block][line][PANEL] of 32-bit words, one word for each output row:
+ *   q8    8 lines; a word holds 4 consecutive weights, each plus 128
+ *   q4    4 lines; a word holds 8, each plus 8: the first 4 in its low nibbles
+ *   bf16  16 lines; a word holds 2
+ * A weight is its level, times its block's entry in `scales`, [panel][block][PANEL] of f16, times
+ * its column's entry in `gains`. A bf16 matrix has neither. */
+typedef struct {
+    int32_t type, rows, columns;
+    const uint32_t *words;
+    const uint16_t *scales;
+    const float *gains;
+    const float *bias; /* optional */
+} matrix;
+
+static inline int block_lines(int type) {
+    return type == WEIGHTS_Q8 ? 8 : type == WEIGHTS_Q4 ? 4 : 16;
+}
+
+/* One token's block of quantised inputs. `start` cancels the weights' offset. */
+typedef struct {
+    int8_t values[BLOCK];
+    float scale;
+    int32_t start;
+} input_block;
+
+/* out[token][row] (+)= weights[row] . in[token] */
+typedef struct {
+    const matrix *weights;
+    const float *in;
+    input_block *quantised; /* [token tile][block][token in tile] */
+    float *out;
+    size_t in_stride, out_stride;
+    int tokens;
+    bool accumulate;
+} product;
+
+/* A page of one KV head holds keys as [head_dim][PAGE_TOKENS], then values as
+ * [PAGE_TOKENS][head_dim], in f16. */
+static inline size_t page_halves(int head_dim) { return (size_t)2 * PAGE_TOKENS * head_dim; }
+
+/* Queries of one sequence that read the same KV head, in order of position. */
+typedef struct {
+    const float *query[TILE_QUERIES];
+    float *out[TILE_QUERIES];
+    int32_t visible[TILE_QUERIES]; /* a query sees positions below this */
+    int count, head_dim;
+    float scale;
+    const uint16_t *head; /* page 0 of this layer's KV head */
+    const int32_t *pages;
+} query_tile;
+
+/* A tile's attention over some positions, before division by `total`. */
+typedef struct {
+    float peak[TILE_QUERIES], total[TILE_QUERIES];
+    _Alignas(64) float sum[TILE_QUERIES][MAX_HEAD_DIM];
+} partial;
+
+typedef struct {
+    void (*quantise)(const product *, int token);
+    void (*multiply)(const product *, int strip);
+    void (*norm)(float *out, const float *in, const float *weight, int width, float epsilon);
+    void (*gate)(float *out, const float *gate, const float *up, int width);
+    void (*rotate)(float *head, const float *cos_sin, int head_dim);
+    void (*remember)(uint16_t *page, int slot, const float *key, const float *value, int head_dim);
+    void (*attend)(const query_tile *, int stretch, partial *out);
+    void (*merge)(const query_tile *, int stretch, partial *into, const partial *next);
+    double (*exponentiate)(float *out, const float *in, int count, float scale, float *peak);
+} family;
+
+void unpack_row(const matrix *, int row, float *out);

@@ -1,0 +1,60 @@
+"""Turns float32 rows into the packed layout that kernels.h describes."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laneway_abi.plans import WeightType
+from laneway_engine.kernels.binding import BLOCK, BLOCK_LINES, PANEL, STRIP, WEIGHT_CODES, library
+
+
+class PackedRows(NamedTuple):
+    words: NDArray[np.uint32]
+    scales: NDArray[np.float16]  # empty for bf16
+
+
+def padded(rows: int) -> int:
+    return -(-rows // STRIP) * STRIP
+
+
+def packed_sizes(rows: int, columns: int, weight_type: WeightType) -> tuple[int, int]:
+    """How many words and how many scales."""
+    blocks = rows * columns // BLOCK
+    return blocks * BLOCK_LINES[weight_type], 0 if weight_type == "bf16" else blocks
+
+
+def column_gains(parts: Iterable[Iterable[NDArray[np.float32]]]) -> NDArray[np.float32]:
+    """Each column's size relative to the others, from the rows of a matrix's parts, in pieces.
+
+    Columns are divided by it before they are quantised, so that a large one does not coarsen the 31
+    that share its scales. It needs no calibration text. Every row has an equal say within its part,
+    and every part within the matrix.
+    """
+    sizes = []
+    for pieces in parts:
+        squares = (np.square(piece, dtype=np.float64) + 1e-30 for piece in pieces)
+        energy = np.sum([(s / s.mean(axis=1, keepdims=True)).sum(axis=0) for s in squares], axis=0)
+        sizes.append(np.sqrt(energy / energy.mean()).clip(1 / 64))
+    gains: NDArray[np.float64] = np.prod(sizes, axis=0) ** (1 / len(sizes))
+    return gains.astype(np.float16).astype(np.float32)  # rounded, so that every libm agrees
+
+
+def pack_rows(source: NDArray[np.float32], weight_type: WeightType) -> PackedRows:
+    """Whole panels, so the results for consecutive rows can be laid end to end."""
+    rows, columns = source.shape
+    if rows % PANEL or columns % BLOCK:
+        raise ValueError(f"cannot pack {rows} x {columns}: it is not whole panels and blocks")
+    source = np.ascontiguousarray(source, np.float32)
+    word_count, scale_count = packed_sizes(rows, columns, weight_type)
+    words, scales = np.empty(word_count, np.uint32), np.empty(scale_count, np.float16)
+    library().lw_pack(
+        source.ctypes.data,
+        rows,
+        columns,
+        WEIGHT_CODES[weight_type],
+        words.ctypes.data,
+        scales.ctypes.data,
+    )
+    return PackedRows(words, scales)

@@ -1,0 +1,157 @@
+/* Each thread starts on a contiguous share of the tasks, so that its reads stream, and then takes
+ * from the other shares. A job waits for its tasks and never for a thread, so a helper that is
+ * asleep or has lost its core to the daemon delays nobody. */
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "kernels.h"
+
+enum { SPIN_NS = 50000 };
+
+/* A counter that threads wait on: they spin briefly, then sleep. */
+typedef struct {
+    _Alignas(64) _Atomic uint32_t value;
+    _Atomic uint32_t sleepers;
+} counter;
+
+typedef struct {
+    _Alignas(64) _Atomic uint64_t share; /* the end in the high half, the next task in the low */
+    counter jobs;
+    pool *pool;
+    pthread_t thread;
+} member;
+
+struct pool {
+    task_function *function;
+    const void *context;
+    _Atomic int active;
+    _Atomic bool closing;
+    int size;
+    counter pending;
+    member members[];
+};
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void relax(void) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#elif defined __aarch64__
+    __asm__ volatile("isb");
+#endif
+}
+
+static void await_change(counter *c, uint32_t seen) {
+    int64_t deadline = 0;
+    for (unsigned spins = 1; atomic_load(&c->value) == seen; spins++) {
+        relax();
+        if (spins % 64)
+            continue;
+        if (!deadline) {
+            deadline = now_ns() + SPIN_NS;
+        } else if (now_ns() > deadline) {
+            atomic_fetch_add(&c->sleepers, 1);
+            syscall(SYS_futex, &c->value, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+            atomic_fetch_sub(&c->sleepers, 1);
+        }
+    }
+}
+
+static void add_and_wake(counter *c, int amount) {
+    atomic_fetch_add(&c->value, (uint32_t)amount);
+    if (atomic_load(&c->sleepers))
+        syscall(SYS_futex, &c->value, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+static int claim(member *from) {
+    uint64_t share = atomic_load(&from->share);
+    while ((uint32_t)share < share >> 32)
+        if (atomic_compare_exchange_weak(&from->share, &share, share + 1))
+            return (int)(uint32_t)share;
+    return -1;
+}
+
+/* The job's fields are read only after a claim, and stay put until that claim is reported. */
+static void work(pool *p, int self) {
+    const int active = atomic_load(&p->active);
+    int done = 0;
+    for (int i = 0; i < active; i++)
+        for (int task; (task = claim(&p->members[(self + i) % active])) >= 0; done++)
+            p->function(p->context, task);
+    if (done)
+        add_and_wake(&p->pending, -done);
+}
+
+static void *help(void *argument) {
+    member *self = argument;
+    for (uint32_t seen = 0;;) {
+        await_change(&self->jobs, seen);
+        seen = atomic_load(&self->jobs.value);
+        if (atomic_load(&self->pool->closing))
+            return NULL;
+        work(self->pool, (int)(self - self->pool->members));
+    }
+}
+
+void pool_run(pool *p, int threads, int tasks, task_function *function, const void *context) {
+    threads = MIN(MIN(threads, p->size), tasks);
+    if (threads <= 1) {
+        for (int task = 0; task < tasks; task++)
+            function(context, task);
+        return;
+    }
+    p->function = function;
+    p->context = context;
+    atomic_store_explicit(&p->active, threads, memory_order_relaxed);
+    atomic_store_explicit(&p->pending.value, (uint32_t)tasks, memory_order_relaxed);
+    for (int i = 0; i < threads; i++) {
+        const uint64_t first = (uint64_t)tasks * i / threads,
+                       end = (uint64_t)tasks * (i + 1) / threads;
+        atomic_store_explicit(&p->members[i].share, end << 32 | first, memory_order_release);
+    }
+    for (int i = 1; i < threads; i++)
+        add_and_wake(&p->members[i].jobs, 1);
+    work(p, 0);
+    for (uint32_t left; (left = atomic_load(&p->pending.value));)
+        await_change(&p->pending, left);
+}
+
+pool *pool_create(int threads) {
+    const size_t bytes = sizeof(pool) + threads * sizeof(member);
+    pool *p = aligned_alloc(_Alignof(pool), bytes);
+    if (!p)
+        return NULL;
+    memset(p, 0, bytes);
+    for (p->size = 1; p->size < threads; p->size++) {
+        member *helper = &p->members[p->size];
+        helper->pool = p;
+        if (pthread_create(&helper->thread, NULL, help, helper)) {
+            pool_destroy(p);
+            return NULL;
+        }
+    }
+    return p;
+}
+
+void pool_destroy(pool *p) {
+    atomic_store(&p->closing, true);
+    for (int i = 1; i < p->size; i++) {
+        add_and_wake(&p->members[i].jobs, 1);
+        pthread_join(p->members[i].thread, NULL);
+    }
+    free(p);
+}

@@ -1,0 +1,33 @@
+/* Vector primitives for AArch64 NEON with the dot product extension. */
+#pragma once
+
+#include <arm_neon.h>
+
+#define LANES 4
+#define TILE_VECTORS 4
+#define TILE_TOKENS 4
+#define ATTENTION_VECTORS 4
+#define SUMS_IN_HALVES 0
+#define Q8_OFFSET 0 /* sdot takes signed weights */
+#include "types.h"
+
+INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+INLINE vf vf_max(vf a, vf b) { return vmaxnmq_f32(a, b); }
+INLINE vf vf_min(vf a, vf b) { return vminnmq_f32(a, b); }
+INLINE vi vf_round(vf v) { return vcvtnq_s32_f32(v); }
+INLINE vf vf_load_f16(const uint16_t *from) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+INLINE void vf_store_f16(uint16_t *to, vf v) {
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v)));
+}
+
+INLINE void store_block_i8(int8_t *to, const vi v[8]) {
+    for (int i = 0; i < 8; i += 2)
+        vst1_s8(to + i * LANES, vmovn_s16(vcombine_s16(vmovn_s32(v[i]), vmovn_s32(v[i + 1]))));
+}
+
+INLINE vi dot_step(vi sum, vu weights, vi inputs) {
+    return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)inputs);
+}
+INLINE vi dot_finish(vi sum) { return sum; }

@@ -1,0 +1,52 @@
+/* Vector primitives without intrinsics, for any little-endian CPU. */
+#pragma once
+
+#define LANES 4
+#define TILE_VECTORS 2
+#define TILE_TOKENS 2
+#define ATTENTION_VECTORS 2
+#define SUMS_IN_HALVES 1
+#define Q8_OFFSET 128
+#include "types.h"
+
+typedef uint16_t v_halves __attribute__((vector_size(LANES * 4)));
+typedef int16_t v_signed_halves __attribute__((vector_size(LANES * 4)));
+typedef uint16_t v_f16 __attribute__((vector_size(LANES * 2)));
+
+INLINE vf vf_fma(vf a, vf b, vf c) { return a * b + c; }
+INLINE vf vf_max(vf a, vf b) { return vf_select(a > b, a, b); }
+INLINE vf vf_min(vf a, vf b) { return vf_select(a < b, a, b); }
+
+/* Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the mantissa. */
+INLINE vi vf_round(vf v) { return (vi)((vu)(v + 0x1.8p23f) - 0x4b400000); }
+
+/* The two formats' exponents differ by 112. Both conversions take finite numbers only. */
+INLINE vf vf_load_f16(const uint16_t *from) {
+    v_f16 halves;
+    memcpy(&halves, from, sizeof halves);
+    vu bits = __builtin_convertvector(halves, vu), magnitude = bits & 0x7fff;
+    vf normal = (vf)((magnitude << 13) + (112 << 23)), small = vf_from((vi)magnitude) * 0x1p-24f;
+    return (vf)((vu)vf_select((vi)magnitude < 0x400, small, normal) | (bits & 0x8000) << 16);
+}
+
+INLINE void vf_store_f16(uint16_t *to, vf v) {
+    vu magnitude = (vu)vf_abs(v);
+    vu normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    vi small = vf_round(vf_abs(v) * 0x1p24f);
+    vu bits = (vu)vf_select(vf_abs(v) < 0x1p-14f, (vf)small, (vf)normal) | ((vu)v >> 16 & 0x8000);
+    v_f16 halves = __builtin_convertvector(bits, v_f16);
+    memcpy(to, &halves, sizeof halves);
+}
+
+INLINE void store_block_i8(int8_t *to, const vi v[8]) {
+    for (int i = 0; i < BLOCK; i++)
+        to[i] = (int8_t)v[i / LANES][i % LANES];
+}
+
+INLINE vi dot_step(vi sum, vu weights, vi inputs) {
+    v_halves w = (v_halves)weights;
+    v_halves even = (v_halves)((v_signed_halves)((v_halves)inputs << 8) >> 8);
+    v_halves odd = (v_halves)((v_signed_halves)inputs >> 8);
+    return (vi)((v_halves)sum + (w & 0xff) * even + (w >> 8) * odd);
+}
+INLINE vi dot_finish(vi sum) { return ((vi)((vu)sum << 16) >> 16) + (sum >> 16); }

@@ -1,0 +1,32 @@
+/* Vector types of LANES 32-bit lanes. A family's header sets LANES, then includes this. */
+#pragma once
+
+#include <string.h>
+
+#include "../kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vf __attribute__((vector_size(LANES * 4)));
+typedef int32_t vi __attribute__((vector_size(LANES * 4)));
+typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
+
+INLINE vf vf_load(const float *from) {
+    vf v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE vu vu_load(const uint32_t *from) {
+    vu v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void vf_store(float *to, vf v) { memcpy(to, &v, sizeof v); }
+INLINE vf vf_splat(float x) { return x - (vf){0}; }
+INLINE vi vi_splat(int32_t x) { return x + (vi){0}; }
+INLINE vf vf_from(vi v) { return __builtin_convertvector(v, vf); }
+INLINE vf vf_abs(vf v) { return (vf)((vi)v & INT32_MAX); }
+INLINE vf vf_select(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }

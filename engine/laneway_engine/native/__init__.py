@@ -1,0 +1,1 @@
+"""The engine that runs a graph on Laneway's own kernels."""

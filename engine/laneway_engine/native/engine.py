@@ -1,0 +1,79 @@
+"""The native engine: sequences in shared pages, and one call into C for each step."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+from laneway_abi.plans import EngineInfo
+from laneway_engine.checkpoint.packed import PackedWeights
+from laneway_engine.contract import Logits, Span
+from laneway_engine.kernels.binding import PAGE_TOKENS, CSpan, CStep, Family, OpKind, build_digest
+from laneway_engine.native.kv import KVStore
+from laneway_engine.native.pages import PagePool
+from laneway_engine.native.program import Program
+
+_CACHED_SEQUENCES = 256  # beyond the lanes' own; the daemon searches them all for each request
+_ATTENTION_SLOWDOWN = 3  # a float multiply-add costs about this many 8-bit ones
+
+
+class NativeEngine:
+    def __init__(
+        self,
+        weights: PackedWeights,
+        kv: KVStore,
+        family: Family,
+        *,
+        threads: int,
+        decode_threads: int,
+        lanes: int,
+        max_rows: int,
+    ) -> None:
+        graph = weights.layout.graph
+        self._threads, self._decode_threads = threads, decode_threads
+        self._max_rows = max_rows
+        self._program = Program(weights, kv, family, max(threads, decode_threads), max_rows)
+        self._pool = PagePool(kv.pages, PAGE_TOKENS, kv.copy_page)
+        self.length, self.audit = self._pool.length, self._pool.audit
+        self.fork, self.cut, self.drop = self._pool.fork, self._pool.cut, self._pool.drop
+
+        multiplied = [op.matrix for op in graph.ops if op.kind == OpKind.MATMUL and op.matrix]
+        self.bytes_per_token = sum(map(weights.matrix_bytes, multiplied))
+        layer_products = sum(matrix.rows * matrix.columns for matrix in multiplied[:-1])
+        position_products = sum(2 * heads.queries * heads.dim for heads in graph.attention_layers)
+        self.attention_parity = layer_products / position_products / _ATTENTION_SLOWDOWN
+
+        identity = f"{weights.digest} {build_digest()} {family.name} f16"
+        self.info = EngineInfo(
+            fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
+            kernels=family.name,
+            vocabulary=graph.vocabulary,
+            block_tokens=PAGE_TOKENS,
+            blocks=kv.pages,
+            max_sequences=lanes + _CACHED_SEQUENCES,
+        )
+
+    @property
+    def blocks_used(self) -> int:
+        return self._pool.used
+
+    def step(self, spans: Sequence[Span], interrupt_address: int | None = None) -> Logits | None:
+        tokens, logit_rows = array("I"), array("i")
+        for span in spans:
+            tokens.extend(span.tokens)
+            logit_rows.extend(range(len(tokens) - span.logit_rows, len(tokens)))
+        if len(tokens) > self._max_rows or max(tokens) >= self.info.vocabulary:  # C trusts these
+            raise ValueError(f"a step of {len(tokens)} tokens is too long, or has an unknown token")
+
+        c_spans = (CSpan * len(spans))()
+        for index, span in enumerate(spans):
+            count = len(span.tokens)
+            table = self._pool.extend(span.sequence, count)
+            c_spans[index] = CSpan(table.pages.buffer_info()[0], table.length - count, count)
+        threads = self._decode_threads if len(tokens) == len(spans) else self._threads
+        addresses = tokens.buffer_info()[0], logit_rows.buffer_info()[0]
+        step = CStep(c_spans, *addresses, len(spans), len(logit_rows), threads, interrupt_address)
+        if self._program.run(step):
+            return self._program.logits[: len(logit_rows)]
+        for span, c_span in zip(spans, c_spans, strict=True):
+            self._pool.cut(span.sequence, c_span.position)
+        return None

@@ -1,0 +1,68 @@
+"""Builds the native engine that a daemon asked for."""
+
+import logging
+from pathlib import Path
+
+from laneway_abi.plans import EXTRA_ROWS, Load
+from laneway_engine.checkpoint.packed import PackedWeights
+from laneway_engine.contract import LoadError
+from laneway_engine.kernels.binding import PAGE_TOKENS, Family
+from laneway_engine.models.graph import Graph
+from laneway_engine.native.engine import NativeEngine
+from laneway_engine.native.kv import KVStore, kv_bytes_per_token
+
+log = logging.getLogger(__name__)
+
+_SMALLEST_DEFAULT_PAGES = 16
+
+
+def load_engine(load: Load, family: Family) -> tuple[NativeEngine, str]:
+    """The engine, and its description for the log."""
+    weights = PackedWeights(Path(load.weights_file))
+    graph = weights.layout.graph
+    kv = _reserve_kv(graph, load)
+    engine = NativeEngine(
+        weights,
+        kv,
+        family,
+        threads=load.threads,
+        decode_threads=load.decode_threads,
+        lanes=load.lanes,
+        max_rows=load.prefill_chunk + load.lanes + EXTRA_ROWS,
+    )
+    return engine, (
+        f"{len(graph.attention_layers)} layers, {weights.layout.weight_type} weights, "
+        f"{engine.bytes_per_token / 1e6:.1f} MB read per token, {family.name} kernels, "
+        f"{load.threads} threads ({load.decode_threads} for decode), "
+        f"KV pool of {kv.pages * PAGE_TOKENS:,} tokens"
+    )
+
+
+def _reserve_kv(graph: Graph, load: Load) -> KVStore:
+    """A size that was asked for is had or refused. A default steps down."""
+    page_bytes = PAGE_TOKENS * kv_bytes_per_token(graph)
+    if load.kv_tokens is not None:
+        wanted = least = pages = -(-load.kv_tokens // PAGE_TOKENS)
+    else:
+        wanted = load.lanes * -(-load.context // PAGE_TOKENS)
+        least = min(wanted, _SMALLEST_DEFAULT_PAGES)
+        pages = max(least, min(wanted, load.kv_budget_bytes // page_bytes))
+    while True:
+        try:
+            kv = KVStore(graph, pages)
+            break
+        except (OSError, OverflowError) as error:
+            if pages == least:
+                raise LoadError(
+                    f"cannot map a KV pool of {pages * PAGE_TOKENS:,} tokens "
+                    f"({pages * page_bytes / 1e6:,.0f} MB): {error}; lower --kv-tokens"
+                ) from None
+            pages = max(least, pages // 2)
+    if pages < wanted:
+        log.warning(
+            "memory allows a KV pool of %d tokens, not the %d that would give every lane its "
+            "whole context; requests take turns when it is full",
+            pages * PAGE_TOKENS,
+            wanted * PAGE_TOKENS,
+        )
+    return kv

@@ -1,0 +1,97 @@
+"""Which KV pages belong to which sequence. It holds no keys or values itself."""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+class PoolExhausted(Exception):
+    """A plan asked for more pages than there are, so the daemon's count is wrong."""
+
+
+@dataclass
+class PageTable:
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    length: int = 0
+
+
+class PagePool:
+    """Only full pages are shared, so appending never writes to another sequence's page."""
+
+    def __init__(self, pages: int, page_tokens: int, copy_page: Callable[[int, int], None]) -> None:
+        self._capacity = pages
+        self._page_tokens = page_tokens
+        self._copy_page = copy_page
+        self._tables: dict[int, PageTable] = {}
+        self._owners: list[int] = []  # for each page touched so far, how many tables hold it
+        self._free: list[int] = []  # reused before an untouched page, to keep memory low
+
+    @property
+    def used(self) -> int:
+        return len(self._owners) - len(self._free)
+
+    def length(self, sequence: int) -> int:
+        return self._tables[sequence].length if sequence in self._tables else 0
+
+    def extend(self, sequence: int, tokens: int) -> PageTable:
+        table = self._tables.setdefault(sequence, PageTable())
+        while len(table.pages) * self._page_tokens < table.length + tokens:
+            table.pages.append(self._take())
+        table.length += tokens
+        return table
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        if target in self._tables or length > self.length(source):
+            raise ValueError(f"cannot fork {length} tokens of sequence {source} into {target}")
+        pages = self._tables[source].pages[: -(-length // self._page_tokens)]
+        for page in pages:
+            self._owners[page] += 1
+        self._tables[target] = PageTable(pages, length)
+        self._own_last_page(self._tables[target])
+
+    def cut(self, sequence: int, length: int) -> None:
+        table = self._tables[sequence]
+        if length > table.length:
+            raise ValueError(f"cannot cut sequence {sequence} of {table.length} tokens to {length}")
+        while len(table.pages) > -(-length // self._page_tokens):
+            self._release(table.pages.pop())
+        table.length = length
+        self._own_last_page(table)
+
+    def drop(self, sequence: int) -> None:
+        if sequence in self._tables:
+            self.cut(sequence, 0)
+            del self._tables[sequence]
+
+    def audit(self) -> None:
+        """Checks each page's owners, since totals can be right while owners are wrong."""
+        held = Counter(page for table in self._tables.values() for page in table.pages)
+        if held != {page: owners for page, owners in enumerate(self._owners) if owners}:
+            raise AssertionError("the KV pages' owner counts differ from the page tables")
+        if sorted([*self._free, *held]) != list(range(len(self._owners))):
+            raise AssertionError("a KV page is lost, or both free and in use")
+        for sequence, table in self._tables.items():
+            if table.length % self._page_tokens and held[table.pages[-1]] > 1:
+                raise AssertionError(f"sequence {sequence} shares the page that it appends to")
+
+    def _own_last_page(self, table: PageTable) -> None:
+        if table.length % self._page_tokens and self._owners[table.pages[-1]] > 1:
+            shared, table.pages[-1] = table.pages[-1], self._take()
+            self._copy_page(shared, table.pages[-1])
+            self._release(shared)
+
+    def _take(self) -> int:
+        if not self._free:
+            if len(self._owners) == self._capacity:
+                raise PoolExhausted(f"all {self._capacity} KV pages are in use")
+            self._free.append(len(self._owners))
+            self._owners.append(0)
+        page = self._free.pop()
+        self._owners[page] = 1
+        return page
+
+    def _release(self, page: int) -> None:
+        self._owners[page] -= 1
+        if not self._owners[page]:
+            self._free.append(page)

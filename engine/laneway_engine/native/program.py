@@ -1,0 +1,110 @@
+"""Binds a graph to weights, a KV store and row buffers, as the list of operations that C runs."""
+
+import mmap
+import weakref
+from collections import defaultdict
+from ctypes import Array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laneway_engine.checkpoint.packed import PackedWeights
+from laneway_engine.contract import LoadError
+from laneway_engine.kernels.binding import (
+    WEIGHT_CODES,
+    CBuffer,
+    CMatrix,
+    COp,
+    CStep,
+    Family,
+    OpKind,
+    Outcome,
+    library,
+)
+from laneway_engine.kernels.packing import padded
+from laneway_engine.models.graph import Matrix, Op, Rows
+from laneway_engine.native.kv import KVStore
+
+Buffer = NDArray[np.float32]
+
+
+def _new_buffer(rows: int, width: int) -> Buffer:
+    """Mapped, so it is aligned and costs only the rows in use.
+
+    The spare cache line keeps rows of a power-of-two width out of each other's cache sets.
+    """
+    stride = padded(width) + 16
+    memory = mmap.mmap(-1, rows * stride * 4, mmap.MAP_PRIVATE)
+    return np.frombuffer(memory, np.float32).reshape(rows, stride)[:, :width]
+
+
+def _assign_buffers(ops: list[Op], max_rows: int) -> dict[Rows, Buffer]:
+    """Every layer reuses the same few buffers."""
+    last_use = {rows: index for index, op in enumerate(ops) for rows in (op.input, op.out)}
+    spare: defaultdict[int, list[Buffer]] = defaultdict(list)
+    buffers: dict[Rows, Buffer] = {}
+    for index, op in enumerate(ops):
+        if op.out not in buffers:
+            width = op.out.width
+            buffers[op.out] = spare[width].pop() if spare[width] else _new_buffer(max_rows, width)
+        if op.input and last_use[op.input] == index:
+            spare[op.input.width].append(buffers[op.input])
+    return buffers
+
+
+class Program:
+    def __init__(
+        self, weights: PackedWeights, kv: KVStore, family: Family, threads: int, max_rows: int
+    ) -> None:
+        ops = weights.layout.graph.ops
+        self._weights, self._kv = weights, kv
+        self._buffers = _assign_buffers(ops, max_rows)
+        self._constants: list[Buffer] = []
+        self._layers_bound = 0
+        self._ops: Array[COp] = (COp * len(ops))(*map(self._bind, ops))
+        self.logits = self._buffers[ops[-1].out]
+        self._runner = library().lw_runner_create(family.address, threads)
+        if not self._runner:
+            raise LoadError(f"cannot start {threads} threads; lower --threads")
+        weakref.finalize(self, library().lw_runner_destroy, self._runner)
+
+    def run(self, step: CStep) -> bool:
+        """False if the step was interrupted."""
+        outcome: int = library().lw_forward(self._runner, self._ops, len(self._ops), step)
+        if outcome == Outcome.NO_MEMORY:
+            raise MemoryError("no memory for a step's scratch space")
+        return outcome == Outcome.DONE
+
+    def _bind(self, op: Op) -> COp:
+        bound = COp(op.kind, self._buffer(op.out), scalar=op.scalar, accumulate=op.accumulate)
+        if op.input:
+            bound.input = self._buffer(op.input)
+        if op.matrix:
+            bound.weights = self._matrix(op.matrix)
+        if isinstance(op.vector, str):
+            bound.vector = self._weights.address(op.vector, "values")
+        elif op.vector:
+            self._constants.append(np.array(op.vector, np.float32))
+            bound.vector = self._constants[-1].ctypes.data
+        if op.heads:
+            bound.heads, bound.kv_heads, bound.head_dim = (
+                op.heads.queries,
+                op.heads.kv,
+                op.heads.dim,
+            )
+        if op.kind == OpKind.ATTENTION:
+            bound.kv, bound.pool_pages = self._kv.layer_address(self._layers_bound), self._kv.pages
+            self._layers_bound += 1
+        return bound
+
+    def _buffer(self, rows: Rows) -> CBuffer:
+        buffer = self._buffers[rows]
+        return CBuffer(buffer.ctypes.data, rows.width, buffer.strides[0] // buffer.itemsize)
+
+    def _matrix(self, matrix: Matrix) -> CMatrix:
+        addresses = (
+            self._weights.address(matrix.name, part)
+            for part in ("words", "scales", "gains", "bias")
+        )
+        code = WEIGHT_CODES[self._weights.layout.type_of(matrix)]
+        return CMatrix(code, padded(matrix.rows), matrix.columns, *addresses)

@@ -1,0 +1,1 @@
+"""The worker process: it runs a daemon's plans on an engine."""

@@ -1,0 +1,89 @@
+"""Chooses the tokens of each step, so that it takes about as long as it should.
+
+A step is taken to last a floor, the time to stream the weights once, plus a time for each unit of
+work. A unit is one token at depth 0; attention makes deeper tokens cost more. Both are measured.
+"""
+
+from collections.abc import Sequence
+
+from laneway_abi.plans import EXTRA_ROWS
+from laneway_engine.contract import Span
+from laneway_engine.worker.lane import Lane
+
+SHORT_STEP_FLOORS = 2.0  # the work that a short step adds to its floor, in floors
+LONG_STEP_S = 1.0  # or a big model would be slow to cancel, and look hung
+_URGENT_PREFILL_FACTOR = 4  # nobody is watching tokens appear yet, and longer steps are faster
+_KV_READ_TOKENS = 2  # fetching a lane's keys and values costs about this many tokens' attention
+_MEASURABLE_UNITS = 4
+_SMOOTHING = 0.25
+
+
+class Pacer:
+    def __init__(self, attention_parity: float, prefill_chunk: int, floor_s: float) -> None:
+        self._parity = attention_parity
+        self._chunk = prefill_chunk
+        self._floor_s = floor_s
+        self._unit_s = floor_s / 4
+        self._units = 0.0  # of the step last composed
+        self._last_turn: dict[int, int] = {}
+        self._turn = 0
+
+    def compose(self, lanes: Sequence[Lane], *, short: bool) -> list[tuple[Lane, Span]]:
+        """`lanes` all owe tokens, and the most deserving comes first."""
+        decoding = [lane for lane in lanes if lane.decoding]
+        prefilling = [lane for lane in lanes if not lane.decoding]
+        if not short:
+            seconds = max(LONG_STEP_S, _URGENT_PREFILL_FACTOR * SHORT_STEP_FLOORS * self._floor_s)
+            return self._fill(decoding, prefilling, seconds)
+
+        seconds = SHORT_STEP_FLOORS * self._floor_s
+        watched = [lane for lane in decoding if lane.urgent]
+        if awaited := [lane for lane in prefilling if lane.urgent]:
+            return self._fill(
+                watched, awaited, seconds * (1 if watched else _URGENT_PREFILL_FACTOR)
+            )
+        others = [lane for lane in decoding if not lane.urgent] + prefilling[:1]
+        others.sort(key=lambda lane: self._last_turn.get(lane.number, 0))
+        return self._fill(watched, others + prefilling[1:], seconds)
+
+    def record(self, seconds: float) -> None:
+        """The time that the composed step took. One stalled step moves the estimate only so far."""
+        if self._units >= _MEASURABLE_UNITS:
+            unit_s = max(seconds - self._floor_s, seconds / 4) / self._units
+            self._unit_s += _SMOOTHING * (min(unit_s, 3 * self._unit_s) - self._unit_s)
+
+    def forget(self, lane: int) -> None:
+        self._last_turn.pop(lane, None)
+
+    def _fill(
+        self, certain: list[Lane], hopeful: list[Lane], seconds: float
+    ) -> list[tuple[Lane, Span]]:
+        """The first hopeful lane always gets a token, so everything advances in the end."""
+        budget = seconds / self._unit_s
+        step: list[tuple[Lane, Span]] = []
+        self._units, spare_rows, chunk = 0.0, EXTRA_ROWS, self._chunk
+        for index, lane in enumerate(certain + hopeful):
+            count = 1 if lane.decoding else min(lane.owed, chunk)
+            if index >= len(certain):
+                least = 1 if index == len(certain) else 0
+                count = min(
+                    count, max(least, self._affordable(lane.computed, budget - self._units))
+                )
+            if not count:
+                break
+            span, spent = lane.span(count, spare_rows)
+            step.append((lane, span))
+            spare_rows -= spent
+            chunk -= 0 if lane.decoding else count
+            self._units += self._cost(lane.computed, len(span.tokens))
+            self._last_turn[lane.number] = self._turn = self._turn + 1
+        return step
+
+    def _cost(self, depth: int, tokens: int) -> float:
+        return tokens + (tokens + _KV_READ_TOKENS) * (depth + tokens / 2) / self._parity
+
+    def _affordable(self, depth: int, units: float) -> int:
+        """Solves `_cost` for the tokens."""
+        linear = self._parity + depth + _KV_READ_TOKENS / 2
+        spare = max(0.0, units * self._parity - _KV_READ_TOKENS * depth)
+        return int((linear**2 + 2 * spare) ** 0.5 - linear)

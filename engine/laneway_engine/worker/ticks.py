@@ -1,0 +1,112 @@
+"""Runs plans: edit the lanes and sequences, then step until there is a reason to ask again."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from laneway_abi.plans import Close, Cut, Drop, Fork, Open, Plan, Stepped, TickEnded, step_slots
+from laneway_abi.references import RingShape
+from laneway_abi.rings import RingReader, RingWriter
+from laneway_abi.signals import Signals
+from laneway_engine.contract import Engine, Span
+from laneway_engine.kernels.binding import Family
+from laneway_engine.worker.lane import Lane
+from laneway_engine.worker.pacer import Pacer
+
+TICK_LIMIT_S = 1.0  # the daemon's priorities change with time alone, as waiting work ages
+
+
+class Worker:
+    def __init__(
+        self,
+        engine: Engine,
+        family: Family,
+        pacer: Pacer,
+        signals: Signals,
+        token_in: RingReader,
+        token_out: RingWriter,
+        attach_logits: Callable[[RingShape], RingWriter],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._engine, self._family, self._pacer, self._signals = engine, family, pacer, signals
+        self._token_in, self._token_out = token_in, token_out
+        self._attach_logits = attach_logits
+        self._clock = clock
+        self._lanes: dict[int, Lane] = {}
+
+    def tick(self, plan: Plan) -> Iterator[Stepped | TickEnded]:
+        self._token_out.release()
+        for edit in plan.edits:
+            self._apply(edit)
+        lanes = [self._lanes[run.lane] for run in plan.runs]
+        for lane, run in zip(lanes, plan.runs, strict=True):
+            lane.until, lane.urgent = run.until, run.urgent
+            if lane.logits_ring:
+                lane.logits_ring.release(keep=run.held_rows)
+
+        deadline = self._clock() + TICK_LIMIT_S
+        while lanes and (stepped := self._step(lanes)):
+            yield stepped
+            if (
+                plan.one_step
+                or self._signals.yield_requested != plan.yield_requested
+                or not all(lane.owed for lane in lanes)
+                or self._token_out.free_slots < step_slots(len(lanes))
+                or self._clock() > deadline
+            ):
+                break
+        yield TickEnded(self._engine.blocks_used)
+        if not self._lanes:
+            self._engine.audit()
+
+    def _apply(self, edit: Fork | Cut | Drop | Open | Close) -> None:
+        match edit:
+            case Fork(source, target, length):
+                self._engine.fork(source, target, length)
+            case Cut(sequence, length):
+                self._engine.cut(sequence, length)
+            case Drop(sequence):
+                self._engine.drop(sequence)
+            case Open(number, tokens, settings, score_from, logits):
+                self._lanes[number] = Lane(
+                    number,
+                    self._token_in.read_tokens(tokens).tolist(),
+                    self._engine.length(number),
+                    settings,
+                    self._family,
+                    score_from=score_from,
+                    logits_ring=self._attach_logits(logits) if logits else None,
+                )
+            case Close(number):
+                del self._lanes[number]
+                self._pacer.forget(number)
+
+    def _step(self, lanes: list[Lane]) -> Stepped | None:
+        """A long step is dropped as soon as latency is wanted. A short one always finishes."""
+        short = self._signals.latency_wanted
+        parts = self._pacer.compose(lanes, short=short)
+        began = self._clock()
+        logits = self._engine.step(
+            [span for _, span in parts], None if short else self._signals.latency_address
+        )
+        if logits is None:
+            return None
+        reports, row = [], 0
+        for lane, span in parts:
+            end = lane.computed + len(span.tokens)
+            reports.append(lane.commit(span, logits[row : row + span.logit_rows], self._token_out))
+            row += span.logit_rows
+            if lane.computed < end:
+                self._engine.cut(lane.number, lane.computed)
+        self._pacer.record(self._clock() - began)
+        return Stepped(reports)
+
+
+def measure_floor_s(engine: Engine) -> float:
+    """The time of a one-token step. The first also brings the weights into memory."""
+    times = []
+    for _ in range(4):
+        began = time.monotonic()
+        engine.step([Span(0, [0], 1)])
+        times.append(time.monotonic() - began)
+        engine.drop(0)
+    return min(times)
