@@ -1,0 +1,1 @@
+"""The process that decides: admission, scheduling, supervision, text and the front doors."""

@@ -1,0 +1,34 @@
+"""All that a front door needs: a request goes in, and answers come out."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from laneway_abi.answers import Answer
+from laneway_abi.requests import Call, StreamRequest
+
+
+@dataclass(frozen=True)
+class Caller:
+    owner: str  # of conversations and cached prefixes, such as "uid:1000"
+    client: Hashable  # lanes are shared fairly among these
+
+
+class Sink(Protocol):
+    def __call__(self, answer: Answer, fds: Sequence[int] = (), /) -> None:
+        """Takes each answer, never during `submit`. The descriptors are only lent."""
+
+
+class Handle(Protocol):
+    def cancel(self) -> None:
+        """Stops the work. A last answer still follows."""
+
+    def pause(self, paused: bool) -> None:
+        """While the client is not reading."""
+
+    def release_rows(self, count: int) -> None: ...
+
+
+class Backend(Protocol):
+    def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
+        """Raises at once if it takes no more requests. Any other failure is an answer."""

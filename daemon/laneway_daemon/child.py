@@ -1,0 +1,52 @@
+"""A child process that the daemon talks to over a socket pair."""
+
+import asyncio
+import socket
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+
+from laneway_abi.frames import Fields
+from laneway_abi.processes import child_environment, describe_exit, module_command
+from laneway_abi.wire import Wire
+from laneway_daemon.link import Link
+
+_EXIT_GRACE_S = 0.2
+
+
+class Child:
+    """In a session of its own, so that a Ctrl-C reaches only the daemon."""
+
+    def __init__(
+        self, module: str, on_frame: Callable[[Fields], None], on_close: Callable[[], None]
+    ) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    module_command(module, str(theirs.fileno())),
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=child_environment(),
+                    start_new_session=True,
+                )
+            except OSError:
+                ours.close()
+                raise
+        self.pid = self._process.pid
+        self.link = Link(Wire(ours, accept_fds=False), on_frame, on_close)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self.link.close()
+
+    async def reap(self) -> str:
+        """Ends it if it has not ended, and says how it ended."""
+        self.link.close()
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(self._process.wait, _EXIT_GRACE_S)
+        finally:
+            self._process.kill()
+        return describe_exit(await asyncio.to_thread(self._process.wait))

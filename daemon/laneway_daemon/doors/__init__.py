@@ -1,0 +1,1 @@
+"""The front doors: each turns its protocol into requests for a Backend."""

@@ -1,0 +1,51 @@
+"""Claims the socket's path, so that a stale socket is taken over and a live one never is."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from laneway_abi.errors import Unavailable
+
+_MODE = 0o600
+
+
+@contextmanager
+def claim(path: Path) -> Iterator[socket.socket]:
+    """The lock dies with its process. Its file stays, or two daemons could lock two files."""
+    with ExitStack() as stack:
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, _MODE)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if path.is_socket():
+                _refuse_if_served(path)
+                path.unlink()
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(str(path))
+            stack.callback(path.unlink, missing_ok=True)
+            path.chmod(_MODE)  # nobody can connect before `listen`
+            listener.listen(socket.SOMAXCONN)
+        except BlockingIOError:
+            raise Unavailable(
+                f"another daemon is serving {path}; stop it, or choose another --socket"
+            ) from None
+        except OSError as error:
+            raise Unavailable(
+                f"cannot listen on {path}: {error}; choose another --socket"
+            ) from None
+        yield listener
+
+
+def _refuse_if_served(path: Path) -> None:
+    """By a program that holds no lock, or whose lock file was deleted."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            return
+    raise BlockingIOError

@@ -1,0 +1,84 @@
+"""How much of the machine this process may use, under its affinity and its cgroups' limits."""
+
+import ctypes
+import mmap
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from laneway_abi.records import WorkerUse
+
+_libc = ctypes.CDLL(None)
+
+
+class Machine:
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    def cpus(self) -> list[int]:
+        """Those of one core are next to each other, so that a slice takes whole cores."""
+        return sorted(os.sched_getaffinity(0), key=lambda cpu: (self._core_of(cpu), cpu))
+
+    def cores(self, cpus: list[int]) -> int:
+        return len({self._core_of(cpu) for cpu in cpus})
+
+    def usable_cpus(self) -> int:
+        """A quota is rounded down: a throttled thread would hold up all the others."""
+        count = len(os.sched_getaffinity(0))
+        for group in self._cgroups("cpu"):
+            quota = _words(group / "cpu.max") or (
+                _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+            )
+            if quota and quota[0].isdigit():
+                count = min(count, max(1, int(quota[0]) // int(quota[1])))
+        return count
+
+    def available_bytes(self) -> int:
+        meminfo = _words(self._root / "proc/meminfo")
+        available = int(meminfo[meminfo.index("MemAvailable:") + 1]) * 1024
+        for group in self._cgroups("memory"):
+            stat = _words(group / "memory.stat")
+            counts = dict(zip(stat[::2], stat[1::2], strict=True))
+            unreclaimable = int(counts.get("anon", counts.get("total_rss", 0)))
+            for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+                if (limit := _words(group / name)) and limit[0].isdigit():
+                    available = min(available, max(0, int(limit[0]) - unreclaimable))
+        return available
+
+    def _core_of(self, cpu: int) -> str:
+        siblings = self._root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        return "".join(_words(siblings)) or str(cpu)
+
+    def _cgroups(self, controller: str) -> Iterator[Path]:
+        """This process's group and every parent, in version 2 and in version 1."""
+        for line in _text(self._root / "proc/self/cgroup").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                for level in (group, *group.parents):
+                    yield self._root / "sys/fs/cgroup" / controllers / level
+
+
+def process_use(pid: int) -> WorkerUse:
+    clock = ctypes.c_int()
+    resident = _words(Path(f"/proc/{pid}/statm"))
+    try:
+        if resident and not _libc.clock_getcpuclockid(pid, ctypes.byref(clock)):
+            return WorkerUse(
+                pid, time.clock_gettime(clock.value) * 1000, int(resident[1]) * mmap.PAGESIZE
+            )
+    except OSError:
+        pass  # it has just ended
+    return WorkerUse(pid)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()

@@ -1,0 +1,1 @@
+"""Decides which request computes where and when. Events and the time go in, and plans come out."""

@@ -1,0 +1,46 @@
+"""Finds a request that kills workers, without failing those that only happened to be there.
+
+A lane gets a strike for each death, and loses them all by getting further than it ever has. While
+it recomputes tokens that it has computed before, a death is not held against it: that work is
+known to be harmless.
+"""
+
+from laneway_daemon.scheduler.job import Job
+from laneway_daemon.scheduler.seating import Lane
+
+SOLO_DEATHS_TO_FAIL = 3
+_STRIKES_TO_SUSPECT = 2
+
+
+def _retracing(lane: Lane) -> bool:
+    return lane.stepped and lane.computed < lane.job.furthest
+
+
+def is_suspect(lane: Lane) -> bool:
+    """A suspect runs alone."""
+    return lane.job.strikes >= _STRIKES_TO_SUSPECT and not _retracing(lane)
+
+
+def safe_length(lane: Lane, until: int) -> int:
+    """Keeps a suspect's retracing and its new work in different ticks."""
+    job = lane.job
+    struck = job.strikes >= _STRIKES_TO_SUSPECT
+    return job.furthest if struck and lane.computed < job.furthest else until
+
+
+def record_progress(lane: Lane, now_s: float) -> None:
+    job, lane.stepped = lane.job, True
+    job.progress_s = now_s
+    if lane.computed > job.furthest:
+        job.furthest = lane.computed
+        job.strikes = job.solo_deaths = 0
+
+
+def blame(running: list[Lane], *, alone: bool) -> list[Job]:
+    """Records a death, and gives the jobs that must now fail."""
+    for lane in running:
+        # One step can run from known tokens into new ones, unless `safe_length` parts them.
+        if lane.job.strikes < _STRIKES_TO_SUSPECT or not _retracing(lane):
+            lane.job.strikes += 1
+            lane.job.solo_deaths += alone and not _retracing(lane)
+    return [lane.job for lane in running if lane.job.solo_deaths >= SOLO_DEATHS_TO_FAIL]

@@ -1,0 +1,80 @@
+"""A request as the scheduler sees it: tokens and settings, which can be put on any worker."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laneway_abi.options import Priority
+from laneway_abi.plans import LaneSettings
+
+Tokens = NDArray[np.uint32]
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    settings: LaneSettings
+    priority: Priority
+    client: Hashable  # lanes are shared fairly among these
+    cache_domain: Hashable  # prefixes are shared only within one
+    arrived_s: float
+    score_from: int | None = None  # the first prompt token whose log-probability is still owed
+    logits_slots: int = 0
+    released_rows: int = 0
+    paused: bool = False  # its client is not reading
+
+    length: int = 0
+    furthest: int = 0  # the most tokens that any worker has computed for it
+    progress_s: float = 0.0  # when it arrived, or last had a step
+    strikes: int = 0  # worker deaths that it may have caused, since `furthest` grew
+    solo_deaths: int = 0  # those of them in which it ran alone
+    seated_s: float | None = None  # when it first got a lane
+    cached_tokens: int = 0
+    _tokens: Tokens = field(default_factory=lambda: np.empty(0, np.uint32))
+
+    def __post_init__(self) -> None:
+        self.progress_s = self.arrived_s
+
+    @property
+    def tokens(self) -> Tokens:
+        """The prompt and the reply so far."""
+        return self._tokens[: self.length]
+
+    @property
+    def generated(self) -> int:
+        return self.length - self.settings.prompt_tokens
+
+    @property
+    def last_length(self) -> int:
+        """The longest that its sequence may get, until the client releases more logits."""
+        reply = self.settings.max_tokens
+        if self.logits_slots:
+            reply = min(reply, self.released_rows + self.logits_slots)
+        return self.settings.prompt_tokens + reply - 1
+
+    @property
+    def blocked(self) -> bool:
+        """Whether it waits for its client."""
+        return self.paused or (self.logits_slots > 0 and self.length > self.last_length)
+
+    @property
+    def reusable(self) -> Tokens:
+        """The tokens that may come from the cache: those whose logits nobody needs."""
+        scoring = self.score_from is not None and self.score_from < self.settings.prompt_tokens
+        return self._tokens[: (self.score_from if scoring and self.score_from else self.length) - 1]
+
+    def append(self, tokens: Sequence[int] | Tokens) -> None:
+        end = self.length + len(tokens)
+        if end > len(self._tokens):
+            self._tokens = np.pad(self._tokens, (0, end + end // 2 - len(self._tokens)))
+        self._tokens[self.length : end] = tokens
+        self.length = end
+
+
+def common_prefix(a: Tokens, b: Tokens) -> int:
+    size = min(len(a), len(b))
+    if not size or a[0] != b[0]:
+        return 0
+    first_difference = int((a[:size] != b[:size]).argmax())
+    return first_difference or size

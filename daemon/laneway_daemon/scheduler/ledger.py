@@ -1,0 +1,120 @@
+"""The daemon's copy of an engine's sequences, from which it counts blocks and finds prefixes."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from laneway_abi.plans import Cut, Drop, EngineInfo, Fork
+from laneway_daemon.scheduler.job import Tokens, common_prefix
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    number: int
+    domain: Hashable
+    tokens: Tokens  # all computed
+    blocks: list[int] = field(default_factory=list)
+
+
+class Ledger:
+    """Each change to a sequence is also queued in `edits`, for the engine to repeat.
+
+    A sequence with no lane is kept: the kept ones are the prefix cache.
+    """
+
+    def __init__(self, info: EngineInfo) -> None:
+        self.capacity = info.blocks
+        self.block_tokens = info.block_tokens
+        self.edits: list[Fork | Cut | Drop] = []
+        self._max_sequences = info.max_sequences
+        self._seated: dict[int, Sequence] = {}
+        self._kept: dict[int, Sequence] = {}  # least recently used first
+        self._holders: Counter[int] = Counter()
+        self._numbers = itertools.count(1)
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def longest_prefix(self, tokens: Tokens, domain: Hashable) -> tuple[Sequence | None, int]:
+        best, longest = None, 0
+        for sequence in itertools.chain(self._seated.values(), reversed(self._kept.values())):
+            if (
+                sequence.domain == domain
+                and longest < min(len(sequence.tokens), len(tokens))
+                and sequence.tokens[longest] == tokens[longest]
+                and (shared := common_prefix(sequence.tokens, tokens)) > longest
+            ):
+                best, longest = sequence, shared
+        return best, longest
+
+    def seat(
+        self, tokens: Tokens, domain: Hashable, source: Sequence | None, shared: int
+    ) -> Sequence:
+        """A sequence for a lane, which starts with `shared` tokens of `source` if there is room."""
+        sequence = Sequence(next(self._numbers), domain, tokens[:0])
+        if source and source.number in self._kept:
+            self._kept[source.number] = self._kept.pop(source.number)
+        if shared % self.block_tokens and not self.make_room(1, spare=source):
+            shared -= shared % self.block_tokens  # no block to copy the last tokens into
+        if len(self._seated) + len(self._kept) >= self._max_sequences:
+            self._drop(next(kept for kept in self._kept.values() if kept is not source))
+        if source and shared:
+            sequence.blocks = source.blocks[: shared // self.block_tokens]
+            self._holders.update(sequence.blocks)
+            self.edits.append(Fork(source.number, sequence.number, shared))
+            self.grow(sequence, tokens[:shared])
+        self._seated[sequence.number] = sequence
+        return sequence
+
+    def grow(self, sequence: Sequence, tokens: Tokens) -> None:
+        sequence.tokens = tokens
+        while len(sequence.blocks) < self.blocks_for(len(tokens)):
+            sequence.blocks.append(next(self._numbers))
+            self._holders[sequence.blocks[-1]] = 1
+
+    def keep(self, sequence: Sequence) -> None:
+        """Moves a lane's sequence to the cache, in place of any that it extends."""
+        del self._seated[sequence.number]
+        for kept in list(self._kept.values()):
+            if (
+                kept.domain == sequence.domain
+                and len(kept.tokens) <= len(sequence.tokens)
+                and kept.tokens[-1] == sequence.tokens[len(kept.tokens) - 1]
+                and common_prefix(kept.tokens, sequence.tokens) == len(kept.tokens)
+            ):
+                self._drop(kept)
+        self._kept[sequence.number] = sequence
+        if not sequence.blocks:
+            self._drop(sequence)
+
+    def make_room(self, blocks: int, spare: Sequence | None = None) -> bool:
+        """Evicts until that many blocks are free. A sequence loses its end first."""
+        for sequence in list(self._kept.values()):
+            if self.capacity - self.used >= blocks:
+                break
+            if sequence is spare:
+                continue
+            while sequence.blocks and self.capacity - self.used < blocks:
+                self._release([sequence.blocks.pop()])
+            if sequence.blocks:
+                sequence.tokens = sequence.tokens[: len(sequence.blocks) * self.block_tokens]
+                self.edits.append(Cut(sequence.number, len(sequence.tokens)))
+            else:
+                self._drop(sequence)
+        return self.capacity - self.used >= blocks
+
+    def _drop(self, sequence: Sequence) -> None:
+        del self._kept[sequence.number]
+        self._release(sequence.blocks)
+        self.edits.append(Drop(sequence.number))
+
+    def _release(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]

@@ -1,0 +1,44 @@
+"""Which of several workers a job goes to."""
+
+from laneway_daemon.scheduler.job import Job, common_prefix
+from laneway_daemon.scheduler.scheduler import Scheduler
+
+_TOKENS_PER_RIVAL = 64  # each job already there outweighs this much shared prefix
+_RECENT_JOBS = 32
+
+
+def place(job: Job, schedulers: list[Scheduler]) -> Scheduler:
+    """Where its prefix is or soon will be, unless that worker is much busier."""
+    if len(schedulers) == 1:
+        return schedulers[0]
+
+    def merit(scheduler: Scheduler) -> tuple[bool, int]:
+        jobs, seating = scheduler.jobs, scheduler.seating
+        kin = [other for other in jobs[-_RECENT_JOBS:] if other.cache_domain == job.cache_domain]
+        shared = [common_prefix(other.tokens, job.reusable) for other in kin]
+        if seating:
+            shared.append(seating.ledger.longest_prefix(job.reusable, job.cache_domain)[1])
+        rivals = [
+            other
+            for other in jobs
+            if job.priority != "interactive" or other.priority == job.priority
+        ]
+        return seating is not None, max(shared, default=0) - _TOKENS_PER_RIVAL * len(rivals)
+
+    return max(schedulers, key=merit)
+
+
+def surplus(scheduler: Scheduler) -> list[Job]:
+    """The waiting jobs that it has no lane for: all of them, while its worker is down."""
+    free_lanes = scheduler.max_lanes - len(scheduler.lanes) if scheduler.seating else 0
+    return [job for job in scheduler.waiting if not job.blocked][free_lanes:]
+
+
+def steal(thief: Scheduler, schedulers: list[Scheduler]) -> list[Job]:
+    """Fills a worker's free lanes from the others' surplus."""
+    offers = [(other, job) for other in schedulers if other is not thief for job in surplus(other)]
+    taken = offers[: max(0, thief.max_lanes - len(thief.jobs))]
+    for other, job in taken:
+        other.remove(job)
+        thief.add(job)
+    return [job for _, job in taken]

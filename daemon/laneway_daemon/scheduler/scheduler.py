@@ -1,0 +1,228 @@
+"""The scheduler of one worker: it admits, preempts and plans, and records what was really done."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from laneway_abi.plans import Close, Cut, Drop, EngineInfo, Fork, LaneStep, Run
+from laneway_abi.records import Totals
+from laneway_daemon.scheduler.blame import blame, is_suspect, record_progress, safe_length
+from laneway_daemon.scheduler.job import Job, Tokens, common_prefix
+from laneway_daemon.scheduler.ledger import Sequence
+from laneway_daemon.scheduler.ranking import Rank, Ranking
+from laneway_daemon.scheduler.seating import Lane, Seating, reach
+
+LOOKAHEAD_TOKENS = 64  # how far a lane may decode on one plan
+OPEN_LIMIT_TOKENS = (
+    2**17
+)  # that one plan brings through the token-in ring, unless one lane has more
+_HEADROOM_TOKENS = 32  # room to grow that a newcomer must leave, or it would be preempted at once
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A plan, before its tokens are put in a ring."""
+
+    edits: list[Close | Fork | Cut | Drop]
+    opened: list[Lane]
+    runs: list[Run]
+    one_step: bool
+
+
+class Scheduler:
+    """Jobs may be added and removed at any time. Lanes change only in `plan`, between ticks."""
+
+    def __init__(self, max_lanes: int, totals: Totals) -> None:
+        self.max_lanes = max_lanes
+        self.waiting: dict[Job, None] = {}
+        self.seating: Seating | None = None  # None while there is no worker
+        self._totals = totals
+        self._ranking = Ranking()
+        self._leaving: list[Job] = []
+        self._running: dict[int, Lane] = {}
+        self._following: dict[
+            Job, tuple[Lane, int]
+        ] = {}  # waits for that lane to reach that length
+        self._suspect_ran_last = False
+
+    @property
+    def lanes(self) -> list[Lane]:
+        seated = self.seating.lanes.values() if self.seating else ()
+        return [lane for lane in seated if lane.job not in self._leaving]
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [*(lane.job for lane in self.lanes), *self.waiting]
+
+    def add(self, job: Job) -> None:
+        self.waiting[job] = None
+
+    def remove(self, job: Job) -> None:
+        self._following.pop(job, None)
+        if job in self.waiting:
+            del self.waiting[job]
+        elif self.seating and job in self.seating.lanes:
+            self._leaving.append(job)
+
+    def worker_started(self, info: EngineInfo) -> None:
+        self.seating = Seating(info)
+
+    def worker_died(self) -> list[Job]:
+        """Its lanes go back to waiting, but for those that keep killing it, which are returned."""
+        lanes = self.lanes
+        running = [lane for lane in self._running.values() if lane in lanes]
+        culprits = blame(running, alone=len(self._running) == 1)
+        survivors = dict.fromkeys(lane.job for lane in lanes if lane.job not in culprits)
+        self.waiting = survivors | self.waiting
+        self.seating, self._leaving, self._running, self._following = None, [], {}, {}
+        return culprits
+
+    def running(self, lane: int) -> Job:
+        return self._running[lane].job
+
+    def stepped(self, step: LaneStep, tokens: Tokens, now_s: float) -> None:
+        """Also for a job that was removed during the tick, since its sequence grew all the same."""
+        assert self.seating
+        lane = self._running[step.lane]
+        self._totals.computed_tokens += step.computed - lane.computed
+        self._totals.generated_tokens += len(tokens)
+        lane.job.append(tokens)
+        if lane.job.score_from is not None:
+            lane.job.score_from += len(step.prompt_scores)
+        self.seating.ledger.grow(lane.sequence, lane.job.tokens[: step.computed])
+        record_progress(lane, now_s)
+
+    def tick_ended(self, blocks_used: int) -> None:
+        assert self.seating
+        self._running = {}
+        if blocks_used != self.seating.ledger.used:
+            raise AssertionError(
+                f"the worker uses {blocks_used} blocks, not {self.seating.ledger.used}"
+            )
+
+    def plan(self, now_s: float) -> Decision | None:
+        """None means that there is nothing to tell the worker."""
+        seating = self.seating
+        assert seating
+        while self._leaving:
+            seating.unseat(self._leaving.pop())
+        self._ranking.age([job for job in self.jobs if job not in self._following], now_s)
+        while seating.demand(seating.lanes.values(), 0) > seating.ledger.capacity:
+            self._preempt(seating, self._most_expendable(list(seating.lanes), seating.held))
+        more_to_open = self._admit(seating, now_s)
+        lanes, one_step = self._lanes_to_run(seating)
+        runs = self._runs(seating, lanes)
+        self._running = {lane.number: lane for lane in lanes}
+        edits, opened = seating.take_changes()
+        return Decision(edits, opened, runs, one_step or more_to_open) if edits or runs else None
+
+    def _admit(self, seating: Seating, now_s: float) -> bool:
+        """Stops at the first job that does not fit, so that small ones cannot starve it.
+
+        True if more could be admitted on the next plan.
+        """
+        self._following = {
+            job: (leader, length)
+            for job, (leader, length) in self._following.items()
+            if leader.computed < length and self._may_follow(seating, job, leader)
+        }
+        ready = [job for job in self.waiting if not job.blocked and job not in self._following]
+        opened_tokens = 0
+        for job in self._ranking.order(ready, seating.held):
+            source, shared = seating.ledger.longest_prefix(job.reusable, job.cache_domain)
+            if self._follow(seating, job, shared):
+                continue
+            if (victims := self._victims(seating, job, source, shared)) is None:
+                break
+            if opened_tokens and opened_tokens + job.length > OPEN_LIMIT_TOKENS:
+                return True
+            opened_tokens += job.length
+            for victim in victims:
+                self._preempt(seating, victim)
+            if victims:  # a victim's sequence may have replaced the source in the cache
+                source, shared = seating.ledger.longest_prefix(job.reusable, job.cache_domain)
+            del self.waiting[job]
+            lane = seating.seat(job, source, shared)
+            if job.seated_s is None:
+                job.seated_s = now_s
+                job.cached_tokens = min(lane.computed, job.settings.prompt_tokens)
+                self._totals.cached_tokens += job.cached_tokens
+        return False
+
+    def _follow(self, seating: Seating, job: Job, shared: int) -> bool:
+        """Makes it wait for a lane that is about to compute a good part of its prompt."""
+        worthwhile = shared + seating.ledger.block_tokens
+        for leader in seating.lanes.values():
+            if not leader.decoding and self._may_follow(seating, job, leader):
+                length = min(common_prefix(leader.job.tokens, job.reusable), leader.job.last_length)
+                if length >= worthwhile:
+                    self._following[job], worthwhile = (leader, length), length + 1
+        return job in self._following
+
+    def _may_follow(self, seating: Seating, job: Job, leader: Lane) -> bool:
+        return (
+            seating.lanes.get(leader.job) is leader
+            and leader.job.cache_domain == job.cache_domain
+            and not leader.job.blocked
+            and self._ranking.rank(leader.job) <= self._ranking.rank(job)
+        )
+
+    def _victims(
+        self, seating: Seating, job: Job, source: Sequence | None, shared: int
+    ) -> list[Job] | None:
+        """Who must give up a lane for it to fit. None if that would still not be enough."""
+        ledger = seating.ledger
+        borrowed = source.blocks[: shared // ledger.block_tokens] if source else []
+        own = ledger.blocks_for(reach(job, _HEADROOM_TOKENS)) - len(borrowed)
+        staying, held, victims = dict(seating.lanes), seating.held.copy(), []
+        while (
+            len(staying) >= self.max_lanes
+            or seating.demand(staying.values(), _HEADROOM_TOKENS, borrowed) + own > ledger.capacity
+        ):
+            if not (
+                lower := [other for other in staying if self._ranking.outranks(job, other, held)]
+            ):
+                return None
+            victims.append(self._most_expendable(lower, held))
+            del staying[victims[-1]]
+            held[victims[-1].client] -= 1
+        return victims
+
+    def _most_expendable(self, jobs: list[Job], held: Counter[Hashable]) -> Job:
+        return max(jobs, key=lambda job: self._ranking.expendability(job, held))
+
+    def _preempt(self, seating: Seating, job: Job) -> None:
+        seating.unseat(job)
+        self.waiting[job] = None
+        self._totals.preemptions += 1
+
+    def _lanes_to_run(self, seating: Seating) -> tuple[list[Lane], bool]:
+        """In order. While there are suspects, every other plan is one step of one of them."""
+        counted: Counter[Hashable] = Counter()
+        suspects: list[Lane] = []
+        others: list[Lane] = []
+        for job in self._ranking.order((job for job in seating.lanes if not job.blocked), counted):
+            lane = seating.lanes[job]
+            counted[job.client] += not lane.decoding
+            (suspects if is_suspect(lane) else others).append(lane)
+        self._suspect_ran_last = bool(suspects) and not (self._suspect_ran_last and others)
+        return (suspects[:1] if self._suspect_ran_last else others), bool(suspects)
+
+    def _runs(self, seating: Seating, lanes: list[Lane]) -> list[Run]:
+        """Frees every block that the runs could take, so a tick never finds the pool empty."""
+        ledger = seating.ledger
+        spare = ledger.capacity - seating.demand(seating.lanes.values(), 0)
+        runs, owed = [], 0
+        for lane in lanes:
+            job = lane.job
+            least = ledger.blocks_for(reach(job, 0))
+            until = min(reach(job, LOOKAHEAD_TOKENS), (least + spare) * ledger.block_tokens)
+            spare -= ledger.blocks_for(until) - least
+            awaited = (length for leader, length in self._following.values() if leader is lane)
+            until = min(until, safe_length(lane, until), *awaited)
+            owed += seating.owed(lane, until)
+            urgent = self._ranking.rank(job) <= Rank.INTERACTIVE
+            held_rows = job.generated - job.released_rows if job.logits_slots else 0
+            runs.append(Run(lane.number, until, urgent, held_rows))
+        ledger.make_room(owed)
+        return runs

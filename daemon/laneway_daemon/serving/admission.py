@@ -1,0 +1,129 @@
+"""Checks a request against the model, and resolves what it left open. It has no I/O."""
+
+import secrets
+from collections.abc import Iterable
+from typing import TypeVar
+
+from laneway_abi import options as o
+from laneway_abi.errors import ContextExceeded, InvalidRequest, Unavailable
+from laneway_abi.plans import LaneSettings
+from laneway_abi.requests import Resume, Ticket
+from laneway_daemon.serving.model import Model
+from laneway_daemon.text.messages import Encoded, SamplingDefaults
+
+DEFAULT_TEMPERATURE = 0.7  # when neither the request nor the model gives one
+_SEED_BITS = 53  # a drawn seed survives JSON
+_SHORTHANDS = (
+    "logit_bias",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+)
+
+T = TypeVar("T")
+
+
+def check_tokens(field: str, tokens: Iterable[int], model: Model) -> None:
+    if (highest := max(tokens, default=0)) >= model.vocabulary:
+        raise InvalidRequest(
+            f"{field}: the token {highest} is outside the vocabulary of {model.vocabulary}"
+        )
+
+
+def check_fit(what: str, count: int, model: Model) -> None:
+    if count > model.context:
+        raise ContextExceeded(
+            f"{what} has {count} tokens, and the context holds {model.context}; shorten it or "
+            "raise --context"
+        )
+
+
+def check_prompt(prompt: Encoded, model: Model) -> None:
+    if not prompt.count:
+        raise InvalidRequest("prompt: it is empty; give at least one token")
+    check_fit("the prompt", prompt.count, model)
+    check_tokens("prompt", prompt.tokens, model)
+
+
+def issue_ticket(prompt: Encoded, options: o.Options, model: Model, revision: int) -> Ticket:
+    check_prompt(prompt, model)
+    room = model.context - prompt.count
+    return Ticket(
+        model.fingerprint,
+        prompt.tokens,
+        prompt.characters,
+        secrets.randbits(_SEED_BITS) if options.seed is None else options.seed,
+        room if options.max_tokens is None else min(room, options.max_tokens),
+        revision,
+    )
+
+
+def check_resume(resume: Resume, model: Model) -> None:
+    ticket = resume.ticket
+    if ticket.fingerprint != model.fingerprint:
+        raise Unavailable(
+            "the daemon came back with another fingerprint (model, weights, kernels or build), "
+            "so this reply cannot go on as it began; send the request again"
+        )
+    check_prompt(Encoded(ticket.prompt, len(ticket.prompt), 0), model)
+    check_fit("the resumed request, with its reply,", len(ticket.prompt) + ticket.max_tokens, model)
+    check_tokens("resume.reply", resume.reply, model)
+    if len(resume.reply) > ticket.max_tokens:
+        raise InvalidRequest("resume.reply: it is longer than the ticket's max_tokens")
+
+
+def lane_settings(ticket: Ticket, options: o.Options, model: Model) -> LaneSettings:
+    chain = _chain(options, model.text.defaults)
+    check_tokens("stop_tokens", options.stop_tokens, model)
+    for stage in chain:
+        if isinstance(stage, o.LogitBias):
+            check_tokens("logit_bias", stage.bias, model)
+    return LaneSettings(
+        prompt_tokens=len(ticket.prompt),
+        max_tokens=ticket.max_tokens,
+        chain=chain,
+        seed=ticket.seed,
+        eos_tokens=[] if options.ignore_eos else model.text.eos_tokens,
+        stop_tokens=options.stop_tokens,
+        logprobs=options.logprobs,
+    )
+
+
+def _chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
+    """The shorthand options stand for one fixed order, without the stages that would do nothing."""
+    if asked.samplers is not None:
+        if both := [name for name in _SHORTHANDS if getattr(asked, name) is not None]:
+            raise InvalidRequest(f"samplers: it replaces {both[0]}; give one or the other")
+        return asked.samplers
+
+    def first(*values: T | None) -> T:
+        return next(value for value in values if value is not None)
+
+    greedy = 0.0 if usual.do_sample is False else None
+    stages: list[o.Stage] = [
+        o.LogitBias(asked.logit_bias or {}),
+        o.RepetitionPenalty(first(asked.repetition_penalty, usual.repetition_penalty, 1.0)),
+        o.PresencePenalty(asked.presence_penalty or 0.0),
+        o.FrequencyPenalty(asked.frequency_penalty or 0.0),
+        o.Temperature(first(asked.temperature, greedy, usual.temperature, DEFAULT_TEMPERATURE)),
+        o.TopK(first(asked.top_k, usual.top_k, 0)),
+        o.TopP(first(asked.top_p, usual.top_p, 1.0)),
+        o.MinP(first(asked.min_p, usual.min_p, 0.0)),
+    ]
+    return [stage for stage in stages if stage not in _NEUTRAL]
+
+
+_NEUTRAL = (
+    o.LogitBias({}),
+    o.RepetitionPenalty(1.0),
+    o.PresencePenalty(0.0),
+    o.FrequencyPenalty(0.0),
+    o.Temperature(1.0),
+    o.TopK(0),
+    o.TopP(1.0),
+    o.MinP(0.0),
+)

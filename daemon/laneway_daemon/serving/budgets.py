@@ -1,0 +1,55 @@
+"""The bounds on what requests may hold: places in the queue, and shared memory for logits."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from laneway_abi.errors import Overloaded
+from laneway_abi.options import Priority
+from laneway_abi.rings import WORD_BYTES
+
+LOGITS_SLOTS = 8
+LOGITS_BUDGET_BYTES = 32 * 2**20
+_MOST_LOGITS_RINGS = 64  # one plan may carry the descriptors of them all
+
+
+class QueueBudget:
+    """Each priority has its own places, so a queue full of batch work never turns a person away."""
+
+    def __init__(self, lanes: int, max_queue: int) -> None:
+        self._lanes, self._max_queue = lanes, max_queue
+        self._taken: Counter[Priority] = Counter()
+
+    def take(self, priority: Priority, *, resumed: bool) -> None:
+        """A resumed stream was admitted once, so it has places that newcomers cannot fill."""
+        if self._taken[priority] >= (self._lanes + self._max_queue) * (2 if resumed else 1):
+            raise Overloaded(
+                f"{self._taken[priority]} {priority} requests are running or waiting, which fills "
+                f"{self._lanes} lanes and --max-queue {self._max_queue}; try again shortly"
+            )
+        self._taken[priority] += 1
+
+    def give_back(self, priority: Priority) -> None:
+        self._taken[priority] -= 1
+
+
+class LogitsBudget:
+    def __init__(self) -> None:
+        self._rings = 0
+
+    @contextmanager
+    def ring(self, vocabulary: int) -> Iterator[int]:
+        """Holds the room for one ring, and gives its slots."""
+        most = min(
+            LOGITS_BUDGET_BYTES // (LOGITS_SLOTS * vocabulary * WORD_BYTES), _MOST_LOGITS_RINGS
+        )
+        if self._rings >= max(1, most):
+            raise Overloaded(
+                f"{self._rings} streams already receive logits, which is the limit; try again "
+                "shortly"
+            )
+        self._rings += 1
+        try:
+            yield LOGITS_SLOTS
+        finally:
+            self._rings -= 1

@@ -1,0 +1,63 @@
+"""One request, from its arrival to its last answer. It is the front door's handle on it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from laneway_abi.answers import Answer, Chunk, Failed, Finished
+from laneway_abi.errors import Error, Unavailable
+from laneway_abi.records import Resources, Usage
+from laneway_daemon.backend import Caller, Sink
+from laneway_daemon.serving.streams import Stream
+from laneway_daemon.workers.crew import Crew
+
+log = logging.getLogger(__name__)
+
+
+class Exchange:
+    def __init__(self, request_id: int, caller: Caller, sink: Sink, crew: Crew) -> None:
+        self.id, self.caller, self.sink = request_id, caller, sink
+        self.arrived_s = time.monotonic()
+        self.stream: Stream | None = None
+        self.paused = False
+        self._crew = crew
+
+    def start(self, work: Coroutine[Any, Any, Answer], on_end: Callable[[], None]) -> None:
+        def conclude(task: asyncio.Task[Answer]) -> None:
+            on_end()
+            self.sink(self._last_answer(task))
+
+        self.task = asyncio.create_task(work)
+        self.task.add_done_callback(conclude)
+
+    def cancel(self) -> None:
+        if self.stream:
+            self.stream.end("cancelled")
+        else:
+            self.task.cancel()
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        if self.stream:
+            self.stream.job.paused = paused
+            self._crew.wake(self.stream.job)
+
+    def release_rows(self, count: int) -> None:
+        if self.stream:
+            job = self.stream.job
+            was_blocked = job.blocked
+            job.released_rows = max(job.released_rows, min(count, job.generated))
+            if was_blocked:
+                self._crew.wake(job)
+
+    def _last_answer(self, task: asyncio.Task[Answer]) -> Answer:
+        if task.cancelled():
+            return Finished(self.id, Chunk(self.id, "", []), "cancelled", Usage(), Resources())
+        if not (error := task.exception()):
+            return task.result()
+        if not isinstance(error, Error):
+            log.error("a request met an internal error", exc_info=error)
+            error = Unavailable("the daemon met an internal error; its log has the details")
+        return Failed(self.id, error.code, str(error))

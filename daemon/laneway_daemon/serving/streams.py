@@ -1,0 +1,129 @@
+"""A job while it runs: a worker's output goes in, and chunks or scores come out."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from laneway_abi.answers import Chunk, Finished, LogitsRing
+from laneway_abi.errors import Error
+from laneway_abi.records import FinishReason, Resources, TokenLogprob, Usage, WorkerUse
+from laneway_abi.references import RingShape
+from laneway_daemon.backend import Sink
+from laneway_daemon.scheduler.job import Job
+from laneway_daemon.text.reply import ReplyText
+from laneway_daemon.workers.crew import Crew
+from laneway_daemon.workers.port import Output
+
+
+class Stream:
+    """It keeps the whole reply, and sends the part that the client does not have yet."""
+
+    def __init__(
+        self, request_id: int, job: Job, text: ReplyText, buffer_tokens: int, crew: Crew, sink: Sink
+    ) -> None:
+        self.job = job
+        self.whole = Chunk(request_id, "", [])
+        self.prompt_logprobs: list[TokenLogprob] = []
+        self._text, self._crew, self._sink = text, crew, sink
+        self._buffer_tokens = buffer_tokens
+        self._unsent = Chunk(request_id, "", [])
+        self._ended: asyncio.Future[FinishReason] = asyncio.get_running_loop().create_future()
+        self._before = self._after = WorkerUse()
+        self._first_token_s: float | None = None
+        self._ended_s = 0.0
+
+    def replay(self, reply: Sequence[int]) -> None:
+        """Restores the state after tokens that the client already has."""
+        self.job.append(reply)
+        self.job.released_rows = len(reply)
+        for token in reply:
+            if not self._text.stopped:
+                self._take(token)
+        self._take_unsent()
+
+    async def run(self, prompt_characters: int) -> Finished:
+        job = self.job
+        if self._text.stopped:
+            self.end("stop_string")
+        elif job.generated >= job.settings.max_tokens and job.score_from is None:
+            self.end("length")
+        else:
+            self._crew.add(job, self)
+            self._before = self._crew.use(job)
+        try:
+            reason = await self._ended
+        finally:
+            self._crew.remove(job)
+        self._unsent.text += self._text.finish()
+        last = self._take_unsent()
+        return Finished(
+            last.id,
+            last,
+            "stop_string" if self._text.stopped else reason,
+            self._usage(prompt_characters),
+            Resources(self._before, self._after),
+        )
+
+    def end(self, reason: FinishReason) -> None:
+        """Frees the lane now, before the next plan is made."""
+        if not self._ended.done():
+            self._ended_s, self._after = time.monotonic(), self._crew.use(self.job)
+            self._crew.remove(self.job)
+            self._ended.set_result(reason)
+
+    def on_output(self, output: Output) -> None:
+        self.prompt_logprobs += output.prompt_logprobs
+        if self._first_token_s is None and (len(output.tokens) or output.end):
+            self._first_token_s = time.monotonic()
+        for index, token in enumerate(output.tokens.tolist()):
+            self._take(token)
+            self._unsent.logprobs += output.logprobs[index : index + 1]
+            self._unsent.logits += output.logits[index : index + 1]
+            if self._text.stopped:  # and any tokens that ran past it are discarded
+                self.end("stop_string")
+                return
+        if output.end:
+            self.end(output.end)
+        elif (
+            len(self._unsent.tokens) >= self._buffer_tokens
+            or 2 * len(self._unsent.logits) > self.job.logits_slots  # the client must free slots
+        ):
+            self._flush()
+
+    def on_logits_ring(self, shape: RingShape, read_fd: int) -> None:
+        self._flush()  # its references are to the old ring
+        self._sink(LogitsRing(self.whole.id, shape), [read_fd])
+
+    def on_failure(self, error: Error) -> None:
+        if not self._ended.done():
+            self._flush()
+            self._ended.set_exception(error)
+
+    def _take(self, token: int) -> None:
+        self._unsent.tokens.append(token)
+        self._unsent.text += self._text.feed(token)
+
+    def _flush(self) -> None:
+        if self._unsent.tokens:
+            self._sink(self._take_unsent())
+
+    def _take_unsent(self) -> Chunk:
+        chunk, self._unsent = self._unsent, Chunk(self.whole.id, "", [])
+        self.whole.text += chunk.text
+        self.whole.tokens += chunk.tokens
+        self.whole.logprobs += chunk.logprobs
+        return chunk
+
+    def _usage(self, prompt_characters: int) -> Usage:
+        job = self.job
+        seated_s = self._ended_s if job.seated_s is None else job.seated_s
+        first_token_s = self._first_token_s or self._ended_s
+        return Usage(
+            prompt_tokens=job.settings.prompt_tokens,
+            prompt_characters=prompt_characters,
+            cached_tokens=job.cached_tokens,
+            generated_tokens=len(self.whole.tokens),
+            queue_ms=(seated_s - job.arrived_s) * 1000,
+            prefill_ms=(first_token_s - seated_s) * 1000,
+            decode_ms=(self._ended_s - first_token_s) * 1000,
+        )

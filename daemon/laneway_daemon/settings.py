@@ -1,0 +1,156 @@
+"""The daemon's settings. A flag beats LANEWAY_<FLAG>, which beats the TOML file."""
+
+import argparse
+import difflib
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_type_hints
+
+import msgspec
+from msgspec import Meta, Struct
+
+from laneway_abi.defaults import DEFAULT_MODEL
+from laneway_abi.plans import KernelFamily, WeightType
+
+
+class SettingsError(Exception):
+    pass
+
+
+def _about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Small = Annotated[int, Meta(ge=1, le=256)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class Settings(Struct, frozen=True):
+    model: Annotated[Text, _about("a Hugging Face id or a checkpoint folder")] = DEFAULT_MODEL
+    socket: Annotated[Text | None, _about("the Unix socket's path")] = None
+    state_dir: Annotated[Text | None, _about("where conversations are stored")] = None
+    cache_dir: Annotated[Text | None, _about("where packed weights are kept")] = None
+    weights: Annotated[WeightType, _about("q8, q4 or bf16")] = "q8"
+    kv: Annotated[Literal["f16"], _about("the type of the KV cache")] = "f16"
+    kernels: Annotated[KernelFamily | None, _about("force avx512, avx2, neon or portable")] = None
+    lanes: Annotated[Small, _about("requests that one worker runs at a time")] = 32
+    context: Annotated[Positive | None, _about("one lane's window; by default the model's")] = None
+    kv_tokens: Annotated[
+        Positive | None,
+        _about(
+            "the pool that a worker's lanes and prefix cache share; by default sized from memory"
+        ),
+    ] = None
+    workers: Annotated[Small, _about("worker processes, which split the cores")] = 1
+    threads: Annotated[
+        Small | None, _about("a worker's threads; by default its share of the CPUs")
+    ] = None
+    decode_threads: Annotated[
+        Small | None, _about("threads for a step that only decodes; by default one for each core")
+    ] = None
+    prefill_chunk: Annotated[
+        int, Meta(ge=1, le=8192), _about("the most prompt tokens in a step")
+    ] = 256
+    max_queue: Annotated[
+        int, Meta(ge=0), _about("requests of one priority that may wait for a lane")
+    ] = 256
+    share_prefixes: Annotated[
+        Literal["user", "all", "off"], _about("who shares cached prefixes: user, all or off")
+    ] = "user"
+    hang_timeout: Annotated[Seconds, _about("seconds after which a silent worker is replaced")] = (
+        30.0
+    )
+    template_timeout: Annotated[
+        Seconds, _about("seconds allowed to render and tokenize a prompt")
+    ] = 10.0
+    drain_timeout: Annotated[
+        float, Meta(ge=0, le=86400), _about("seconds that running requests get after SIGTERM")
+    ] = 10.0
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], _about("debug, info, warning or error")
+    ] = "info"
+
+
+_TYPES = get_type_hints(Settings, include_extras=True)
+
+
+def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
+    flags = vars(_parser().parse_args(arguments))
+    if len(flags["model"] or ()) > 1:
+        raise SettingsError("--model: a daemon serves one model")
+    flags["model"] = flags["model"] and flags["model"][0]
+    config = flags["config"] or environment.get("LANEWAY_CONFIG")
+    from_file = _read_file(Path(config)) if config else {}
+
+    values = {}
+    for name in _TYPES:
+        variable = f"LANEWAY_{name.upper()}"
+        sources = (
+            (_flag(name), flags[name]),
+            (variable, environment.get(variable) or None),
+            (f"{name} in {config}", from_file.get(name)),
+        )
+        if given := next((source for source in sources if source[1] is not None), None):
+            values[name] = _convert(name, *given)
+    settings = Settings(**values)
+    if settings.context and settings.kv_tokens and settings.kv_tokens < settings.context:
+        raise SettingsError(
+            f"--kv-tokens {settings.kv_tokens} cannot hold one --context of {settings.context}"
+        )
+    return settings
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _description(name: str) -> str:
+    return str(get_args(_TYPES[name])[-1].description)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "laneway serve",
+        description="Run the daemon in the foreground.",
+        epilog=__doc__,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="a TOML file with these settings as its keys"
+    )
+    for field in msgspec.structs.fields(Settings):
+        default = "" if field.default is None else f" (default: {field.default})"
+        action = "append" if field.name == "model" else "store"
+        parser.add_argument(
+            _flag(field.name), action=action, metavar="X", help=_description(field.name) + default
+        )
+    return parser
+
+
+def _convert(name: str, source: str, value: object) -> Any:
+    try:
+        return msgspec.convert(value, _TYPES[name], strict=False)
+    except msgspec.ValidationError as error:
+        raise SettingsError(
+            f"{source} cannot be {value!r} ({error}). It sets: {_description(name)}"
+        ) from None
+
+
+def _read_file(path: Path) -> dict[str, object]:
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingsError(f"cannot read the configuration {path}: {error}") from None
+    values: dict[str, object] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name not in _TYPES:
+            nearest = difflib.get_close_matches(name, _TYPES, 1, cutoff=0)[0]
+            raise SettingsError(f"{path} has an unknown key {key!r}; did you mean {nearest!r}?")
+        if name in values:
+            raise SettingsError(f"{path} sets {name} twice")
+        values[name] = value
+    return values

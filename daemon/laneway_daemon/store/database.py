@@ -1,0 +1,106 @@
+"""The store's file: its format, and transactions on a thread, since a commit waits for the disk."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from laneway_abi.errors import Unavailable
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"LNWY", "big")
+_SCHEMA = (
+    """CREATE TABLE conversations (
+        id INTEGER PRIMARY KEY,
+        owner TEXT NOT NULL,
+        name TEXT NOT NULL,
+        system TEXT,
+        revision INTEGER NOT NULL, -- random, and drawn again at every change
+        fork_id TEXT,              -- of the request that made it, so that a repeat does nothing
+        UNIQUE (owner, name)
+    )""",
+    """CREATE TABLE messages (
+        id INTEGER PRIMARY KEY,    -- gives the order
+        conversation INTEGER NOT NULL REFERENCES conversations ON DELETE CASCADE,
+        role TEXT NOT NULL,
+        content TEXT NOT NULL,
+        turn_id TEXT,              -- on a reply: the client's id for the turn,
+        result TEXT,               -- and as JSON, what a repeat of it is told
+        UNIQUE (conversation, turn_id)
+    )""",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+T = TypeVar("T")
+Work = Callable[[sqlite3.Connection], T]
+
+
+class Database:
+    """Opened on first use, so a daemon with a damaged store still serves all else.
+
+    It keeps SQLite's rollback journal, with which a full disk can still be read.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._connection: sqlite3.Connection | None = None
+
+    async def read(self, work: Work[T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN", work))
+
+    async def write(self, work: Work[T]) -> T:
+        return await asyncio.wrap_future(
+            self._thread.submit(self._transact, "BEGIN IMMEDIATE", work)
+        )
+
+    async def close(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._disconnect))
+
+    def _transact(self, begin: str, work: Work[T]) -> T:
+        try:
+            with self._connection or self._connect() as connection:
+                connection.execute(begin)
+                return work(connection)
+        except (sqlite3.Error, OSError, msgspec.MsgspecError) as error:
+            self._disconnect()
+            raise Unavailable(
+                f"the conversation store {self._path} cannot be used: {error}. Nothing in it was "
+                "changed; "
+                "free some space, or if it is damaged, restore it or move it aside"
+            ) from None
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.close(os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600))
+        self._connection = connection = sqlite3.connect(self._path, isolation_level=None)
+        for pragma in ("foreign_keys = ON", "synchronous = EXTRA", "secure_delete = ON"):
+            connection.execute(f"PRAGMA {pragma}")
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+                for statement in _SCHEMA:
+                    connection.execute(statement)
+            ((application, version),) = connection.execute(
+                "SELECT * FROM pragma_application_id, pragma_user_version"
+            )
+        if application != _APPLICATION_ID:
+            raise sqlite3.DatabaseError("it is another program's database")
+        if version != FORMAT_VERSION:
+            self._disconnect()
+            raise Unavailable(
+                f"the conversation store {self._path} has format {version}, and this release reads "
+                f"{FORMAT_VERSION}; upgrade Laneway"
+            )
+        return connection
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None

@@ -1,0 +1,70 @@
+"""What a model's folder says about text: its template, special tokens and sampling defaults."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from laneway_abi.errors import Unavailable
+from laneway_daemon.text.messages import SamplingDefaults
+
+_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+class TextFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._digest = hashlib.sha256()
+        self.tokenizer_json = self._text("tokenizer.json")
+        if not self.tokenizer_json:
+            raise Unavailable(f"{folder / 'tokenizer.json'} is missing or empty")
+        model, generation = self._json("config.json"), self._json("generation_config.json")
+        config = self._json("tokenizer_config.json")
+        named = self._json("special_tokens_map.json") | {k: v for k, v in config.items() if v}
+
+        self.template = self._text("chat_template.jinja") or _default_template(
+            config.get("chat_template")
+        )
+        self.special_tokens = {
+            name: _content(named[name]) for name in _SPECIAL_NAMES if named.get(name)
+        }
+        try:
+            self.defaults = msgspec.convert(generation, SamplingDefaults)
+            ends = [source.get("eos_token_id") for source in (model, generation)]
+            listed = [end if isinstance(end, list) else [end] for end in ends if end is not None]
+            self.eos_tokens = {
+                token for ids in msgspec.convert(listed, list[list[int]]) for token in ids
+            }
+        except msgspec.ValidationError as error:
+            raise Unavailable(
+                f"the generation settings in {folder} are not valid: {error}"
+            ) from None
+        self.fingerprint = self._digest.hexdigest()
+
+    def _text(self, name: str) -> str:
+        try:
+            text = (self._folder / name).read_text("utf-8-sig")
+        except FileNotFoundError:
+            text = ""
+        except (OSError, UnicodeError) as error:
+            raise Unavailable(f"cannot read {self._folder / name} as UTF-8: {error}") from None
+        self._digest.update(text.encode() + b"\0")
+        return text
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return msgspec.convert(json.loads(self._text(name) or "{}"), dict[str, Any])
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
+            raise Unavailable(f"{self._folder / name} is not a JSON object: {error}") from None
+
+
+def _content(token: str | dict[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _default_template(inline: str | list[dict[str, str]] | None) -> str | None:
+    if isinstance(inline, list):
+        return next((entry["template"] for entry in inline if entry["name"] == "default"), None)
+    return inline

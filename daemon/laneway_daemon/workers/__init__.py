@@ -1,0 +1,1 @@
+"""The worker processes: starting them, feeding them plans, and replacing them."""

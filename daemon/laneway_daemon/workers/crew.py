@@ -1,0 +1,182 @@
+"""All the workers of a model, behind one door: jobs go in, and each job's listener hears back."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from laneway_abi.errors import Error, Unavailable, WorkerFailed
+from laneway_abi.packer import PackedModel
+from laneway_abi.plans import EngineInfo, Load
+from laneway_abi.records import Totals, WorkerUse
+from laneway_abi.references import RingShape
+from laneway_abi.versions import WORKER_PROTOCOL
+from laneway_daemon.machine import Machine, process_use
+from laneway_daemon.scheduler.job import Job
+from laneway_daemon.scheduler.placement import place, steal, surplus
+from laneway_daemon.scheduler.scheduler import Scheduler
+from laneway_daemon.settings import Settings
+from laneway_daemon.workers.port import Output
+from laneway_daemon.workers.process import WorkerProcess
+from laneway_daemon.workers.sizing import CpuShare, cpu_shares, kv_budget_bytes
+from laneway_daemon.workers.supervisor import Supervisor
+
+LATENCY_LINGER_S = 2.0  # after the last interactive request, in case another follows
+
+
+class Listener(Protocol):
+    def on_output(self, output: Output) -> None: ...
+    def on_logits_ring(self, shape: RingShape, read_fd: int) -> None: ...
+    def on_failure(self, error: Error) -> None: ...
+
+
+@dataclass(slots=True)
+class _Posting:
+    listener: Listener
+    supervisor: Supervisor
+
+
+class Crew:
+    def __init__(self, settings: Settings, machine: Machine) -> None:
+        self.totals = Totals()
+        self.latency_wanted = False
+        self.shares = cpu_shares(settings, machine)
+        self.supervisors = [
+            self._supervisor(settings, i, share) for i, share in enumerate(self.shares)
+        ]
+        self._settings, self._machine = settings, machine
+        self._schedulers = [supervisor.scheduler for supervisor in self.supervisors]
+        self._postings: dict[Job, _Posting] = {}
+        self._interactive = 0
+        self._linger: asyncio.TimerHandle | None = None
+        self._changed = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def _supervisor(self, settings: Settings, index: int, share: CpuShare) -> Supervisor:
+        name = f"worker {index}"
+        spawn = partial(WorkerProcess, name, share.cpus, settings.hang_timeout)
+        return Supervisor(name, Scheduler(settings.lanes, self.totals), self, spawn)
+
+    @property
+    def failure(self) -> str | None:
+        """Why nothing can be served, if no worker can start."""
+        reasons = [supervisor.failure for supervisor in self.supervisors]
+        return f"no worker can start: {reasons[0]}" if all(reasons) else None
+
+    async def start(self, model: PackedModel, context: int) -> list[EngineInfo]:
+        settings = self._settings
+        budget_bytes = kv_budget_bytes(
+            settings, self._machine, Path(model.weights_file).stat().st_size
+        )
+
+        async def load(
+            share: CpuShare, process: WorkerProcess, first: EngineInfo | None
+        ) -> EngineInfo | None:
+            kv_tokens = first.blocks * first.block_tokens if first else settings.kv_tokens
+            describe = partial(
+                Load,
+                WORKER_PROTOCOL,
+                model.weights_file,
+                settings.kernels,
+                share.threads,
+                share.decode_threads,
+                settings.lanes,
+                context,
+                settings.prefill_chunk,
+                kv_tokens,
+                budget_bytes,
+            )
+            return await process.load(settings.lanes, context, describe)
+
+        for supervisor, share in zip(self.supervisors, self.shares, strict=True):
+            self._tasks.append(asyncio.create_task(supervisor.run(partial(load, share))))
+        while not all(supervisor.info for supervisor in self.supervisors):
+            await self._changed.wait()
+            self._changed.clear()
+            if reason := next((s.failure for s in self.supervisors if s.failure), None):
+                raise Unavailable(reason)
+        return [supervisor.info for supervisor in self.supervisors if supervisor.info]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
+
+    def add(self, job: Job, listener: Listener) -> None:
+        if reason := self.failure:
+            raise WorkerFailed(reason)
+        scheduler = place(job, self._schedulers)
+        scheduler.add(job)
+        self._postings[job] = _Posting(
+            listener, self.supervisors[self._schedulers.index(scheduler)]
+        )
+        self.totals.requests += 1
+        self.wake(job)
+        if job.priority == "interactive":
+            self._count_interactive(+1)
+
+    def remove(self, job: Job) -> None:
+        if posting := self._postings.pop(job, None):
+            posting.supervisor.scheduler.remove(job)
+            posting.supervisor.wake()
+            if job.priority == "interactive":
+                self._count_interactive(-1)
+
+    def wake(self, job: Job) -> None:
+        """While its own worker is down, any other may take it."""
+        if posting := self._postings.get(job):
+            for supervisor in (
+                [posting.supervisor] if posting.supervisor.ready else self.supervisors
+            ):
+                supervisor.wake()
+
+    def use(self, job: Job) -> WorkerUse:
+        posting = self._postings.get(job)
+        process = posting.supervisor.process if posting else None
+        return process_use(process.pid) if process else WorkerUse()
+
+    def before_plan(self, supervisor: Supervisor) -> None:
+        for job in steal(supervisor.scheduler, self._schedulers):
+            self._postings[job].supervisor = supervisor
+        if surplus(supervisor.scheduler):
+            for other in self.supervisors:
+                if other.ready and not other.scheduler.jobs:
+                    other.wake()
+
+    def worker_changed(self) -> None:
+        self._changed.set()
+        if reason := self.failure:
+            for job in list(self._postings):
+                self.fail(job, WorkerFailed(reason))
+        for supervisor in self.supervisors:
+            supervisor.wake()
+
+    def deliver(self, job: Job, output: Output) -> None:
+        if posting := self._postings.get(job):
+            posting.listener.on_output(output)
+
+    def attach_logits(self, job: Job, shape: RingShape, read_fd: int) -> None:
+        self._postings[job].listener.on_logits_ring(shape, read_fd)
+
+    def fail(self, job: Job, error: Error) -> None:
+        if posting := self._postings.get(job):
+            self.remove(job)
+            posting.listener.on_failure(error)
+
+    def _count_interactive(self, change: int) -> None:
+        self._interactive += change
+        if self._linger:
+            self._linger.cancel()
+        if self._interactive:
+            self._want_latency(True)
+        else:
+            self._linger = asyncio.get_running_loop().call_later(
+                LATENCY_LINGER_S, self._want_latency, False
+            )
+
+    def _want_latency(self, wanted: bool) -> None:
+        self.latency_wanted = wanted
+        for supervisor in self.supervisors:
+            supervisor.show_latency()

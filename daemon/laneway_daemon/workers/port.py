@@ -1,0 +1,84 @@
+"""The daemon's end of one worker's rings and signals: tokens become references here, and back."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from laneway_abi.memory import Region
+from laneway_abi.plans import LaneEnd, LaneStep, Open, Plan, step_slots
+from laneway_abi.records import TokenLogprob
+from laneway_abi.references import RingRef, RingShape, TokenRef
+from laneway_abi.rings import RingReader, RingWriter, new_shape
+from laneway_abi.signals import Signals
+from laneway_daemon.scheduler.job import Job, Tokens
+from laneway_daemon.scheduler.scheduler import OPEN_LIMIT_TOKENS, Decision
+
+_IN_SLOT_TOKENS = 1024
+_OUT_SLOT_WORDS = 48  # a token's scores, with the most alternatives, fit one slot
+_STEPS_OF_SLOTS = 16
+
+
+class Output(NamedTuple):
+    """What one step gave one lane."""
+
+    tokens: Tokens
+    logprobs: list[TokenLogprob]
+    prompt_logprobs: list[TokenLogprob]
+    logits: list[RingRef]
+    end: LaneEnd | None
+
+
+def token_ring_shapes(lanes: int, context: int) -> tuple[RingShape, RingShape]:
+    """Token-in, in which each lane may leave one slot part empty, and token-out."""
+    return (
+        new_shape(max(context, OPEN_LIMIT_TOKENS) // _IN_SLOT_TOKENS + lanes + 1, _IN_SLOT_TOKENS),
+        new_shape(_STEPS_OF_SLOTS * step_slots(lanes), _OUT_SLOT_WORDS),
+    )
+
+
+class Port:
+    def __init__(self, shapes: tuple[RingShape, RingShape], regions: list[Region]) -> None:
+        self._token_in = RingWriter(shapes[0], regions[0])
+        self._token_out = RingReader(shapes[1], regions[1])
+        self.signals = Signals(regions[2])
+
+    def plan(self, decision: Decision, logits_rings: Mapping[Job, RingShape]) -> Plan:
+        """Only between ticks, when the worker has read all that the last plan brought."""
+        self._token_in.release()
+        opens = [
+            Open(
+                lane.number,
+                self._token_in.write_tokens(lane.job.tokens),
+                lane.job.settings,
+                lane.job.score_from,
+                logits_rings.get(lane.job),
+            )
+            for lane in decision.opened
+        ]
+        edits = [*decision.edits, *opens]
+        return Plan(self.signals.yield_requested, edits, decision.runs, decision.one_step)
+
+    def read(self, step: LaneStep, job: Job) -> Output:
+        tokens = self._token_out.read_tokens(step.tokens)
+        scored = job.tokens[job.score_from :]
+        return Output(
+            tokens,
+            self._scores(step.scores, tokens),
+            self._scores(step.prompt_scores, scored),
+            step.logits,
+            step.end,
+        )
+
+    def _scores(self, references: list[TokenRef], tokens: Tokens) -> list[TokenLogprob]:
+        scores = []
+        for reference, token in zip(references, tokens, strict=False):
+            words = self._token_out.read_tokens([reference])
+            top = len(words) // 2
+            own, *others = words[: top + 1].view(np.float32).tolist()
+            scores.append(
+                TokenLogprob(
+                    int(token), own, dict(zip(words[top + 1 :].tolist(), others, strict=True))
+                )
+            )
+        return scores

@@ -1,0 +1,132 @@
+"""One worker process, from its start to its end, and the watch on whether it still answers."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+
+import msgspec
+
+from laneway_abi.frames import Fields
+from laneway_abi.memory import Region, create_segment
+from laneway_abi.plans import (
+    EngineInfo,
+    Load,
+    Loaded,
+    LoadFailed,
+    LogLine,
+    Plan,
+    Stepped,
+    TickEnded,
+    WorkerEvent,
+)
+from laneway_abi.references import RingShape
+from laneway_abi.rings import ring_bytes
+from laneway_abi.signals import SIGNALS_BYTES
+from laneway_daemon.child import Child
+from laneway_daemon.workers.port import Port, token_ring_shapes
+
+_LOAD_TIMEOUT_FACTOR = 20  # a cold start reads all the weights from disk
+
+
+class WorkerProcess:
+    def __init__(
+        self,
+        name: str,
+        cpus: list[int],
+        hang_timeout_s: float,
+        on_event: Callable[[Stepped | TickEnded], None],
+    ) -> None:
+        self.refusal: str | None = None  # why it said that it could not load
+        self.ticking = False
+        self._log = logging.getLogger(name)
+        self._hang_timeout_s = hang_timeout_s
+        self._on_event = on_event
+        self._loop = asyncio.get_running_loop()
+        self._gone = asyncio.Event()
+        self._settled = asyncio.Event()  # loaded, or gone
+        self._info: EngineInfo | None = None
+        self._heard_s = 0.0
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._hung = False
+        self._child = Child("laneway_engine.worker", self._on_frame, self._on_close)
+        self.pid = self._child.pid
+        with suppress(OSError):  # it is dead already, which `load` will find
+            os.sched_setaffinity(self.pid, cpus)
+
+    async def load(
+        self, lanes: int, context: int, describe: Callable[[RingShape, RingShape], Load]
+    ) -> EngineInfo | None:
+        """Gives it new rings, so no reference of an earlier worker can pass. None if it ended."""
+        shapes = token_ring_shapes(lanes, context)
+        with ExitStack() as stack:
+            token_in, token_out, signals = (
+                stack.enter_context(closing(create_segment(size)))
+                for size in (*map(ring_bytes, shapes), SIGNALS_BYTES)
+            )
+            regions = [
+                Region.shared(s.write_fd, writable=s is not token_out)
+                for s in (token_in, token_out, signals)
+            ]
+            self.port = Port(shapes, regions)
+            self._child.link.send(
+                describe(*shapes), [token_in.read_fd, token_out.write_fd, signals.read_fd]
+            )
+        try:
+            await asyncio.wait_for(
+                self._settled.wait(), _LOAD_TIMEOUT_FACTOR * self._hang_timeout_s
+            )
+        except TimeoutError:
+            self._give_up()
+        return None if self._gone.is_set() else self._info
+
+    def send(self, plan: Plan, fds: Sequence[int]) -> None:
+        self._child.link.send(plan, fds)
+        self.ticking, self._heard_s = True, self._loop.time()
+        if not self._watchdog:
+            self._watch()
+
+    async def gone(self) -> None:
+        await self._gone.wait()
+
+    def kill(self) -> None:
+        self._child.kill()
+
+    async def reap(self) -> str:
+        how = await self._child.reap()
+        return "stopped answering and was killed" if self._hung else how
+
+    def _watch(self) -> None:
+        """No timer runs while it is idle."""
+        self._watchdog = None
+        if self.ticking:
+            left_s = self._heard_s + self._hang_timeout_s - self._loop.time()
+            if left_s > 0:
+                self._watchdog = self._loop.call_later(left_s, self._watch)
+            else:
+                self._give_up()
+
+    def _give_up(self) -> None:
+        self._hung = True
+        self.kill()
+
+    def _on_frame(self, fields: Fields) -> None:
+        self._heard_s = self._loop.time()
+        match event := msgspec.convert(fields, WorkerEvent):
+            case Stepped() | TickEnded():
+                self.ticking = isinstance(event, Stepped)
+                self._on_event(event)
+            case LogLine(level, text):
+                self._log.log(level, "%s", text)
+            case Loaded(info):
+                self._info = info
+                self._settled.set()
+            case LoadFailed(reason):
+                self.refusal = reason
+
+    def _on_close(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
+        self._gone.set()
+        self._settled.set()

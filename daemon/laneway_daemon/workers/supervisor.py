@@ -1,0 +1,175 @@
+"""Keeps one worker running, and carries plans and steps between it and its scheduler."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
+from typing import Protocol
+
+from laneway_abi.errors import Error, Unavailable, WorkerFailed
+from laneway_abi.memory import create_segment
+from laneway_abi.plans import EngineInfo, Stepped, TickEnded
+from laneway_abi.references import RingShape
+from laneway_abi.rings import new_shape, ring_bytes
+from laneway_daemon.scheduler.blame import SOLO_DEATHS_TO_FAIL
+from laneway_daemon.scheduler.job import Job
+from laneway_daemon.scheduler.scheduler import Scheduler
+from laneway_daemon.workers.port import Output
+from laneway_daemon.workers.process import WorkerProcess
+
+log = logging.getLogger(__name__)
+
+_FIRST_BACKOFF_S = 0.1
+_LONGEST_BACKOFF_S = 10.0
+_STARTS_TO_GIVE_UP = 5  # that end with no reason given, as when a worker is killed while it loads
+
+
+class Owner(Protocol):
+    """What a supervisor needs of the crew that it is part of."""
+
+    latency_wanted: bool
+
+    def before_plan(self, supervisor: "Supervisor") -> None: ...
+    def worker_changed(self) -> None: ...
+    def deliver(self, job: Job, output: Output) -> None: ...
+    def attach_logits(self, job: Job, shape: RingShape, read_fd: int) -> None: ...
+    def fail(self, job: Job, error: Error) -> None: ...
+
+
+Spawn = Callable[[Callable[[Stepped | TickEnded], None]], WorkerProcess]
+LoadInto = Callable[[WorkerProcess, EngineInfo | None], Awaitable[EngineInfo | None]]
+
+
+class Supervisor:
+    def __init__(self, name: str, scheduler: Scheduler, owner: Owner, spawn: Spawn) -> None:
+        self.scheduler = scheduler
+        self.process: WorkerProcess | None = None
+        self.info: EngineInfo | None = None  # of the first worker; every later one must match
+        self.failure: str | None = None  # why no worker can start
+        self.restarts = 0
+        self._name, self._owner, self._spawn = name, owner, spawn
+        self._deaths = 0  # since the last completed step
+        self._failed_starts = 0
+        self._plan_due = False
+
+    @property
+    def ready(self) -> bool:
+        return self.scheduler.seating is not None
+
+    def spawn(self) -> WorkerProcess:
+        """May be called before `run`, so that the worker's imports overlap other work."""
+        self.process = self.process or self._spawn(self._on_event)
+        return self.process
+
+    async def run(self, load: LoadInto) -> None:
+        while True:
+            refusal = None
+            try:
+                process = self.spawn()
+                if info := await load(process, self.info):
+                    self._serve(info)
+                    await process.gone()
+                refusal = process.refusal
+            except (Error, OSError) as error:
+                refusal = str(error)
+            was_ready, culprits = self.ready, self.scheduler.worker_died()
+            how = await self.stop(kill=refusal is not None)
+            self._mourn(was_ready, culprits, how, refusal)
+            if self._deaths:
+                await asyncio.sleep(
+                    min(_FIRST_BACKOFF_S * 2 ** min(self._deaths - 1, 16), _LONGEST_BACKOFF_S)
+                )
+            self._deaths += 1
+            self.restarts += 1
+
+    async def stop(self, *, kill: bool = True) -> str:
+        process, self.process = self.process, None
+        if not process:
+            return "could not be started"
+        if kill:
+            process.kill()
+        return await process.reap()
+
+    def wake(self) -> None:
+        """Something changed: have a new plan made, at the next step boundary."""
+        if self.process and self.process.ticking:
+            self.process.port.signals.request_yield()
+        elif not self._plan_due:  # later in this turn of the loop, to take in all that it brings
+            self._plan_due = True
+            asyncio.get_running_loop().call_soon(self._plan_soon)
+
+    def show_latency(self) -> None:
+        if self.process and self.ready:
+            self.process.port.signals.latency_wanted = self._owner.latency_wanted
+
+    def _serve(self, info: EngineInfo) -> None:
+        if self.info and info != self.info:
+            raise Unavailable("the weights or Laneway itself changed on disk; restart the daemon")
+        self.info, self.failure, self._failed_starts = info, None, 0
+        self.scheduler.worker_started(info)
+        self.show_latency()
+        self._owner.worker_changed()
+
+    def _mourn(self, was_ready: bool, culprits: list[Job], how: str, refusal: str | None) -> None:
+        self._failed_starts += not was_ready
+        if refusal or self._failed_starts >= _STARTS_TO_GIVE_UP:
+            self.failure = refusal or f"it {how} while loading"
+        if self.info or not self.failure:  # or the daemon says it, as it exits
+            log.warning(
+                "%s %s; starting another",
+                self._name,
+                f"cannot start: {refusal}" if refusal else how,
+            )
+        for job in culprits:
+            reason = f"this request ran alone in a worker that {how}, {SOLO_DEATHS_TO_FAIL} times"
+            self._owner.fail(job, WorkerFailed(f"{reason}; see the daemon's log"))
+        self._owner.worker_changed()
+
+    def _plan_soon(self) -> None:
+        self._plan_due = False
+        try:
+            self._plan()
+        except (
+            Exception
+        ):  # the two sides' books may now differ, and a new worker starts them afresh
+            log.exception("replacing %s after an internal error", self._name)
+            if self.process:
+                self.process.kill()
+
+    def _plan(self) -> None:
+        process = self.process
+        if not (process and self.info and self.ready) or process.ticking:
+            return
+        self._owner.before_plan(self)
+        if not (decision := self.scheduler.plan(time.monotonic())):
+            return
+        rings: dict[Job, RingShape] = {}
+        fds, refused = [], []
+        with ExitStack() as stack:
+            for job in (lane.job for lane in decision.opened if lane.job.logits_slots):
+                shape = new_shape(job.logits_slots, self.info.vocabulary)
+                try:
+                    segment = stack.enter_context(closing(create_segment(ring_bytes(shape))))
+                except Error as error:
+                    refused.append((job, error))
+                    continue
+                self._owner.attach_logits(job, shape, segment.read_fd)
+                rings[job] = shape
+                fds.append(segment.write_fd)
+            process.send(process.port.plan(decision, rings), fds)
+        for job, refusal in refused:
+            self._owner.fail(job, refusal)
+
+    def _on_event(self, event: Stepped | TickEnded) -> None:
+        assert self.process
+        if isinstance(event, TickEnded):
+            self.scheduler.tick_ended(event.blocks_used)
+            self._plan()
+            return
+        self._deaths, now_s = 0, time.monotonic()
+        for step in event.lanes:
+            job = self.scheduler.running(step.lane)
+            output = self.process.port.read(step, job)
+            self.scheduler.stepped(step, output.tokens, now_s)
+            self._owner.deliver(job, output)
