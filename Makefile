@@ -1,0 +1,58 @@
+PYTHON ?= python3
+PROMPT ?= Explain in three sentences why the sky is blue.
+
+BIN := .venv/bin
+C_FILES := $(shell find abi engine tests -name '*.[ch]')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out tests/%,$(C_FILES))
+
+.PHONY: run test test-all lint format test-neon test-avx512 test-install simulate clean
+
+# The prompt travels in the environment, unexpanded, so neither make nor the shell reads it as code.
+unexport PROMPT
+run: export LANEWAY_RUN_PROMPT := $(value PROMPT)
+run: .venv/installed
+	@$(BIN)/laneway run -- "$$LANEWAY_RUN_PROMPT"
+
+test: lint
+	$(BIN)/pytest -q
+
+# These also need system packages; docs/development.md lists them.
+test-all: test test-install test-avx512 test-neon
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+format: .venv/installed-dev
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FILES)
+
+test-install: .venv/installed-dev
+	$(BIN)/pytest -q -m install
+
+test-avx512: .venv/installed-dev
+	tests/emulated/avx512.sh
+
+test-neon: .venv/installed-dev
+	tests/emulated/neon.sh
+
+simulate: .venv/installed-dev
+	$(BIN)/pytest -q tests/daemon/test_simulation.py --simulations $(or $(SEEDS),5000)
+
+clean:
+	rm -rf .venv build
+
+$(BIN)/python:
+	@$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Building Laneway into .venv" >&2
+	@$(BIN)/pip install -q -e . >&2
+	@touch $@
+
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/pip install -q -e '.[dev]' -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
+	@touch $@ .venv/installed

@@ -1,0 +1,64 @@
+"""The client of a Laneway daemon.
+
+with laneway.connect() as client:
+    for delta in client.chat([{"role": "user", "content": "Hello"}]):
+        print(delta.text, end="")
+"""
+
+from laneway._async import AsyncClient, AsyncConversation, AsyncStream, connect_async
+from laneway._replies import Delta, Result
+from laneway._sync import Client, Conversation, Stream, connect
+from laneway_abi.errors import (
+    ContextExceeded,
+    Error,
+    InvalidRequest,
+    ModelNotFound,
+    Overloaded,
+    ShuttingDown,
+    Unavailable,
+    Unsupported,
+    WorkerFailed,
+)
+from laneway_abi.records import (
+    LaneStatus,
+    Resources,
+    Status,
+    TokenLogprob,
+    Totals,
+    Usage,
+    WorkerStatus,
+    WorkerUse,
+)
+from laneway_abi.versions import RELEASE
+
+__version__ = RELEASE
+
+__all__ = [
+    "AsyncClient",
+    "AsyncConversation",
+    "AsyncStream",
+    "Client",
+    "ContextExceeded",
+    "Conversation",
+    "Delta",
+    "Error",
+    "InvalidRequest",
+    "LaneStatus",
+    "ModelNotFound",
+    "Overloaded",
+    "Resources",
+    "Result",
+    "ShuttingDown",
+    "Status",
+    "Stream",
+    "TokenLogprob",
+    "Totals",
+    "Unavailable",
+    "Unsupported",
+    "Usage",
+    "WorkerFailed",
+    "WorkerStatus",
+    "WorkerUse",
+    "connect",
+    "connect_async",
+]

@@ -1,0 +1,91 @@
+"""Asks and prints for `laneway run`. Only replies go to standard output."""
+
+import re
+import sys
+
+import laneway
+from laneway._requests import Options
+from laneway_abi.frames import REQUEST_LIMIT_BYTES
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def read_prompt() -> str:
+    data = sys.stdin.buffer.read(REQUEST_LIMIT_BYTES + 1)
+    if len(data) > REQUEST_LIMIT_BYTES:
+        raise laneway.InvalidRequest(
+            f"standard input is over the limit of {REQUEST_LIMIT_BYTES:,} bytes"
+        )
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise laneway.InvalidRequest(f"standard input is not UTF-8 text ({error})") from None
+
+
+class Asker:
+    """It remembers the chat, for the next question."""
+
+    def __init__(
+        self, client: laneway.Client, options: Options, system: str | None, *, raw: bool
+    ) -> None:
+        self._client, self._options, self._raw = client, options, raw
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, str]] = []
+
+    def forget(self) -> None:
+        self._turns = []
+
+    def ask(self, prompt: str) -> None:
+        if not (prompt if self._raw else prompt.strip()):
+            raise laneway.InvalidRequest(
+                "the prompt is empty; give it as an argument or on standard input"
+            )
+        question = {"role": "user", "content": prompt}
+        if self._raw:
+            stream = self._client.generate(prompt, **self._options)
+        else:
+            stream = self._client.chat([*self._opening, *self._turns, question], **self._options)
+        on_terminal = sys.stdout.isatty()
+        with stream:
+            for delta in stream:  # a model must not be able to drive the terminal
+                print(
+                    _CONTROL.sub("", delta.text) if on_terminal else delta.text, end="", flush=True
+                )
+        result = stream.result()
+        print(flush=True)
+        self._turns += [question, {"role": "assistant", "content": result.text}]
+        if sys.stderr.isatty():
+            print(_summary(result), file=sys.stderr)
+
+
+def _summary(result: laneway.Result) -> str:
+    usage = result.usage
+    parts = [
+        f"{usage.generated_tokens} tokens",
+        f"first after {usage.queue_ms + usage.prefill_ms:.0f} ms",
+    ]
+    if usage.generated_tokens > 1 and usage.decode_ms:
+        parts.append(f"{(usage.generated_tokens - 1) / usage.decode_ms * 1000:.0f} a second")
+    return f"[{', '.join(parts)}, ended by {result.finish_reason}, seed {result.seed}]"
+
+
+def converse(asker: Asker) -> None:
+    import readline  # noqa: F401  (gives input() editing and history)
+
+    print("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            if not sys.stdout.isatty():
+                print("> ", end="", file=sys.stderr, flush=True)
+            line = input("> " if sys.stdout.isatty() else "").strip()
+            if line == "/clear":
+                asker.forget()
+            elif line:
+                asker.ask(line)
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        except (laneway.InvalidRequest, laneway.ContextExceeded, laneway.Overloaded) as error:
+            print(f"laneway: {error}", file=sys.stderr)

@@ -1,0 +1,63 @@
+"""Gets `laneway run` a client: of the running daemon, or of a private one that ends with it."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import laneway
+from laneway._dial import NoDaemon
+from laneway_abi.processes import child_environment, module_command
+
+_WAIT_S = 0.05
+
+
+@contextmanager
+def client_for(socket: Path | None, model: str | None) -> Iterator[laneway.Client]:
+    with ExitStack() as stack:
+        client = None
+        with suppress(NoDaemon):
+            client = stack.enter_context(laneway.connect(socket))
+        if client and model and not _same_model(served := client.status().model, model):
+            print(f"The running daemon serves {served}; starting a private one.", file=sys.stderr)
+            client = None
+        elif socket and not client:
+            print(f"No daemon is listening at {socket}; starting a private one.", file=sys.stderr)
+        yield client or stack.enter_context(_private_client(model))
+
+
+def _same_model(a: str, b: str) -> bool:
+    return Path(a).expanduser().resolve() == Path(b).expanduser().resolve()
+
+
+@contextmanager
+def _private_client(model: str | None) -> Iterator[laneway.Client]:
+    """The daemon's progress and errors go straight to standard error."""
+    with tempfile.TemporaryDirectory(prefix="laneway-") as folder:
+        socket = Path(folder, "socket")
+        flags = [f"--socket={socket}", "--lanes=1", "--log-level=warning", "--drain-timeout=0"]
+        daemon = subprocess.Popen(
+            module_command("laneway_daemon", *flags, *([f"--model={model}"] if model else [])),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            env=child_environment(),
+            start_new_session=True,
+        )
+        try:
+            with _when_ready(daemon, socket) as client:
+                yield client
+        finally:
+            daemon.terminate()
+            daemon.wait()
+
+
+def _when_ready(daemon: subprocess.Popen[bytes], socket: Path) -> laneway.Client:
+    while daemon.poll() is None:
+        with suppress(laneway.Unavailable), ExitStack() as stack:
+            client = stack.enter_context(laneway.connect(socket, wait_s=_WAIT_S, reconnect_s=0))
+            client.tokenize("")  # answered once the model has loaded
+            stack.pop_all()
+            return client
+    raise SystemExit(1)  # it has said why

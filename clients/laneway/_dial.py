@@ -1,0 +1,74 @@
+"""Finds a daemon's socket, connects and shakes hands."""
+
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from laneway_abi.answers import Goodbye, Welcome
+from laneway_abi.defaults import sockets_to_try
+from laneway_abi.errors import Unavailable, error_for
+from laneway_abi.frames import FrameError
+from laneway_abi.requests import Hello
+from laneway_abi.versions import SOCKET_PROTOCOL
+from laneway_abi.wire import Wire
+
+SocketPath = str | os.PathLike[str] | None
+
+_HANDSHAKE_TIMEOUT_S = 10.0
+_FIRST_RETRY_S = 0.01
+_LONGEST_RETRY_S = 0.2
+
+
+class NoDaemon(Unavailable):
+    """Nothing listens there, as opposed to a daemon that cannot be reached."""
+
+
+def candidates(path: SocketPath) -> list[Path]:
+    return [Path(path).expanduser().absolute()] if path else sockets_to_try()
+
+
+def dial(
+    paths: list[Path], patience_s: float, give_up: threading.Event
+) -> tuple[Path, Wire, Welcome]:
+    """Tries each path in turn, and again until `patience_s` has passed."""
+    deadline, pause_s = time.monotonic() + patience_s, _FIRST_RETRY_S
+    while True:
+        failures: list[tuple[Path, Exception]] = []
+        for path in paths:
+            try:
+                return path, *_shake_hands(path)
+            except (OSError, FrameError, msgspec.ValidationError) as error:
+                failures.append((path, error))
+        if time.monotonic() + pause_s > deadline or give_up.wait(pause_s):
+            break
+        pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
+    for path, failure in failures:
+        if not isinstance(failure, FileNotFoundError | ConnectionRefusedError):
+            raise Unavailable(f"cannot talk to a Laneway daemon at {path}: {failure}")
+    raise NoDaemon(
+        f"no daemon is listening at {' or '.join(map(str, paths))}; start one with `laneway serve`"
+    )
+
+
+def _shake_hands(path: Path) -> tuple[Wire, Welcome]:
+    wire = Wire(socket.socket(socket.AF_UNIX))
+    try:
+        wire.socket.settimeout(_HANDSHAKE_TIMEOUT_S)
+        wire.socket.connect(str(path))
+        with suppress(BrokenPipeError):  # it may have said why it closed
+            wire.send(Hello(SOCKET_PROTOCOL))
+        if (fields := next(iter(wire), None)) is None:
+            raise ConnectionRefusedError
+        greeting = msgspec.convert(fields, Welcome | Goodbye)
+        if isinstance(greeting, Goodbye):
+            raise error_for(greeting.code, greeting.message)
+    except BaseException:
+        wire.close()
+        raise
+    wire.socket.setblocking(False)
+    return wire, greeting

@@ -1,0 +1,164 @@
+"""What a stream gives its caller, and the state from which it can be resumed."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from laneway_abi.answers import Answer, Chunk, Failed, Finished, LogitsRing, Started
+from laneway_abi.errors import Error, error_for
+from laneway_abi.records import FinishReason, Resources, TokenLogprob, Usage
+from laneway_abi.requests import Message, Request, Resume, StreamRequest, Ticket
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from laneway_abi.rings import RingReader
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A piece of a reply. Its text is whole characters, and may lag its tokens."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[TokenLogprob] | None = None
+    logits: "NDArray[np.float32] | None" = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    tokens: list[int]
+    seed: int | None  # None only if it was cancelled before the daemon drew one
+    finish_reason: FinishReason
+    usage: Usage
+    resources: Resources
+    logprobs: list[TokenLogprob] | None = None
+
+
+class Pending:
+    """A request that was sent. It has no I/O; the connection's lock guards it."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.outcome: Answer | Error | None = None
+        self.cancelled = False
+        self.waiters: list[Callable[[], None]] = []
+
+    def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
+        self.outcome = (
+            error_for(answer.code, answer.message) if isinstance(answer, Failed) else answer
+        )
+
+    def answer(self) -> Answer | None:
+        if isinstance(self.outcome, Error):
+            raise self.outcome
+        return self.outcome
+
+    def again(self) -> Request:
+        """What to send to the next daemon."""
+        return self.request
+
+    def abandon(self, error: Error) -> None:
+        self.outcome = error
+
+
+class Reply(Pending):
+    """The pending state of a stream."""
+
+    request: StreamRequest
+
+    def __init__(self, request: StreamRequest) -> None:
+        super().__init__(request)
+        self.ticket: Ticket | None = None
+        self.unread: deque[tuple[Chunk, RingReader | None]] = deque()
+        self.tokens_read = 0
+        self._ring: RingReader | None = None
+        self._texts: list[str] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+
+    def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
+        match answer:
+            case Started():
+                self.ticket = answer.ticket
+            case LogitsRing():
+                self._ring = _attach(answer, take_fd())
+            case Chunk():
+                self._add(answer)
+            case _:
+                if isinstance(answer, Finished):
+                    self._add(answer.last)
+                super().accept(answer, take_fd)
+                self._ring = None
+
+    def again(self) -> Request:
+        if not self.ticket:
+            return self.request
+        return replace(
+            self.request, resume=Resume(self.ticket, self._tokens, sum(map(len, self._texts)))
+        )
+
+    def abandon(self, error: Error) -> None:
+        """One that was cancelled ends as it asked to, with what it has."""
+        self.outcome, self._ring = error, None
+        if self.cancelled:
+            ticket, nothing = self.ticket, Chunk(self.request.id, "", [])
+            usage = (
+                Usage(len(ticket.prompt), ticket.prompt_characters, 0, len(self._tokens))
+                if ticket
+                else Usage()
+            )
+            self.outcome = Finished(nothing.id, nothing, "cancelled", usage, Resources())
+
+    def take(self, *, with_logits: bool) -> Delta:
+        """Copies its logits out, so that their slots can be released."""
+        chunk, ring = self.unread.popleft()
+        self.tokens_read += len(chunk.tokens)
+        logprobs = None if self.request.options.logprobs is None else chunk.logprobs
+        logits = ring.read_rows(chunk.logits) if ring and with_logits else None
+        return Delta(chunk.text, chunk.tokens, logprobs, logits)
+
+    def exhausted(self) -> bool:
+        """Whether it has ended and every delta was taken. Then a failed one raises its error."""
+        return self.outcome is not None and not self.unread and self.answer() is not None
+
+    def result(self) -> Result:
+        assert isinstance(self.outcome, Finished)
+        options = self.request.options
+        return Result(
+            "".join(self._texts),
+            list(self._tokens),
+            self.ticket.seed if self.ticket else options.seed,
+            self.outcome.finish_reason,
+            self.outcome.usage,
+            self.outcome.resources,
+            None if options.logprobs is None else list(self._logprobs),
+        )
+
+    def _add(self, chunk: Chunk) -> None:
+        self._texts.append(chunk.text)
+        self._tokens += chunk.tokens
+        self._logprobs += chunk.logprobs
+        if chunk.text or chunk.tokens:
+            self.unread.append((chunk, self._ring))
+
+
+def as_dicts(messages: list[Message]) -> list[dict[str, str]]:
+    return [{"role": message.role, "content": message.text} for message in messages]
+
+
+def _attach(announcement: LogitsRing, fd: int) -> "RingReader":
+    """Only a stream that asks for logits imports NumPy."""
+    from laneway_abi.memory import Region
+    from laneway_abi.rings import RingReader
+
+    try:
+        return RingReader(announcement.shape, Region.shared(fd, writable=False))
+    finally:
+        os.close(fd)
