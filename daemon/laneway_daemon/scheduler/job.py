@@ -61,8 +61,13 @@ class Job:
     @property
     def reusable(self) -> Tokens:
         """The tokens that may come from the cache: those whose logits nobody needs."""
-        scoring = self.score_from is not None and self.score_from < self.settings.prompt_tokens
-        return self._tokens[: (self.score_from if scoring and self.score_from else self.length) - 1]
+        return self._tokens[: (self.score_from or self.length) - 1]
+
+    def scored(self, count: int) -> None:
+        if self.score_from:
+            self.score_from += count
+            if self.score_from == self.settings.prompt_tokens:
+                self.score_from = None
 
     def append(self, tokens: Sequence[int] | Tokens) -> None:
         end = self.length + len(tokens)

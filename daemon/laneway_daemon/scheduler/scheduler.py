@@ -87,8 +87,7 @@ class Scheduler:
         self._totals.computed_tokens += step.computed - lane.computed
         self._totals.generated_tokens += len(tokens)
         lane.job.append(tokens)
-        if lane.job.score_from is not None:
-            lane.job.score_from += len(step.prompt_scores)
+        lane.job.scored(len(step.prompt_scores))
         self.seating.ledger.grow(lane.sequence, lane.job.tokens[: step.computed])
         record_progress(lane, now_s)
 

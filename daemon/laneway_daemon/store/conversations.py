@@ -72,7 +72,10 @@ class Conversations:
         row = self._find(name)
         if not row or row.revision != turn.ticket.revision:
             raise changed_error(name)
-        insert = "INSERT INTO messages (conversation, role, content, turn_id, result) VALUES (?, ?, ?, ?, ?)"
+        insert = (
+            "INSERT INTO messages (conversation, role, content, turn_id, result) "
+            "VALUES (?, ?, ?, ?, ?)"
+        )
         result = msgspec.json.encode(turn).decode()
         self._run(insert, [row.id, "user", message, None, None])
         self._run(insert, [row.id, "assistant", turn.finished.last.text, turn_id, result])
@@ -113,7 +116,10 @@ class Conversations:
         return row
 
     def _create(self, name: str, system: str | None, fork_id: str | None) -> int | None:
-        insert = "INSERT INTO conversations (owner, name, system, revision, fork_id) VALUES (?, ?, ?, ?, ?)"
+        insert = (
+            "INSERT INTO conversations (owner, name, system, revision, fork_id) "
+            "VALUES (?, ?, ?, ?, ?)"
+        )
         return self._run(
             insert, [self._owner, name, system, secrets.randbits(63), fork_id]
         ).lastrowid

@@ -43,7 +43,7 @@ class RopeConfig(Struct, kw_only=True):
 
 
 def _llama3(frequency: float, s: Scaling) -> float:
-    """Slow dimensions are stretched by the factor, fast ones stay, and those between are blended."""
+    """Slow dimensions are stretched, fast ones stay, and those between are blended."""
     turns = s.original_max_position_embeddings * frequency / math.tau
     if turns >= s.high_freq_factor:
         return frequency

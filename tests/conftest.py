@@ -1,0 +1,63 @@
+"""Options and fixtures for all the tests."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from laneway_engine.kernels import binding
+from tests.support.daemons import REAL_MODEL, Daemons
+from tests.support.tiny import write_checkpoint
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernel-library", help="test this build of the kernels")
+    parser.addoption("--family", help="test this kernel family alone; it must be runnable")
+    parser.addoption("--simulations", type=int, default=60, help="how many seeds to simulate")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--kernel-library"):
+        binding._library_path = lambda: Path(path)
+
+
+def pytest_generate_tests(metafunc):
+    if "family" in metafunc.fixturenames:
+        only = metafunc.config.getoption("--family")
+        names = [only] if only else binding.runnable_families()
+        metafunc.parametrize("family", [binding.Family(name) for name in names], ids=names)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return json.loads((Path(__file__).parent / "fixtures/reference.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def real_daemon(cache_dir):
+    """SmolLM2 with the default settings, for tests that leave it running."""
+    with Daemons(REAL_MODEL, cache_dir) as daemons:
+        yield daemons.start()
+
+
+@pytest.fixture
+def client(real_daemon):
+    with real_daemon.connect() as client:
+        yield client
+
+
+@pytest.fixture
+def daemons(cache_dir):
+    """Starts daemons of SmolLM2, or of another `model`, and stops them after the test."""
+    with Daemons(REAL_MODEL, cache_dir) as daemons:
+        yield daemons

@@ -1,0 +1,128 @@
+import codecs
+import os
+
+import pytest
+
+from laneway_abi import defaults
+from laneway_daemon.machine import Machine
+from laneway_daemon.settings import Settings, SettingsError, load_settings
+from laneway_daemon.workers.sizing import CpuShare, cpu_shares, kv_budget_bytes
+
+GIB = 2**30
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path):
+    config = tmp_path / "laneway.toml"
+    config.write_bytes(codecs.BOM_UTF8 + b"lanes = 1\r\n\r\nworkers = 1\r\nKV-Tokens = 999\r\n")
+    settings = load_settings(
+        [f"--config={config}", "--lanes=3"], {"LANEWAY_LANES": "2", "LANEWAY_WORKERS": "2"}
+    )
+    assert (settings.lanes, settings.workers, settings.kv_tokens, settings.weights) == (
+        3,
+        2,
+        999,
+        "q8",
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "file", "message"),
+    [
+        (["--lanes=0"], {}, "", "--lanes cannot be '0'"),
+        (["--weights=q5"], {}, "", "q8, q4 or bf16"),
+        (["--hang-timeout=nan"], {}, "", "--hang-timeout"),
+        (["--context=100", "--kv-tokens=50"], {}, "", "cannot hold one --context"),
+        (["--model=a", "--model=b"], {}, "", "one model"),
+        ([], {"LANEWAY_THREADS": "many"}, "", "LANEWAY_THREADS cannot be 'many'"),
+        ([], {}, "treads = 2", "unknown key 'treads'; did you mean 'threads'"),
+        ([], {}, "lanes = 2.5", "lanes in .* cannot be 2.5"),
+        ([], {}, "lanes", "line 1"),
+    ],
+)
+def test_a_bad_setting_is_named_with_its_source(tmp_path, flags, environment, file, message):
+    (tmp_path / "c.toml").write_text(file + "\n")
+    with pytest.raises(SettingsError, match=message):
+        load_settings(flags, {"LANEWAY_CONFIG": str(tmp_path / "c.toml"), **environment})
+
+
+def test_default_paths_follow_systemd_and_then_xdg(monkeypatch):
+    monkeypatch.setattr(
+        os,
+        "environ",
+        {
+            "HOME": "/h",
+            "XDG_RUNTIME_DIR": "/r",
+            "STATE_DIRECTORY": "/s:/t",
+            "XDG_CACHE_HOME": "relative",
+        },
+    )
+    paths = [
+        defaults.state_dir(),
+        defaults.cache_dir(),
+        defaults.socket_to_serve(),
+        *defaults.sockets_to_try(),
+    ]
+    assert list(map(str, paths)) == [
+        "/s",
+        "/h/.cache/laneway",
+        *["/r/laneway/laneway.sock"] * 2,
+        "/run/laneway/laneway.sock",
+    ]
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Four cores of two threads each, 64 GiB, and the given files."""
+
+    def build(files):
+        siblings = {
+            f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}"
+            for n in range(8)
+        }
+        for name, text in {
+            "proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {64 * 2**20} kB",
+            **siblings,
+            **files,
+        }.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return Machine(tmp_path)
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    return build
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/slice/unit\n",
+            "sys/fs/cgroup/slice/unit/cpu.max": "max 100000",
+            "sys/fs/cgroup/slice/unit/memory.max": "max",
+            "sys/fs/cgroup/slice/cpu.max": "350000 100000",
+            "sys/fs/cgroup/slice/memory.max": str(4 * GIB),
+            "sys/fs/cgroup/slice/memory.stat": f"anon {GIB}\nfile {2 * GIB}",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/slice/unit\n2:cpu,cpuacct:/slice/unit\n0::/\n",
+            "sys/fs/cgroup/cpu,cpuacct/slice/unit/cpu.cfs_quota_us": "-1",
+            "sys/fs/cgroup/cpu,cpuacct/slice/cpu.cfs_quota_us": "350000",
+            "sys/fs/cgroup/cpu,cpuacct/slice/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": str(4 * GIB),
+            "sys/fs/cgroup/memory/memory.stat": f"total_rss {GIB}",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_limit_on_a_parent_cgroup_sizes_the_threads_and_the_pool(machine, files):
+    limited = machine(files)
+    assert cpu_shares(Settings(), limited)[0].threads == 3
+    assert limited.available_bytes() == 3 * GIB
+    assert GIB / 2 < kv_budget_bytes(Settings(), limited, weights_bytes=GIB) < GIB
+
+
+def test_workers_get_whole_cores_and_decode_on_one_thread_of_each(machine):
+    assert cpu_shares(Settings(workers=2), machine({})) == [
+        CpuShare([0, 4, 1, 5], 4, 2),
+        CpuShare([2, 6, 3, 7], 4, 2),
+    ]

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Runs the kernel tests on the AVX-512 family, with SIMDe (libsimde-dev) standing in for the CPU.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+kernels=engine/laneway_engine/kernels
+out=build/avx512
+mkdir -p $out
+
+flags=(-Og -fPIC -ffp-contract=off -Wno-psabi)
+cc "${flags[@]}" -c $kernels/family/family.c -o $out/family.o -Itests/emulated/avx512 \
+    -DFAMILY=family_avx512 -DSIMD_HEADER='"../simd/avx512.h"'
+# The library has this one family, under every name, and believes that the CPU has it.
+cc "${flags[@]}" -O2 -shared -pthread $kernels/*.c $out/family.o -lm -o $out/kernels.so \
+    -Dfamily_avx2=family_avx512 -Dfamily_portable=family_avx512 '-D__builtin_cpu_supports(x)=1'
+
+.venv/bin/pytest -q tests/engine/test_kernels.py tests/engine/test_same_logits.py \
+    --kernel-library "$PWD/$out/kernels.so" --family avx512

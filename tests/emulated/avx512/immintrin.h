@@ -1,0 +1,43 @@
+/* Stands in for the compiler's header, so that the AVX-512 family runs on any x86-64 CPU.
+ * The arithmetic is SIMDe's. It lacks three conversions, which are done as two 256-bit halves. */
+#pragma once
+
+#define SIMDE_NO_NATIVE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+
+typedef union {
+    __m512 floats;
+    __m512i integers;
+    __m256 float_halves[2];
+    __m256i integer_halves[2];
+} halves_of_512;
+
+typedef union {
+    __m256i whole;
+    __m128i halves[2];
+} halves_of_256;
+
+static inline __m512i _mm512_cvtps_epi32(__m512 v) {
+    halves_of_512 x = {.floats = v};
+    for (int i = 0; i < 2; i++)
+        x.integer_halves[i] = _mm256_cvtps_epi32(x.float_halves[i]);
+    return x.integers;
+}
+
+static inline __m512 _mm512_cvtph_ps(__m256i v) {
+    halves_of_256 in = {.whole = v};
+    halves_of_512 out;
+    for (int i = 0; i < 2; i++)
+        out.float_halves[i] = _mm256_cvtph_ps(in.halves[i]);
+    return out.floats;
+}
+
+static inline __m256i _mm512_cvtps_ph(__m512 v, int rounding) {
+    halves_of_512 in = {.floats = v};
+    halves_of_256 out;
+    for (int i = 0; i < 2; i++)
+        out.halves[i] = _mm256_cvtps_ph(in.float_halves[i], rounding);
+    return out.whole;
+}

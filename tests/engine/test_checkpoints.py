@@ -1,0 +1,174 @@
+import codecs
+import json
+import os
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from laneway_engine.checkpoint.convert import ensure_packed
+from laneway_engine.checkpoint.hub import locate
+from laneway_engine.checkpoint.packed import PackedWeights
+from laneway_engine.contract import LoadError
+from laneway_engine.kernels.binding import Family, OpKind, runnable_families
+from laneway_engine.models import graph_for
+from tests.support import tiny
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tiny.write_checkpoint(tmp_path / "model")
+
+
+@pytest.fixture
+def digest(tmp_path):
+    return lambda folder, weights="q8": (
+        PackedWeights(ensure_packed(folder, weights, tmp_path / "cache")).digest
+    )
+
+
+def shard(folder):
+    tensors = tiny.random_tensors(tiny.config())
+    index = {name: f"part-{n % 2}.safetensors" for n, name in enumerate(tensors)}
+    for file in set(index.values()):
+        save_file({name: tensors[name] for name in index if index[name] == file}, folder / file)
+    tiny.write_json(folder / INDEX, {"weight_map": index})
+
+
+def test_the_index_decides_whatever_else_is_in_the_folder(folder, digest):
+    whole = digest(folder)
+    shard(folder)
+    save_file(tiny.random_tensors(tiny.config(), seed=9), folder / "model.safetensors")
+    assert digest(folder) == whole
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: os.truncate(path, path.stat().st_size - 100), "is damaged or cut short"),
+        (
+            lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+            "is a Git LFS pointer",
+        ),
+    ],
+)
+def test_a_bad_shard_is_named(folder, digest, damage, message):
+    shard(folder)
+    damage(folder / "part-1.safetensors")
+    with pytest.raises(LoadError, match=f"part-1.safetensors {message}"):
+        digest(folder)
+
+
+def test_tied_embeddings_load_with_or_without_a_stored_head(folder, digest):
+    tensors = tiny.random_tensors(tiny.config())
+    tiny.write_json(folder / "config.json", tiny.config(tie_word_embeddings=True))
+    with_head = digest(folder)
+    del tensors["lm_head.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    assert digest(folder) == with_head
+    tiny.write_json(folder / "config.json", tiny.config())
+    with pytest.raises(LoadError, match=r"no tensor lm_head\.weight"):
+        digest(folder)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_floats_load_like_the_same_values_in_float32(folder, digest, dtype):
+    narrow = {
+        name: value.astype(dtype) for name, value in tiny.random_tensors(tiny.config()).items()
+    }
+    save_file(narrow, folder / "model.safetensors")
+    got = digest(folder)
+    save_file(
+        {name: value.astype(np.float32) for name, value in narrow.items()},
+        folder / "model.safetensors",
+    )
+    assert got == digest(folder)
+
+
+def test_a_config_saved_on_windows_loads(folder, digest):
+    clean = digest(folder)
+    text = json.dumps(tiny.config(), indent=2).replace("\n", "\r\n")
+    (folder / "config.json").write_bytes(codecs.BOM_UTF8 + text.encode())
+    assert digest(folder) == clean
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope scaling 'yarn' is not supported"),
+        ({"head_dim": 24}, "head size of 24"),
+        ({"num_key_value_heads": 4}, "cannot share 4"),
+        ({"intermediate_size": 100}, "100 inputs, not a multiple of 32"),
+        ({"intermediate_size": 128}, "has the shape [160, 96], but config.json implies [128, 96]"),
+    ],
+)
+def test_an_unusable_config_is_refused_with_the_cause(folder, digest, changes, message):
+    tiny.write_json(folder / "config.json", tiny.config(**changes))
+    with pytest.raises(LoadError, match=re.escape(message)):
+        digest(folder)
+
+
+def test_a_failed_conversion_leaves_nothing_in_the_cache(folder, digest, tmp_path):
+    tensors = tiny.random_tensors(tiny.config())
+    tensors["lm_head.weight"][5, 5] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(LoadError, match=r"lm_head\.weight holds NaN"):
+        digest(folder)
+    assert [path.name for path in (tmp_path / "cache").iterdir()] == ["lock"]
+
+
+def test_every_spelling_of_rope_scaling_gives_the_frequencies_of_transformers(reference):
+    for case in reference["rope"]:
+        scaling, theta = case["scaling"], {"rope_theta": 500000.0}
+        old = {("type" if key == "rope_type" else key): value for key, value in scaling.items()}
+        for spelling in (
+            {"rope_scaling": scaling} | theta,
+            {"rope_scaling": old} | theta,
+            {"rope_parameters": scaling | theta},
+        ):
+            ops = graph_for(tiny.config(head_dim=64, **spelling)).ops
+            (frequencies,) = (op.vector for op in ops if op.kind == OpKind.ANGLES)
+            np.testing.assert_allclose(frequencies, case["frequencies"], rtol=1e-6)
+
+
+def test_the_cache_is_reused_until_the_checkpoint_or_the_type_changes(folder, tmp_path):
+    path = ensure_packed(folder, "q8", tmp_path)
+    inode = path.stat().st_ino
+    assert ensure_packed(folder, "q8", tmp_path).stat().st_ino == inode
+    assert ensure_packed(folder, "q4", tmp_path) != path
+    tiny.write_checkpoint(folder, seed=1)
+    assert PackedWeights(ensure_packed(folder, "q8", tmp_path)).digest != PackedWeights(path).digest
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: b"", lambda data: data[:8] + b"\x63" + data[9:]]
+)
+def test_a_cut_cache_file_or_one_of_another_format_is_packed_again(folder, tmp_path, damage):
+    path = ensure_packed(folder, "q8", tmp_path)
+    good = path.read_bytes()
+    path.write_bytes(damage(good))
+    assert ensure_packed(folder, "q8", tmp_path).read_bytes() == good
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("./no/such/folder", "there is no folder"), ("model.GGUF", "GGUF files are not supported")],
+)
+def test_a_name_that_is_no_checkpoint_is_refused(name, message):
+    with pytest.raises(LoadError, match=message):
+        locate(name)
+
+
+def test_a_family_that_the_cpu_lacks_is_refused():
+    absent = "avx2" if "neon" in runnable_families() else "neon"
+    with pytest.raises(LoadError, match=f"cannot run the {absent} kernels; it can run .*portable"):
+        Family(absent)

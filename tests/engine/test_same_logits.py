@@ -1,0 +1,80 @@
+"""The first promise: logits depend on the tokens alone, bit for bit."""
+
+import ctypes
+import random
+
+import numpy as np
+import pytest
+
+from laneway_engine.contract import Span
+from tests.support import tiny
+
+SHAPES = [
+    {},
+    {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 48},
+    {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 32, "attention_bias": True},
+]
+
+
+def run_in_random_steps(engine, rng, sequences, computed):
+    """Yields (sequence, position, row) for some rows of each step, until all are computed."""
+    while unfinished := [s for s in sequences if computed[s] < len(sequences[s])]:
+        spans = []
+        for sequence in rng.sample(unfinished, rng.randint(1, len(unfinished))):
+            start = computed[sequence]
+            tokens = sequences[sequence][start : start + rng.choice([1, 1, 1, 2, 5, 7, 33, 100])]
+            spans.append(Span(sequence, tokens, rng.randint(0, len(tokens))))
+        rows = iter(engine.step(spans))
+        for span in spans:
+            computed[span.sequence] += len(span.tokens)
+            end = computed[span.sequence]
+            for position in range(end - span.logit_rows, end):
+                yield span.sequence, position, next(rows)
+
+
+@pytest.mark.parametrize("weights", ["q8", "q4", "bf16"])
+@pytest.mark.parametrize("seed", range(len(SHAPES)))
+def test_batch_mates_chunks_threads_and_forks_change_nothing(family, tmp_path, weights, seed):
+    rng = random.Random(seed)
+    folder = tiny.write_checkpoint(tmp_path, seed=seed, **SHAPES[seed])
+    lengths = [560, 270, *(rng.randint(1, 70) for _ in range(6))]
+    sequences = {s: [rng.randrange(301) for _ in range(n)] for s, n in enumerate(lengths)}
+    shared = rng.randint(200, 260)
+    branch = sequences[0][:shared] + sequences[1][:20]
+
+    solo = tiny.load_engine(folder, tmp_path, family, weights, threads=1)
+    wanted = {
+        s: solo.step([Span(s, t, len(t))]).copy() for s, t in (sequences | {8: branch}).items()
+    }
+
+    for threads in (1, 2):
+        engine = tiny.load_engine(folder, tmp_path, family, weights, threads=threads)
+        compared = 0
+        for sequence, position, row in run_in_random_steps(
+            engine, rng, sequences, dict.fromkeys(sequences, 0)
+        ):
+            assert row.tobytes() == wanted[sequence][position].tobytes()
+            compared += 1
+        assert compared > 200
+
+        engine.fork(0, 8, shared)
+        engine.cut(0, 505)
+        for sequence, tokens, start in ((8, branch, shared), (0, sequences[0][:520], 505)):
+            for position in range(start, len(tokens)):  # decode, where the solo run prefilled
+                (row,) = engine.step([Span(sequence, [tokens[position]], 1)])
+                assert row.tobytes() == wanted[sequence][position].tobytes()
+        engine.audit()
+
+
+def test_a_dropped_step_leaves_no_trace(family, tiny_model, cache_dir):
+    engine = tiny.load_engine(tiny_model, cache_dir, family)
+    tokens = list(range(100))
+    wanted = engine.step([Span(1, tokens, 1)]).copy()
+    engine.step([Span(2, tokens[:10], 0)])
+    used, interrupt = engine.blocks_used, ctypes.c_uint64(1)
+    assert engine.step([Span(2, [9] * 90, 1)], ctypes.addressof(interrupt)) is None
+    assert (engine.length(2), engine.blocks_used) == (10, used)
+    interrupt.value = 0
+    np.testing.assert_array_equal(
+        engine.step([Span(2, tokens[10:], 1)], ctypes.addressof(interrupt)), wanted
+    )

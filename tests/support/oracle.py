@@ -1,0 +1,78 @@
+"""Slow NumPy versions of the engine's operations, in float64."""
+
+import numpy as np
+
+
+def norm(x, weight, epsilon):
+    x = x.astype(np.float64)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight
+
+
+def gated_silu(gate, up):
+    return gate * (0.5 + 0.5 * np.tanh(gate.astype(np.float64) / 2)) * up
+
+
+def rope(x, positions, frequencies):
+    """x is (tokens, heads, dim)."""
+    angles = (np.float32(positions)[:, None] * np.float32(frequencies)).astype(np.float64)[:, None]
+    a, b = np.split(x, 2, axis=-1)
+    return np.concatenate(
+        [a * np.cos(angles) - b * np.sin(angles), b * np.cos(angles) + a * np.sin(angles)], -1
+    )
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def attention(q, k, v):
+    """Causal, over keys and values rounded to f16. Each is (tokens, heads, dim)."""
+    group = q.shape[1] // k.shape[1]
+    k, v = (
+        np.repeat(x.astype(np.float16).astype(np.float64), group, 1).transpose(1, 0, 2)
+        for x in (k, v)
+    )
+    scores = q.transpose(1, 0, 2) @ k.transpose(0, 2, 1) / np.sqrt(q.shape[-1])
+    weights = np.exp(log_softmax(np.where(np.tri(len(q), dtype=bool), scores, -np.inf)))
+    return (weights @ v).transpose(1, 0, 2).reshape(len(q), -1)
+
+
+def unpack(packed, rows, columns, weight_type):
+    """The weights that a packed matrix stands for, read as kernels.h describes them."""
+    panels = (rows // 16, columns // 32)
+    if weight_type == "bf16":
+        halves = packed.words.view(np.uint16).reshape(*panels, 16, 16, 2).astype(np.uint32)
+        values = (halves << 16).view(np.float32)
+    else:
+        levels = packed.words.view(np.uint8).reshape(*panels, -1, 16, 4).astype(np.float64)
+        levels = (
+            levels - 128
+            if weight_type == "q8"
+            else np.concatenate([levels % 16, levels // 16], -1) - 8
+        )
+        values = levels * packed.scales.reshape(*panels, 1, 16, 1)
+    return values.transpose(0, 3, 1, 2, 4).reshape(rows, columns).astype(np.float64)
+
+
+def llama(c, tensors, tokens):
+    def linear(x, name):
+        return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
+
+    def normed(x, name):
+        return norm(x, tensors[f"{name}.weight"], c["rms_norm_eps"])
+
+    dim = c.get("head_dim") or c["hidden_size"] // c["num_attention_heads"]
+    turn = np.arange(len(tokens)), c["rope_theta"] ** (-np.arange(0, dim, 2) / dim)
+    x = tensors["model.embed_tokens.weight"][tokens]
+    for layer in range(c["num_hidden_layers"]):
+        at = f"model.layers.{layer}"
+        h = normed(x, f"{at}.input_layernorm")
+        q, k, v = (linear(h, f"{at}.self_attn.{p}_proj").reshape(len(x), -1, dim) for p in "qkv")
+        x = x + linear(attention(rope(q, *turn), rope(k, *turn), v), f"{at}.self_attn.o_proj")
+        h = normed(x, f"{at}.post_attention_layernorm")
+        h = gated_silu(linear(h, f"{at}.mlp.gate_proj"), linear(h, f"{at}.mlp.up_proj"))
+        x = x + linear(h, f"{at}.mlp.down_proj")
+    return linear(
+        normed(x, "model.norm"), "model.embed_tokens" if c["tie_word_embeddings"] else "lm_head"
+    )

@@ -1,0 +1,284 @@
+"""The real scheduler, rings and worker loop, run from a seed against a fake engine and clock."""
+
+import random
+import zlib
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from laneway_abi.memory import Region
+from laneway_abi.options import Temperature
+from laneway_abi.plans import EngineInfo, LaneSettings, TickEnded
+from laneway_abi.records import Totals
+from laneway_abi.rings import RingReader, RingWriter, new_shape, ring_bytes
+from laneway_abi.signals import SIGNALS_BYTES, Signals
+from laneway_daemon.scheduler.job import Job
+from laneway_daemon.scheduler.placement import place, steal
+from laneway_daemon.scheduler.scheduler import Scheduler
+from laneway_daemon.workers.port import Port, token_ring_shapes
+from laneway_engine.kernels.binding import Family
+from laneway_engine.native.pages import PagePool
+from laneway_engine.sampling.sampler import Sampler
+from laneway_engine.worker.pacer import Pacer
+from laneway_engine.worker.ticks import Worker
+from tests.support.oracle import log_softmax
+
+VOCABULARY = 32
+EOS = 0
+POISON = VOCABULARY  # computing it kills the worker
+FAMILY = Family()
+
+
+def fake_logits(tokens):
+    """A hash of every token so far."""
+    checksum = zlib.crc32(np.asarray(tokens, np.uint32).tobytes())
+    row = np.frombuffer(random.Random(checksum).randbytes(VOCABULARY), np.uint8) / np.float32(64)
+    row[EOS] -= 1
+    return row
+
+
+class WorkerDeath(Exception):
+    pass
+
+
+class FakeEngine:
+    """Its "keys and values" are the tokens, in real pages, so a wrong page gives wrong logits."""
+
+    attention_parity = 200
+
+    def __init__(self, world):
+        self._world, size = world, world.block_tokens
+        self._cells = np.full((world.blocks, size), 999, np.uint32)
+        self.pool = PagePool(
+            world.blocks,
+            size,
+            lambda source, target: np.copyto(self._cells[target], self._cells[source]),
+        )
+        self.length, self.fork, self.cut = self.pool.length, self.pool.fork, self.pool.cut
+        self.drop, self.audit = self.pool.drop, self.pool.audit
+        self.info = EngineInfo(
+            "fake", "fake", VOCABULARY, size, world.blocks, world.lanes + world.kept
+        )
+
+    @property
+    def blocks_used(self):
+        return self.pool.used
+
+    def step(self, spans, interrupt_address=None):
+        world, size, rows = self._world, self._world.block_tokens, []
+        if interrupt_address and world.rng.random() < world.drop_rate:
+            return None
+        world.now_s += 0.004 + world.token_s * sum(len(span.tokens) for span in spans)
+        for span in spans:
+            if POISON in span.tokens:
+                raise WorkerDeath
+            table = self.pool.extend(span.sequence, len(span.tokens))
+            for position, token in enumerate(span.tokens, table.length - len(span.tokens)):
+                self._cells[table.pages[position // size], position % size] = token
+            stored = self._cells[list(table.pages)].ravel()
+            rows += [fake_logits(stored[: table.length - back]) for back in range(span.logit_rows)][
+                ::-1
+            ]
+        return np.array(rows, np.float32).reshape(-1, VOCABULARY)
+
+
+@dataclass
+class Request:
+    job: Job
+    prompt: list
+    scheduler: Scheduler
+    scoring: bool
+    reply: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    unread_rows: deque = field(default_factory=deque)
+    ring: RingReader | None = None
+    ends: list = field(default_factory=list)
+
+    def check(self):
+        """Against the same request alone."""
+        (end,) = self.ends
+        if POISON in self.prompt:
+            assert end in ("failed", "cancelled")
+            assert not self.reply
+            return
+        settings, tokens, wanted_end = self.job.settings, list(self.prompt), "length"
+        sampler = Sampler(FAMILY, settings)
+        while len(tokens) < settings.prompt_tokens + settings.max_tokens:
+            if (token := sampler.draw(fake_logits(tokens), tokens)) in settings.eos_tokens:
+                wanted_end = "eos"
+                break
+            tokens.append(token)
+        wanted = tokens[settings.prompt_tokens :]
+        if end == "cancelled":
+            assert self.reply == wanted[: len(self.reply)]
+            return
+        assert (self.reply, end) == (wanted, wanted_end)
+        if self.scoring:
+            rows = [
+                log_softmax(fake_logits(tokens[:n]))[tokens[n]] for n in range(1, len(self.prompt))
+            ]
+            np.testing.assert_allclose(self.scores, rows, atol=1e-5)
+
+
+class Seat:
+    """One worker and its scheduler, joined as the supervisor joins them."""
+
+    def __init__(self, world):
+        self.world, self.scheduler = world, Scheduler(world.lanes, world.totals)
+        self.tick = self.worker = None
+        self.steps = []  # for each step, the jobs in it
+
+    def start(self):
+        world = self.world
+        shapes = token_ring_shapes(world.lanes, 0)
+        regions = [Region.private(size) for size in (*map(ring_bytes, shapes), SIGNALS_BYTES)]
+        self.port, self.engine, self.logits = Port(shapes, regions), FakeEngine(world), deque()
+        self.worker = Worker(
+            self.engine,
+            FAMILY,
+            Pacer(200, world.chunk, 0.004),
+            Signals(regions[2]),
+            RingReader(shapes[0], regions[0]),
+            RingWriter(shapes[1], regions[1]),
+            lambda shape: RingWriter(shape, self.logits.popleft()),
+            lambda: world.now_s,
+        )
+        self.scheduler.worker_started(self.engine.info)
+
+    def kill(self):
+        self.tick = self.worker = None
+        for job in self.scheduler.worker_died():
+            self.world.end(job, "failed")
+
+    def wake(self):
+        if self.tick:
+            self.port.signals.request_yield()
+
+    def advance(self):
+        """To the next step boundary."""
+        if not self.worker:
+            self.start()
+        self.port.signals.latency_wanted = any(
+            job.priority == "interactive" for job in self.world.live
+        )
+        if not self.tick and not self._plan():
+            return
+        try:
+            event = next(self.tick)
+        except WorkerDeath:
+            self.kill()
+            return
+        if isinstance(event, TickEnded):
+            self.scheduler.tick_ended(event.blocks_used)
+            self.tick = None
+        else:
+            self._record(event)
+        assert self.scheduler.seating.ledger.used == self.engine.pool.used
+        assert len(self.scheduler.seating.lanes) <= self.world.lanes
+        self.engine.audit()
+
+    def _plan(self):
+        world = self.world
+        for job in steal(self.scheduler, world.schedulers):
+            world.requests[job].scheduler = self.scheduler
+        if not (decision := self.scheduler.plan(world.now_s)):
+            return False
+        rings = {}
+        for job in (lane.job for lane in decision.opened if lane.job.logits_slots):
+            rings[job] = shape = new_shape(job.logits_slots, VOCABULARY)
+            self.logits.append(Region.private(ring_bytes(shape)))
+            world.requests[job].ring = RingReader(shape, self.logits[-1])
+        self.tick = self.worker.tick(self.port.plan(decision, rings))
+        return True
+
+    def _record(self, event):
+        self.steps.append([self.scheduler.running(step.lane) for step in event.lanes])
+        for job, step in zip(self.steps[-1], event.lanes, strict=True):
+            output, request = self.port.read(step, job), self.world.requests[job]
+            self.scheduler.stepped(step, output.tokens, self.world.now_s)
+            if not request.ends:
+                request.reply += output.tokens.tolist()
+                request.scores += [score.logprob for score in output.prompt_logprobs]
+                request.unread_rows += [(request.ring, reference) for reference in output.logits]
+                if output.end:
+                    self.world.end(job, output.end)
+
+
+class World:
+    def __init__(
+        self,
+        seed=0,
+        *,
+        workers=1,
+        lanes=4,
+        blocks=400,
+        block_tokens=8,
+        chunk=64,
+        kept=16,
+        token_s=0.0005,
+    ):
+        self.rng = random.Random(seed)
+        self.lanes, self.blocks, self.block_tokens, self.chunk, self.kept = (
+            lanes,
+            blocks,
+            block_tokens,
+            chunk,
+            kept,
+        )
+        self.token_s, self.drop_rate, self.now_s = token_s, 0.0, 0.0
+        self.totals = Totals()
+        self.requests, self.live = {}, {}
+        self.ended = []
+        self.seats = [Seat(self) for _ in range(workers)]
+        self.schedulers = [seat.scheduler for seat in self.seats]
+        for seat in self.seats:
+            seat.start()
+
+    def submit(
+        self, prompt, max_tokens, priority="normal", *, client=0, domain=0, eos=False, **extras
+    ):
+        settings = LaneSettings(
+            len(prompt), max_tokens, [Temperature(0.8)], len(self.requests), eos_tokens=[EOS] * eos
+        )
+        job = Job(settings, priority, client, domain, self.now_s, **extras)
+        job.append(prompt)
+        self.requests[job] = self.live[job] = Request(
+            job, prompt, place(job, self.schedulers), "score_from" in extras
+        )
+        self.requests[job].scheduler.add(job)
+        self.wake(job)
+        return job
+
+    def end(self, job, reason):
+        request = self.live.pop(job)
+        request.ends.append(reason)
+        request.scheduler.remove(job)
+        self.ended.append(job)
+        self.wake(job)
+
+    def wake(self, job):
+        self.seats[self.schedulers.index(self.requests[job].scheduler)].wake()
+
+    def read_rows(self, job):
+        request = self.requests[job]
+        while request.unread_rows:
+            ring, reference = request.unread_rows.popleft()
+            wanted = fake_logits(request.prompt + request.reply[: job.released_rows])
+            assert (ring.read_rows([reference])[0] == wanted).all()
+            job.released_rows += 1
+        self.wake(job)
+
+    def run(self, until=None, limit=100_000):
+        for _ in range(limit):
+            if until() if until else not self.live:
+                return
+            self.rng.choice(self.seats).advance()
+        raise AssertionError("the simulation does not end")
+
+    def check(self):
+        for request in self.requests.values():
+            request.check()
+
+    def words(self, count):
+        return [self.rng.randrange(1, VOCABULARY) for _ in range(count)]
