@@ -1,4 +1,4 @@
-# Two plain shared libraries, loaded through ctypes: the build needs no Python headers.
+# Plain shared libraries, loaded through ctypes: the build needs no Python headers.
 cmake_minimum_required(VERSION 3.24)
 project(laneway LANGUAGES C)
 
@@ -33,3 +33,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_family(neon -march=armv8.2-a+dotprod)
 endif()
+
+add_library(laneway_limits MODULE benchmarks/laneway_bench/limits.c)
+install(TARGETS laneway_limits DESTINATION laneway_bench)

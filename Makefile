@@ -2,10 +2,10 @@ PYTHON ?= python3
 PROMPT ?= Explain in three sentences why the sky is blue.
 
 BIN := .venv/bin
-C_FILES := $(shell find abi engine tests -name '*.[ch]')
+C_FILES := $(shell find abi engine benchmarks tests -name '*.[ch]')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out tests/%,$(C_FILES))
 
-.PHONY: run test test-all lint format test-neon test-avx512 test-install simulate clean
+.PHONY: run test test-all lint format test-neon test-avx512 test-install simulate soak clean
 
 # The prompt travels in the environment, unexpanded, so neither make nor the shell reads it as code.
 unexport PROMPT
@@ -41,6 +41,9 @@ test-neon: .venv/installed-dev
 
 simulate: .venv/installed-dev
 	$(BIN)/pytest -q tests/daemon/test_simulation.py --simulations $(or $(SEEDS),5000)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.soak
 
 clean:
 	rm -rf .venv build

@@ -48,6 +48,7 @@ class Pacer:
 
     def record(self, seconds: float) -> None:
         """The time that the composed step took. One stalled step moves the estimate only so far."""
+        self._floor_s = min(self._floor_s, seconds)  # the machine may have been busy at the start
         if self._units >= _MEASURABLE_UNITS:
             unit_s = max(seconds - self._floor_s, seconds / 4) / self._units
             self._unit_s += _SMOOTHING * (min(unit_s, 3 * self._unit_s) - self._unit_s)

@@ -1,0 +1,1 @@
+"""The `laneway-bench` harness. Its command line and its JSON are its interface."""

@@ -1,0 +1,67 @@
+"""A run's figures, and their medians, spread and ratios."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from laneway_bench.limits import Limits
+
+
+@dataclass
+class Row:
+    workload: str
+    title: str
+    figure: str
+    unit: str
+    rounds: dict[str, list[float]] = field(default_factory=dict)  # by target
+
+    def median(self, target: str) -> float:
+        return statistics.median(self.rounds[target])
+
+    def spread(self, target: str) -> float:
+        """Half the range, as a share of the median."""
+        values = self.rounds[target]
+        return (max(values) - min(values)) / 2 / (self.median(target) or 1)
+
+    def advantage(self, target: str, baseline: str) -> float | None:
+        """How many times better than the baseline; below 1 is a loss."""
+        if target not in self.rounds or baseline not in self.rounds:
+            return None
+        ours, theirs = self.median(target), self.median(baseline)
+        better, worse = (ours, theirs) if self.unit == "tokens/s" else (theirs, ours)
+        return better / worse if worse else None
+
+
+@dataclass
+class Results:
+    version: str
+    limits: Limits
+    targets: list[str]  # the last is the baseline
+    rows: list[Row] = field(default_factory=list)
+    peak_memory_bytes: dict[str, int] = field(default_factory=dict)
+    weight_bytes: float | None = None  # read for each token
+    weight_products: float | None = None  # multiplied for each prompt token
+
+    def row(self, workload: str, title: str, figure: str, unit: str) -> Row:
+        if not any((row.workload, row.figure) == (workload, figure) for row in self.rows):
+            self.rows.append(Row(workload, title, figure, unit))
+        return next(row for row in self.rows if (row.workload, row.figure) == (workload, figure))
+
+    @property
+    def headlines(self) -> list[Row]:
+        """Each workload's first figure."""
+        return list({row.workload: row for row in reversed(self.rows)}.values())[::-1]
+
+    def share_of_limit(self, row: Row, target: str) -> tuple[float, str] | None:
+        """One stream is bound by the memory, and prefill by the multipliers."""
+        limits = self.limits
+        if (row.workload, row.figure) == ("decode:1", "throughput") and self.weight_bytes:
+            return row.median(target) * self.weight_bytes / limits.read_bytes_per_s, "bandwidth"
+        if row.figure == "prefill" and self.weight_products and limits.int8_products_per_s:
+            return row.median(
+                target
+            ) * self.weight_products / limits.int8_products_per_s, "int8 rate"
+        return None
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
