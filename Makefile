@@ -2,10 +2,12 @@ PYTHON ?= python3
 PROMPT ?= Explain in three sentences why the sky is blue.
 
 BIN := .venv/bin
+# A confined process cannot write its bytecode.
+COMPILE := $(BIN)/python -m compileall -q abi engine daemon
 C_FILES := $(shell find abi engine benchmarks tests -name '*.[ch]')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out tests/%,$(C_FILES))
 
-.PHONY: run test test-all lint format test-neon test-avx512 test-install simulate soak clean
+.PHONY: run test test-all lint format test-neon test-avx512 test-install test-systemd simulate soak clean
 
 # The prompt travels in the environment, unexpanded, so neither make nor the shell reads it as code.
 unexport PROMPT
@@ -17,7 +19,7 @@ test: lint
 	$(BIN)/pytest -q
 
 # These also need system packages; docs/development.md lists them.
-test-all: test test-install test-avx512 test-neon
+test-all: test test-install test-systemd test-avx512 test-neon
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -32,6 +34,9 @@ format: .venv/installed-dev
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest -q -m install
+
+test-systemd: .venv/installed-dev
+	$(BIN)/pytest -q -m systemd
 
 test-avx512: .venv/installed-dev
 	tests/emulated/avx512.sh
@@ -54,8 +59,10 @@ $(BIN)/python:
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/python
 	@echo "Building Laneway into .venv" >&2
 	@$(BIN)/pip install -q -e . >&2
+	@$(COMPILE)
 	@touch $@
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install -q -e '.[dev]' -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
+	@$(COMPILE)
 	@touch $@ .venv/installed

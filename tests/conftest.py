@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from laneway_engine.kernels import binding
-from tests.support.daemons import REAL_MODEL, Daemons
+from tests.support.daemons import ANY_PORT, REAL_MODEL, Daemons
 from tests.support.tiny import write_checkpoint
 
 
@@ -47,7 +47,7 @@ def tiny_model(tmp_path_factory):
 def real_daemon(cache_dir):
     """SmolLM2 with the default settings, for tests that leave it running."""
     with Daemons(REAL_MODEL, cache_dir) as daemons:
-        yield daemons.start()
+        yield daemons.start(http=ANY_PORT)
 
 
 @pytest.fixture

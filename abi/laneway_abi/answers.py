@@ -39,6 +39,14 @@ class Chunk(Answer, tag="chunk"):
     tokens: list[int]
     logprobs: list[TokenLogprob] = []
     logits: list[RingRef] = []
+    prompt_logprobs: list[TokenLogprob] = []  # all in a reply's first chunk
+
+    def extend(self, later: "Chunk") -> None:
+        """Without the references to logits, which do not last."""
+        self.text += later.text
+        self.tokens += later.tokens
+        self.logprobs += later.logprobs
+        self.prompt_logprobs += later.prompt_logprobs
 
 
 class Finished(Answer, tag="finished"):

@@ -48,9 +48,14 @@ class FrameDecoder:
             body = self._buffer[_PREFIX_BYTES:end]
             del self._buffer[:end]
             try:
-                fields = msgpack.unpackb(body, strict_map_key=False)
+                fields = msgpack.unpackb(
+                    body, strict_map_key=False, max_array_len=min(size, self._limit_bytes // 4)
+                )
             except (ValueError, TypeError, msgpack.UnpackException) as error:
-                raise FrameError(f"a frame is not valid msgpack ({type(error).__name__})") from None
+                raise FrameError(
+                    "a frame is not valid msgpack, or has too long an array "
+                    f"({type(error).__name__})"
+                ) from None
             if not isinstance(fields, dict):
                 raise FrameError(f"a frame holds a {type(fields).__name__}, not a map")
             yield fields

@@ -2,8 +2,10 @@
 
 import difflib
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
+import msgpack
 import msgspec
 from msgspec import Meta, Struct
 
@@ -88,6 +90,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     frequency_penalty: Penalty | None = None
     samplers: Annotated[list[Stage], Meta(max_length=MAX_STAGES)] | None = None
     seed: Count | None = None
+    branch: Count = 0  # another reply from the same seed
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] = []
     stop_tokens: Annotated[list[TokenId], Meta(max_length=1024)] = []
     ignore_eos: bool = False
@@ -95,6 +98,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     buffer_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] = 1
     logits: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    prompt_logprobs: bool = False
 
 
 _UNKNOWN_OPTION = re.compile(r"Object contains unknown field `(.*)` - at `\$\.options`", re.DOTALL)
@@ -106,11 +110,38 @@ def validate(fields: object, kind: Any) -> Any:
         return msgspec.convert(fields, kind, builtin_types=(bytes,))
     except msgspec.ValidationError as error:
         if unknown := _UNKNOWN_OPTION.fullmatch(str(error)):
-            name = unknown[1][:80]
-            near = difflib.get_close_matches(name, Options.__struct_fields__, 1, cutoff=0.75)
-            advice = f"did you mean {near[0]!r}?" if near else "leave it out"
-            raise Unsupported(f"the option {name!r} is not supported; {advice}") from None
+            raise unsupported_option(unknown[1], Options.__struct_fields__) from None
         problem, _, field = str(error).replace("$.options.", "$.").rpartition(" - at `$.")
         raise InvalidRequest(
             f"{field.rstrip('`')}: {problem[:300]}" if problem else field[:300]
         ) from None
+
+
+def unsupported_option(name: str, known: Iterable[str]) -> Unsupported:
+    near = difflib.get_close_matches(name[:80], known, 1, cutoff=0.75)
+    advice = f"did you mean {near[0]!r}?" if near else "leave it out"
+    return Unsupported(f"the option {name[:80]!r} is not supported; {advice}")
+
+
+def plain(name: str, value: object) -> Any:
+    """A field as built-in types. Packing it finds what no frame can hold, while it has a name."""
+    try:
+        builtin = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_unwrap)
+        msgpack.packb(builtin)
+    except UnicodeEncodeError:
+        raise InvalidRequest(
+            f"{name}: it holds a lone surrogate, which is not valid text"
+        ) from None
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InvalidRequest(f"{name}: {error}") from None
+    return builtin
+
+
+def _unwrap(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} cannot be sent")

@@ -21,10 +21,9 @@ def step_slots(lanes: int) -> int:
 
 
 class Load(Struct, frozen=True, tag="load"):
-    """Comes with the descriptors of the token-in ring, the token-out ring and the signals."""
+    """Comes with descriptors: the token-in ring, the token-out ring, the signals, the weights."""
 
     protocol: int
-    weights_file: str
     kernels: KernelFamily | None
     threads: int
     decode_threads: int
@@ -110,6 +109,7 @@ class Plan(Struct, frozen=True, tag="plan"):
 
 class Loaded(Struct, frozen=True, tag="loaded"):
     info: EngineInfo
+    confined: bool
 
 
 class LoadFailed(Struct, frozen=True, tag="load_failed"):
@@ -130,10 +130,16 @@ class LaneStep(Struct, array_like=True):
 
 class Stepped(Struct, frozen=True, tag="stepped"):
     lanes: list[LaneStep]
+    began_s: float  # on the monotonic clock, which all processes share
+    ended_s: float
 
 
 class TickEnded(Struct, frozen=True, tag="tick_ended"):
     blocks_used: int
+
+
+class RingRefused(Struct, frozen=True, tag="ring_refused"):
+    """A reference from the daemon did not pass. The worker then exits."""
 
 
 class LogLine(Struct, frozen=True, tag="log"):
@@ -141,4 +147,4 @@ class LogLine(Struct, frozen=True, tag="log"):
     text: str
 
 
-WorkerEvent = Loaded | LoadFailed | Stepped | TickEnded | LogLine
+WorkerEvent = Loaded | LoadFailed | Stepped | TickEnded | RingRefused | LogLine

@@ -5,6 +5,23 @@ import os
 import signal
 import sys
 
+EXIT_BAD_SETTINGS = 2
+EXIT_CANNOT_START = 3  # the model does not load, or an address is taken
+
+_KEPT_WHEN_CONFINED = {
+    "HOME",
+    "LANG",
+    "LC_ALL",
+    "LC_CTYPE",
+    "LD_LIBRARY_PATH",
+    "TZ",
+    "OPENBLAS_NUM_THREADS",
+    "PYTHONHOME",
+    "PYTHONNOUSERSITE",
+    "PYTHONPATH",
+    "PYTHONPYCACHEPREFIX",
+    "PYTHONUSERBASE",
+}
 _PARENT_VARIABLE = "_LANEWAY_PARENT"
 _PR_SET_PDEATHSIG = 1
 
@@ -21,6 +38,12 @@ def environment() -> dict[str, str]:
 
 def child_environment() -> dict[str, str]:
     return {**environment(), _PARENT_VARIABLE: str(os.getpid())}
+
+
+def confined_environment() -> dict[str, str]:
+    """Only what Python needs to start, since the rest may hold secrets."""
+    kept = {*_KEPT_WHEN_CONFINED, _PARENT_VARIABLE}
+    return {name: value for name, value in child_environment().items() if name in kept}
 
 
 def die_with_parent(how: signal.Signals = signal.SIGKILL) -> None:

@@ -52,6 +52,7 @@ class LaneStatus(Struct, frozen=True):
 class WorkerStatus(Struct, frozen=True):
     pid: int | None
     ready: bool
+    confined: bool
     restarts: int
     kernels: str | None
     threads: int
@@ -68,6 +69,7 @@ class Totals(Struct):
     requests: int = 0
     computed_tokens: int = 0
     cached_tokens: int = 0
+    cache_hits: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
 
@@ -81,6 +83,7 @@ class Status(Struct, frozen=True):
     weights: str
     context: int = 0
     fingerprint: str = ""
+    confined: bool = False  # the text process and every worker
     queued: int = 0
     lanes: list[LaneStatus] = []
     workers: list[WorkerStatus] = []

@@ -6,7 +6,12 @@ from msgspec import Meta, Struct
 
 from laneway_abi.options import Count, Options, Priority, TokenId
 
-Prompt = str | list[TokenId]
+MAX_TOKENS = 2**20  # in a list; with these, no frame holds up the daemon's loop for long
+MAX_MESSAGES = 4096
+MAX_PARTS = 256
+
+TokenList = Annotated[list[TokenId], Meta(max_length=MAX_TOKENS)]
+Prompt = str | TokenList
 Name = Annotated[str, Meta(min_length=1, max_length=200)]
 
 
@@ -19,10 +24,22 @@ class TextPart(Struct, frozen=True):
     text: str
 
 
+class Function(Struct, frozen=True):
+    name: str
+    arguments: str  # JSON
+
+
+class ToolCall(Struct, frozen=True):
+    function: Function
+    id: str = ""
+    type: Literal["function"] = "function"
+
+
 class Message(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | Annotated[list[TextPart], Meta(max_length=MAX_PARTS)] | None = None
     name: str | None = None
+    tool_calls: Annotated[list[ToolCall], Meta(max_length=MAX_PARTS)] | None = None
     tool_call_id: str | None = None
 
     @property
@@ -36,7 +53,7 @@ class Ticket(Struct, frozen=True):
     """What a daemon resolved for a request. With it, any daemon of that fingerprint can go on."""
 
     fingerprint: str
-    prompt: list[TokenId]
+    prompt: TokenList
     prompt_characters: Count
     seed: Count
     max_tokens: Count
@@ -45,7 +62,7 @@ class Ticket(Struct, frozen=True):
 
 class Resume(Struct, frozen=True):
     ticket: Ticket
-    reply: list[TokenId]
+    reply: TokenList
     characters: Count  # of text delivered
 
 
@@ -65,7 +82,7 @@ class Generate(StreamRequest, tag="generate"):
 
 
 class Chat(StreamRequest, tag="chat"):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Turn(StreamRequest, tag="turn"):
@@ -96,7 +113,7 @@ class Tokenize(Request, tag="tokenize"):
 
 
 class Detokenize(Request, tag="detokenize"):
-    tokens: list[TokenId]
+    tokens: TokenList
     model: str | None = None
 
 

@@ -110,8 +110,9 @@ class HttpTarget:
         now_s, event = time.perf_counter(), json.loads(line.removeprefix(b"data: "))
         if "error" in event:
             raise BenchError(f"{self._url} failed: {event['error']}")
-        if event.get("choices") and (event["choices"][0].get("text") or not trace.times_s):
-            trace.times_s.append(now_s)
+        for choice in event.get("choices") or ():
+            if choice.get("text") or not choice.get("finish_reason") or not trace.times_s:
+                trace.times_s.append(now_s)  # some servers send the end as an event of its own
         if usage := event.get("usage"):
             trace.tokens = usage["completion_tokens"]
             trace.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)

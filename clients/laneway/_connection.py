@@ -4,6 +4,7 @@ import os
 import select
 import socket
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,12 +14,36 @@ from laneway._dial import SocketPath, candidates, dial
 from laneway._replies import Delta, Pending, Reply
 from laneway_abi.answers import AnyAnswer, Goodbye, Started
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
-from laneway_abi.frames import Fields, FrameError, body_bytes, encode
+from laneway_abi.frames import Fields, body_bytes, encode
 from laneway_abi.requests import Cancel, ReleaseRows
 from laneway_abi.wire import Wire
 
 DEFAULT_RECONNECT_S = 30.0
 _FRUITLESS_CONNECTIONS = 32  # in a row, before it seems that a request is what kills the daemon
+
+
+class _Bell:
+    """Wakes the thread."""
+
+    def __init__(self) -> None:
+        self.fd = os.eventfd(0)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def ring(self) -> None:
+        os.eventfd_write(self.fd, 1)
+
+
+def _run(bell: _Bell, find: "weakref.ref[Connection]") -> None:
+    """It lets go of the connection while it waits, so that one which nobody holds is closed."""
+    wire = None
+    while (connection := find()) and (waiting := connection.prepare()):
+        (poll, wire), connection = waiting, None
+        if bell.fd in dict(poll.poll()):
+            os.eventfd_read(bell.fd)
+        if wire and (connection := find()):
+            connection.pump(wire)
+    if wire:
+        wire.close()
 
 
 class Connection:
@@ -34,9 +59,11 @@ class Connection:
         self._pid = os.getpid()
         self._pending: dict[int, Pending] = {}
         self._lock = threading.Lock()
-        self._bell = os.eventfd(0)
-        self._thread = threading.Thread(target=self._run, name="laneway", daemon=True)
-        self._thread.start()
+        self._bell = _Bell()
+        threading.Thread(
+            target=_run, args=(self._bell, weakref.ref(self)), name="laneway", daemon=True
+        ).start()
+        weakref.finalize(self, self._bell.ring)
 
     def submit(self, pending: Pending) -> None:
         frame = encode(pending.request)
@@ -92,7 +119,7 @@ class Connection:
             if self._closed.is_set():
                 return
             self._closed.set()
-            os.eventfd_write(self._bell, 1)
+            self._bell.ring()
             for pending in self._pending.values():
                 pending.cancelled = True
             self._abandon(list(self._pending.values()), Unavailable("the client was closed"))
@@ -107,7 +134,7 @@ class Connection:
             with suppress(OSError):
                 self._wire.flush()
         if not self._wire or self._wire.unsent_bytes:
-            os.eventfd_write(self._bell, 1)
+            self._bell.ring()
 
     def _abandon(self, abandoned: list[Pending], error: Error) -> None:
         for pending in abandoned:
@@ -120,38 +147,40 @@ class Connection:
         while pending.waiters:
             pending.waiters.pop()()
 
-    def _run(self) -> None:
-        try:
-            while not self._closed.is_set():
-                try:
-                    if self._wire:
-                        self._pump(self._wire)
-                    elif self._pending:
-                        self._reconnect()
-                    else:  # the next request reconnects
-                        os.eventfd_read(self._bell)
-                except (EOFError, ConnectionError):
-                    self._disconnect(None)
-                except Error as error:
-                    self._disconnect(error)
-                except (OSError, FrameError, msgspec.ValidationError, IndexError) as error:
-                    self._disconnect(Unavailable(f"the connection to the daemon failed: {error!r}"))
-        finally:
-            self.close()
+    def prepare(self) -> "tuple[select.poll, Wire | None] | None":
+        """For the thread: what to wait on next. None once the connection is closed."""
+        while self._pending and not self._wire and not self._closed.is_set():
+            self._guarded(self._reconnect)
+        if self._closed.is_set():
             self._disconnect(None)
-            os.close(self._bell)
-
-    def _pump(self, wire: Wire) -> None:
+            return None
         poll = select.poll()
-        poll.register(self._bell, select.POLLIN)
-        poll.register(wire.socket, select.POLLIN | (select.POLLOUT if wire.unsent_bytes else 0))
-        if self._bell in dict(poll.poll()):
-            os.eventfd_read(self._bell)
-        with self._lock:
-            for fields in wire.receive():
-                self._accept(fields, wire)
-            with suppress(ConnectionError):  # its last answers may still be there to read
-                wire.flush()
+        poll.register(self._bell.fd, select.POLLIN)
+        if wire := self._wire:  # without one, the next request rings and reconnects
+            poll.register(wire.socket, select.POLLIN | (select.POLLOUT if wire.unsent_bytes else 0))
+        return poll, wire
+
+    def pump(self, wire: Wire) -> None:
+        """For the thread: takes what has come, and sends what it can."""
+
+        def exchange() -> None:
+            with self._lock:
+                for fields in wire.receive():
+                    self._accept(fields, wire)
+                with suppress(ConnectionError):  # its last answers may still be there to read
+                    wire.flush()
+
+        self._guarded(exchange)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except (EOFError, ConnectionError):
+            self._disconnect(None)
+        except Error as error:
+            self._disconnect(error)
+        except Exception as error:  # or every caller would wait for ever
+            self._disconnect(Unavailable(f"the connection to the daemon failed: {error!r}"))
 
     def _accept(self, fields: Fields, wire: Wire) -> None:
         answer = msgspec.convert(fields, AnyAnswer | Goodbye)

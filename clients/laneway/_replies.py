@@ -39,6 +39,7 @@ class Result:
     usage: Usage
     resources: Resources
     logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob] | None = None
 
 
 class Pending:
@@ -79,9 +80,7 @@ class Reply(Pending):
         self.unread: deque[tuple[Chunk, RingReader | None]] = deque()
         self.tokens_read = 0
         self._ring: RingReader | None = None
-        self._texts: list[str] = []
-        self._tokens: list[int] = []
-        self._logprobs: list[TokenLogprob] = []
+        self._whole = Chunk(request.id, "", [])
 
     def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
         match answer:
@@ -101,7 +100,7 @@ class Reply(Pending):
         if not self.ticket:
             return self.request
         return replace(
-            self.request, resume=Resume(self.ticket, self._tokens, sum(map(len, self._texts)))
+            self.request, resume=Resume(self.ticket, self._whole.tokens, len(self._whole.text))
         )
 
     def abandon(self, error: Error) -> None:
@@ -110,7 +109,7 @@ class Reply(Pending):
         if self.cancelled:
             ticket, nothing = self.ticket, Chunk(self.request.id, "", [])
             usage = (
-                Usage(len(ticket.prompt), ticket.prompt_characters, 0, len(self._tokens))
+                Usage(len(ticket.prompt), ticket.prompt_characters, 0, len(self._whole.tokens))
                 if ticket
                 else Usage()
             )
@@ -132,19 +131,18 @@ class Reply(Pending):
         assert isinstance(self.outcome, Finished)
         options = self.request.options
         return Result(
-            "".join(self._texts),
-            list(self._tokens),
+            self._whole.text,
+            list(self._whole.tokens),
             self.ticket.seed if self.ticket else options.seed,
             self.outcome.finish_reason,
             self.outcome.usage,
             self.outcome.resources,
-            None if options.logprobs is None else list(self._logprobs),
+            None if options.logprobs is None else list(self._whole.logprobs),
+            list(self._whole.prompt_logprobs) if options.prompt_logprobs else None,
         )
 
     def _add(self, chunk: Chunk) -> None:
-        self._texts.append(chunk.text)
-        self._tokens += chunk.tokens
-        self._logprobs += chunk.logprobs
+        self._whole.extend(chunk)
         if chunk.text or chunk.tokens:
             self.unread.append((chunk, self._ring))
 

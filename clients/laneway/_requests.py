@@ -5,11 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
-import msgpack
-import msgspec
-
-from laneway_abi.errors import InvalidRequest
-from laneway_abi.options import Priority, validate
+from laneway_abi.options import Priority, plain, validate
 from laneway_abi.requests import Request
 
 Prompt = str | Sequence[int]
@@ -38,6 +34,8 @@ class Options(TypedDict, total=False):
     buffer_tokens: int | None
     logits: bool | None
     logprobs: int | None
+    prompt_logprobs: bool | None
+    branch: int | None
 
 
 R = TypeVar("R", bound=Request)
@@ -45,10 +43,10 @@ _ids = itertools.count(1)
 
 
 def build(kind: type[R], options: Mapping[str, object] | None = None, **arguments: object) -> R:
-    fields = {"id": next(_ids)} | {name: _plain(name, value) for name, value in arguments.items()}
+    fields = {"id": next(_ids)} | {name: plain(name, value) for name, value in arguments.items()}
     if options:
         fields["options"] = {
-            name: _plain(name, value) for name, value in options.items() if value is not None
+            name: plain(name, value) for name, value in options.items() if value is not None
         }
     request: R = validate(fields, kind)
     return request
@@ -57,27 +55,3 @@ def build(kind: type[R], options: Mapping[str, object] | None = None, **argument
 def unique_id() -> str:
     """Lets a daemon tell a request that is sent again from a new one."""
     return secrets.token_hex(16)
-
-
-def _plain(name: str, value: object) -> Any:
-    """Packing it here finds what the frame could not hold, while the field's name is known."""
-    try:
-        plain = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_unwrap)
-        msgpack.packb(plain)
-    except UnicodeEncodeError:
-        raise InvalidRequest(
-            f"{name}: it holds a lone surrogate, which is not valid text"
-        ) from None
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise InvalidRequest(f"{name}: {error}") from None
-    return plain
-
-
-def _unwrap(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, Sequence):
-        return list(value)
-    raise TypeError(f"a {type(value).__name__} cannot be sent")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from laneway_abi.answers import Answer
+from laneway_abi.records import Status
 from laneway_abi.requests import Call, StreamRequest
 
 
@@ -32,3 +33,10 @@ class Handle(Protocol):
 class Backend(Protocol):
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
         """Raises at once if it takes no more requests. Any other failure is an answer."""
+
+    def spell(self, token: int) -> bytes:
+        """A token's own bytes, once a request has been admitted."""
+
+    def status(self) -> Status: ...
+
+    def render_metrics(self) -> bytes: ...

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from laneway_abi.frames import Fields
-from laneway_abi.processes import child_environment, describe_exit, module_command
+from laneway_abi.processes import confined_environment, describe_exit, module_command
 from laneway_abi.wire import Wire
 from laneway_daemon.link import Link
 
@@ -15,7 +15,7 @@ _EXIT_GRACE_S = 0.2
 
 
 class Child:
-    """In a session of its own, so that a Ctrl-C reaches only the daemon."""
+    """It confines itself. In a session of its own, so that a Ctrl-C reaches only the daemon."""
 
     def __init__(
         self, module: str, on_frame: Callable[[Fields], None], on_close: Callable[[], None]
@@ -28,7 +28,7 @@ class Child:
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
-                    env=child_environment(),
+                    env=confined_environment(),
                     start_new_session=True,
                 )
             except OSError:

@@ -5,7 +5,7 @@ import difflib
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -25,12 +25,24 @@ def _about(description: str) -> Meta:
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Small = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Pause = Annotated[float, Meta(ge=0, le=86400)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
 class Settings(Struct, frozen=True):
     model: Annotated[Text, _about("a Hugging Face id or a checkpoint folder")] = DEFAULT_MODEL
     socket: Annotated[Text | None, _about("the Unix socket's path")] = None
+    socket_mode: Annotated[
+        str, Meta(pattern=r"^0?[0-7]{3}$"), _about('who may connect, in octal, such as "660"')
+    ] = "600"
+    http: Annotated[str | None, _about("HOST:PORT to serve HTTP on; off by default")] = None
+    api_key_file: Annotated[Text | None, _about("HTTP's keys, one on a line")] = None
+    allow_keyless: Annotated[bool, _about("serve HTTP beyond loopback without keys")] = False
+    allow_host: Annotated[list[Text], _about("a Host name that loopback HTTP also answers to")] = []
+    allow_origin: Annotated[list[Text], _about("a web origin whose pages may use HTTP")] = []
+    sse_keepalive: Annotated[
+        Pause, _about("seconds between comments on a silent stream; 0 for none")
+    ] = 15.0
     state_dir: Annotated[Text | None, _about("where conversations are stored")] = None
     cache_dir: Annotated[Text | None, _about("where packed weights are kept")] = None
     weights: Annotated[WeightType, _about("q8, q4 or bf16")] = "q8"
@@ -66,9 +78,10 @@ class Settings(Struct, frozen=True):
     template_timeout: Annotated[
         Seconds, _about("seconds allowed to render and tokenize a prompt")
     ] = 10.0
-    drain_timeout: Annotated[
-        float, Meta(ge=0, le=86400), _about("seconds that running requests get after SIGTERM")
-    ] = 10.0
+    drain_timeout: Annotated[Pause, _about("seconds that running requests get after SIGTERM")] = (
+        10.0
+    )
+    trace: Annotated[Text | None, _about("a file to record steps in, for Perfetto")] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _about("debug, info, warning or error")
     ] = "info"
@@ -111,6 +124,10 @@ def _description(name: str) -> str:
     return str(get_args(_TYPES[name])[-1].description)
 
 
+def _is_list(name: str) -> bool:
+    return get_origin(get_args(_TYPES[name])[0]) is list
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "laneway serve",
@@ -122,15 +139,25 @@ def _parser() -> argparse.ArgumentParser:
         "--config", metavar="FILE", help="a TOML file with these settings as its keys"
     )
     for field in msgspec.structs.fields(Settings):
-        default = "" if field.default is None else f" (default: {field.default})"
-        action = "append" if field.name == "model" else "store"
-        parser.add_argument(
-            _flag(field.name), action=action, metavar="X", help=_description(field.name) + default
-        )
+        flag, about = _flag(field.name), _description(field.name)
+        if field.default is False:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=about)
+        else:
+            about += (
+                f" (default: {field.default})"
+                if isinstance(field.default, str | int | float)
+                else ""
+            )
+            repeats = field.name == "model" or _is_list(field.name)
+            parser.add_argument(
+                flag, action="append" if repeats else "store", metavar="X", help=about
+            )
     return parser
 
 
 def _convert(name: str, source: str, value: object) -> Any:
+    if isinstance(value, str) and _is_list(name):
+        value = value.replace(",", " ").split()
     try:
         return msgspec.convert(value, _TYPES[name], strict=False)
     except msgspec.ValidationError as error:

@@ -2,12 +2,15 @@ import codecs
 import json
 import os
 import pty
+import re
+import signal
 import subprocess
 from importlib.metadata import version
 
 import pytest
 
 from tests.support.daemons import (
+    ENDLESS,
     LANEWAY,
     REAL_MODEL,
     children_of,
@@ -145,3 +148,19 @@ def test_serve_explains_its_flags(laneway):
 
 def test_the_version_is_the_distributions(laneway):
     assert laneway("--version").stdout.decode() == f"laneway {version('laneway')}\n"
+
+
+def test_top_shows_lanes_and_rates_until_interrupted(real_daemon, environment, client):
+    ours, theirs = pty.openpty()
+    command = [LANEWAY, "top", "--socket", real_daemon.socket, "--interval", "0.05"]
+    with (
+        client.generate("Once", priority="background", **ENDLESS),
+        subprocess.Popen(command, stdout=theirs, env=environment | {"TERM": "xterm"}) as top,
+    ):
+        screen = b""
+        while not re.search(rb"(?s)[1-9][\d,]* generated, .*KV tokens.*background +decode", screen):
+            screen += os.read(ours, 4096)
+        top.send_signal(signal.SIGINT)
+    os.close(ours)
+    os.close(theirs)
+    assert top.returncode == 0

@@ -1,12 +1,13 @@
 import asyncio
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import laneway
-from tests.support.daemons import ENDLESS, until
+from tests.support.daemons import ENDLESS, REAL_MODEL, until
 
 OPTIONS = {"max_tokens": 10, "temperature": 1.0, "ignore_eos": True}
 
@@ -102,3 +103,18 @@ def test_cancelling_a_task_stops_its_work(real_daemon):
                 assert (await client.status()).lanes == []
 
     asyncio.run(scenario())
+
+
+def test_a_client_that_nobody_holds_is_closed_but_a_stream_holds_it(real_daemon):
+    before = set(threading.enumerate())
+    stream = real_daemon.connect().generate("Once", **OPTIONS)
+    (thread,) = set(threading.enumerate()) - before
+    assert len(stream.result().tokens) == 10
+    del stream
+    thread.join()
+
+
+def test_another_models_name_is_refused(client):
+    assert client.tokenize("a", model=REAL_MODEL) == client.tokenize("a")
+    with pytest.raises(laneway.ModelNotFound, match=REAL_MODEL):
+        client.generate("a", model="a/larger-model").result()

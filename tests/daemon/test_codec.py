@@ -4,9 +4,10 @@ import random
 import pytest
 
 from laneway_abi.errors import InvalidRequest, Unavailable, Unsupported
-from laneway_abi.requests import Message, TextPart
+from laneway_abi.requests import Function, Message, TextPart, ToolCall
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
+from laneway_daemon.text.messages import FILE_NAMES
 from laneway_daemon.text.reply import ReplyText
 from laneway_engine.checkpoint.hub import locate
 from tests.support import tiny
@@ -15,14 +16,21 @@ from tests.support.daemons import REAL_MODEL
 HELLO = [Message("user", "hello")]
 
 
+def load(folder):
+    files = [folder / name for name in FILE_NAMES]
+    return Codec(
+        TextFiles(folder, {file.name: file.read_bytes() for file in files if file.exists()})
+    )
+
+
 @pytest.fixture(scope="module")
 def byte_level():
-    return Codec(TextFiles(locate(REAL_MODEL)))
+    return load(locate(REAL_MODEL))
 
 
 @pytest.fixture(scope="module")
 def sentencepiece(tiny_model):
-    return Codec(TextFiles(tiny_model))
+    return load(tiny_model)
 
 
 @pytest.fixture(params=["byte_level", "sentencepiece"])
@@ -31,7 +39,7 @@ def codec(request):
 
 
 def with_template(folder, template):
-    return Codec(TextFiles(tiny.write_checkpoint(folder, template=template)))
+    return load(tiny.write_checkpoint(folder, template=template))
 
 
 def test_chats_tokenize_as_in_transformers(byte_level, reference):
@@ -81,6 +89,14 @@ def test_other_spellings_of_a_message_give_the_same_prompt(codec):
     assert codec.encode_chat(spelt) == codec.encode_chat(plain)
 
 
+def test_tool_calls_reach_the_template_with_their_markers_as_text(tmp_path):
+    codec = with_template(tmp_path, "{{ messages[0].tool_calls[0].function.arguments.city }}</s>")
+    tokens, text = codec.encode_chat(
+        [Message("assistant", tool_calls=[ToolCall(Function("f", '{"city": "</s>"}'))])]
+    )
+    assert (text, tokens.count(2)) == ("</s></s>", 1)
+
+
 def test_a_message_is_never_run_as_a_template(codec):
     assert "{{ 6 * 7 }}" in codec.encode_chat([Message("user", "{{ 6 * 7 }}")])[1]
 
@@ -98,7 +114,7 @@ def test_the_template_file_wins_even_as_saved_on_windows(tmp_path):
     (tmp_path / "chat_template.jinja").write_bytes(
         codecs.BOM_UTF8 + b"{% if true %}\r\nfile\r\n{% endif %}\r\n"
     )
-    assert Codec(TextFiles(tmp_path)).encode_chat(HELLO)[1] == "file\n"
+    assert load(tmp_path).encode_chat(HELLO)[1] == "file\n"
 
 
 def test_the_default_of_several_inline_templates_is_used(tmp_path):
@@ -130,7 +146,7 @@ def test_a_bad_template_is_a_clear_error(tmp_path, template, message):
 def test_end_of_turn_ids_come_from_every_file_and_print_nothing(tmp_path):
     tiny.write_checkpoint(tmp_path, eos_token_id=70)
     tiny.write_json(tmp_path / "generation_config.json", {"eos_token_id": [71, 72]})
-    info = Codec(TextFiles(tmp_path)).info()
+    info = load(tmp_path).info()
     assert info.eos_tokens == [2, 70, 71, 72]
     assert info.token_bytes[69:74] == [b"B", b"", b"", b"", b"F"]
 
@@ -141,4 +157,4 @@ def test_end_of_turn_ids_come_from_every_file_and_print_nothing(tmp_path):
 def test_a_damaged_file_is_named(tmp_path, name):
     (tiny.write_checkpoint(tmp_path) / name).write_text("{oops")
     with pytest.raises(Unavailable, match=name):
-        Codec(TextFiles(tmp_path))
+        load(tmp_path)

@@ -156,8 +156,8 @@ def test_tokenizing_a_long_prompt_does_not_stall_other_streams(real_daemon):
         raw.send(
             type="chat", id=2, messages=[{"role": "user", "content": "<|im_end|>7 é " * 250_000}]
         )
-        raw.send(type="status", id=3)
-        raw.read_until("status")  # so the long prompt has been taken in
+        raw.send(type="tokenize", id=3, text="A short one passes it.")
+        raw.read_until("tokens")
         kinds = []
         while (answer := raw.read())["id"] == 1:
             kinds.append(answer["type"])

@@ -56,7 +56,7 @@ def test_a_hung_worker_is_replaced(daemons, tiny_model):
 
 
 def test_a_request_that_keeps_killing_its_worker_fails_and_the_daemon_goes_on(daemons, reference):
-    daemon = daemons.start(prefill_chunk=8192)
+    daemon = daemons.start(prefill_chunk=8192, threads=1, kernels="portable")  # steps of a second
     with daemon.connect() as client:
         stream = client.generate(reference["tokens"] * 7)
         for deaths in range(3):
@@ -76,19 +76,27 @@ def test_a_request_that_keeps_killing_its_worker_fails_and_the_daemon_goes_on(da
 def test_when_no_worker_can_start_requests_fail_with_the_reason(daemons, tiny_model, tmp_path):
     daemon = daemons.start(model=tiny_model, cache_dir=tmp_path)
     (weights,) = tmp_path.glob("*.weights")
+
+    def overwrite(magic):
+        with weights.open("r+b") as file:
+            file.write(magic)
+
     with daemon.connect() as client:
         stream = client.generate("hello", **PACED)
         next(stream)
-        weights.rename(tmp_path / "away")
+        overwrite(b"DAMAGED!")
         daemon.signal_worker()
         for failing in (lambda: stream, lambda: client.generate("hello")):
-            with pytest.raises(laneway.WorkerFailed, match=r"no worker can start: .*No such file"):
+            with pytest.raises(
+                laneway.WorkerFailed, match=r"no worker can start: .*not in format 1"
+            ):
                 failing().result()
         assert (client.status().ready, client.status().detail[:19]) == (
             False,
             "no worker can start",
         )
-        (tmp_path / "away").rename(weights)
+        overwrite(b"LANEWAYW")
+        weights.unlink()  # the daemon holds it open
         until(lambda: client.status().ready)
         assert client.generate("hello", **OPTIONS).result().tokens
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import laneway
+from laneway_abi.processes import EXIT_CANNOT_START
 from tests.support import tiny
 from tests.support.daemons import ENDLESS, children_of, is_running, until
 
@@ -25,7 +26,7 @@ def test_a_failed_load_says_why_and_exits(daemons, tmp_path, flags, damage, mess
     if damage:
         os.truncate(tmp_path / damage, 100)
     daemon = daemons.prepare(model=tmp_path, **flags).launch()
-    assert daemon.process.wait() == 1
+    assert daemon.process.wait() == EXIT_CANNOT_START
     (error,) = (line for line in daemon.log.splitlines() if " ERROR " in line)
     assert message in error
     assert "Traceback" not in daemon.log
@@ -35,7 +36,7 @@ def test_a_failed_load_says_why_and_exits(daemons, tmp_path, flags, damage, mess
 def test_a_second_daemon_on_a_live_socket_is_refused(daemons, real_daemon):
     for _ in range(2):
         second = daemons.prepare(socket=real_daemon.socket).launch()
-        assert second.process.wait() == 1
+        assert second.process.wait() == EXIT_CANNOT_START
         assert "another daemon is serving" in second.log
         assert real_daemon.status().pid == real_daemon.process.pid
         Path(f"{real_daemon.socket}.lock").unlink()
@@ -44,7 +45,7 @@ def test_a_second_daemon_on_a_live_socket_is_refused(daemons, real_daemon):
 def test_a_file_in_the_sockets_place_is_left_alone(daemons):
     daemon = daemons.prepare()
     daemon.socket.write_text("notes")
-    assert daemon.launch().process.wait() == 1
+    assert daemon.launch().process.wait() == EXIT_CANNOT_START
     assert (daemon.socket.read_text(), "cannot listen on" in daemon.log) == ("notes", True)
 
 
@@ -67,7 +68,7 @@ def test_sigterm_refuses_new_requests_and_lets_the_running_ones_finish(daemons, 
         stream = client.generate("hello", logits=True, max_tokens=30, ignore_eos=True)
         next(stream)
         daemon.process.terminate()
-        until(lambda: client.status().detail == "shutting down")
+        until(lambda: daemon.status().detail == "shutting down")  # on new connections too
         with pytest.raises(laneway.ShuttingDown):
             client.generate("hello").result()
         assert len(stream.result().tokens) == 30

@@ -1,6 +1,8 @@
 """Priorities, the prefix cache and the bounds. Every reply equals its solo one."""
 
+import os
 import random
+import signal
 
 import pytest
 
@@ -47,18 +49,26 @@ def test_a_shared_opening_some_cancelled_and_a_small_pool_change_no_reply(daemon
     assert status.workers[0].restarts == 0
 
 
-def test_a_chat_takes_the_only_lane_from_a_long_prefill(daemons, reference):
-    requests = [
-        (reference["tokens"], {"seed": 1, "max_tokens": 4, "priority": "background"}),
-        ("Hello", {"seed": 2, "max_tokens": 4, "priority": "interactive"}),
-    ]
-    wanted = solo(daemons, requests)
-    with daemons.start(lanes=1, prefill_chunk=2048).connect() as client:
-        agent = client.generate(requests[0][0], **requests[0][1])
-        until(lambda: client.status().lanes)
-        chat = client.generate(requests[1][0], **requests[1][1]).result()
-        assert client.status().totals.computed_tokens < 500  # so the long step was dropped
-        assert [agent.result().tokens, chat.tokens] == wanted
+def test_a_chat_takes_the_only_lane_from_a_long_prefill(daemons, client, reference):
+    batch = {
+        "prompt": reference["tokens"][:600],
+        "seed": 1,
+        "max_tokens": 4,
+        "priority": "background",
+    }
+    person = {"prompt": "Hello", "seed": 2, "max_tokens": 4, "priority": "interactive"}
+    daemon = daemons.start(lanes=1, prefill_chunk=2048)
+    with daemon.connect() as busy:
+        worker = daemon.signal_worker(signal.SIGSTOP)  # so the chat comes within the first step
+        agent = busy.generate(**batch)
+        until(lambda: busy.status().lanes)
+        chat = busy.generate(**person)
+        until(lambda: busy.status().totals.requests == 2)
+        os.kill(worker, signal.SIGCONT)
+        assert chat.result().tokens == client.generate(**person).result().tokens
+        status = busy.status()
+        assert (status.totals.preemptions, status.totals.computed_tokens < 600) == (1, True)
+        assert agent.result().tokens == client.generate(**batch).result().tokens
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once(client, reference):
@@ -74,6 +84,7 @@ def test_a_full_queue_refuses_at_once_but_never_turns_a_chat_away(daemons):
         with pytest.raises(laneway.Overloaded, match="--max-queue 2"):
             client.generate("Once").result()
         assert client.generate("Once", priority="interactive", max_tokens=1).result().tokens
+        assert client.conversation("c").history() == []
         streams[2].cancel()
         assert streams[2].result().finish_reason == "cancelled"
         assert client.generate("Once", max_tokens=0).result().finish_reason == "length"
@@ -87,9 +98,10 @@ def test_the_pool_is_touched_only_as_it_fills(daemons):
 
 def test_a_default_pool_that_cannot_be_had_steps_down_and_says_so(daemons, tmp_path):
     daemon = daemons.start(
-        model=write_checkpoint(tmp_path, max_position_embeddings=2**24), lanes=256
+        model=write_checkpoint(tmp_path, max_position_embeddings=2**22, num_hidden_layers=8),
+        lanes=256,
     )
-    assert 0 < daemon.status().workers[0].kv_tokens < 256 * 2**24
+    assert 0 < daemon.status().workers[0].kv_tokens < 256 * 2**22
     assert "WARNING worker 0: memory allows a KV pool of" in daemon.log
 
 

@@ -82,8 +82,9 @@ def test_waiting_work_ages_past_a_flood_of_higher_priority():
     for priority, turns in (("normal", 1), ("interactive", 2)):
         world = World(lanes=1, token_s=0.05)
         agent = world.submit(world.words(30), 10, "background")
-        flood(world, priority, until=lambda agent=agent: agent.generated == 10)
+        flood(world, priority, until=lambda agent=agent: agent.furthest)
         assert turns * AGING_S < world.now_s < turns * AGING_S + 5
+        flood(world, priority, until=lambda agent=agent: agent.generated == 10)
 
 
 def test_a_long_queue_of_aged_work_does_not_hold_up_a_chat():
@@ -94,6 +95,16 @@ def test_a_long_queue_of_aged_work_does_not_hold_up_a_chat():
         world.run(until=lambda moment_s=moment_s: world.now_s > moment_s)
         chat = world.submit(world.words(2), 1, "interactive")
         assert all(step == [chat] for step in steps_until(world, lambda chat=chat: chat.generated))
+
+
+def test_a_prefill_that_chat_has_starved_does_not_hold_up_the_next_chat():
+    world = World(blocks=2000, token_s=0.01)
+    world.submit([1, *world.words(4000)], 1, "background")
+    long_chat = world.submit([2, *world.words(3000)], 1, "interactive")
+    world.run(until=lambda: long_chat.generated)
+    chat, arrived_s = world.submit([3, 4], 1, "interactive"), world.now_s
+    world.run(until=lambda: chat.generated)
+    assert 2 * AGING_S < arrived_s < world.now_s < arrived_s + 0.1
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
@@ -177,6 +188,31 @@ def test_kills_during_a_long_recomputation_fail_nothing():
         steps = len(world.seats[0].steps)
         world.run(until=lambda steps=steps: len(world.seats[0].steps) == steps + 3)
     finish(world)
+
+
+def test_a_request_whose_recomputation_always_kills_fails_in_the_end():
+    world = World(chunk=16)
+    job = world.submit(world.words(400), 5)
+    world.run(until=lambda: job.generated)
+    for _ in range(15):
+        steps = len(world.seats[0].steps)
+        world.run(
+            until=lambda steps=steps: not world.live or len(world.seats[0].steps) == steps + 3
+        )
+        world.seats[0].kill()
+    assert world.requests[job].ends == ["failed"]
+
+
+def test_a_chat_leaves_a_dead_worker_even_for_a_full_one():
+    world = World(workers=2, lanes=1)
+    chat = world.submit(world.words(5), 50, "interactive")
+    world.submit(world.words(5), 500, "background")
+    world.run(until=lambda: chat.generated)
+    world.seats[0].kill()
+    world.seats[1].wake()
+    for _ in range(200):
+        world.seats[1].advance()
+    assert world.ended == [chat]
 
 
 def test_a_request_goes_to_the_worker_with_its_prefix_and_others_spread_out():

@@ -27,7 +27,7 @@ def folder(tmp_path):
 @pytest.fixture
 def digest(tmp_path):
     return lambda folder, weights="q8": (
-        PackedWeights(ensure_packed(folder, weights, tmp_path / "cache")).digest
+        PackedWeights.open(ensure_packed(folder, weights, tmp_path / "cache")).digest
     )
 
 
@@ -146,7 +146,10 @@ def test_the_cache_is_reused_until_the_checkpoint_or_the_type_changes(folder, tm
     assert ensure_packed(folder, "q8", tmp_path).stat().st_ino == inode
     assert ensure_packed(folder, "q4", tmp_path) != path
     tiny.write_checkpoint(folder, seed=1)
-    assert PackedWeights(ensure_packed(folder, "q8", tmp_path)).digest != PackedWeights(path).digest
+    assert (
+        PackedWeights.open(ensure_packed(folder, "q8", tmp_path)).digest
+        != PackedWeights.open(path).digest
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """Real daemons for the tests, and ways to watch them."""
 
+import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import msgpack
@@ -17,6 +20,7 @@ from laneway_abi.wire import Wire
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANEWAY = str(Path(sys.executable).with_name("laneway"))
+ANY_PORT = "127.0.0.1:0"
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 
 
@@ -57,13 +61,15 @@ class Daemon:
         self.state_dir = folder / "state"
         self.process = None
 
-    def launch(self, **changes):
+    def launch(self, *, wrapper=(), environment=None, **changes):
         self.flags |= changes
         flags = {"socket": self.socket, "state_dir": self.state_dir} | self.flags
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         with (self.folder / "log").open("a") as log:
             self.process = subprocess.Popen(
-                [LANEWAY, "serve", *arguments], stderr=log, env=clean_environment()
+                [*wrapper, LANEWAY, "serve", *arguments],
+                stderr=log,
+                env=clean_environment(**environment or {}),
             )
         return self
 
@@ -89,6 +95,21 @@ class Daemon:
     @property
     def log(self):
         return (self.folder / "log").read_text()
+
+    @property
+    def url(self):
+        return until(lambda: re.findall(r"http://\S+", self.log))[-1]
+
+    def http(self, path, body=None, **headers):
+        """The status, headers and body. A body that is not bytes is sent as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        with closing(HTTPConnection("127.0.0.1", int(self.url.rpartition(":")[2]))) as connection:
+            named = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(named.pop("method", "POST" if data else "GET"), path, data, named)
+            response = connection.getresponse()
+            content = response.read().decode()
+        is_json = "json" in response.headers.get("Content-Type", "")
+        return response.status, response.headers, json.loads(content) if is_json else content
 
     def kill(self):
         if self.process:

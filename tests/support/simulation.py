@@ -193,7 +193,7 @@ class Seat:
         return True
 
     def _record(self, event):
-        self.steps.append([self.scheduler.running(step.lane) for step in event.lanes])
+        self.steps.append([self.scheduler.running(step.lane).job for step in event.lanes])
         for job, step in zip(self.steps[-1], event.lanes, strict=True):
             output, request = self.port.read(step, job), self.world.requests[job]
             self.scheduler.stepped(step, output.tokens, self.world.now_s)

@@ -133,7 +133,7 @@ def write_checkpoint(folder, *, template=TEMPLATE, seed=0, **changes):
 
 
 def load_engine(folder, cache_dir, family, weights="q8", *, threads=2, pages=128, max_rows=1100):
-    packed = PackedWeights(ensure_packed(folder, weights, cache_dir))
+    packed = PackedWeights.open(ensure_packed(folder, weights, cache_dir))
     kv = KVStore(packed.layout.graph, pages)
     return NativeEngine(
         packed, kv, family, threads=threads, decode_threads=threads, lanes=8, max_rows=max_rows

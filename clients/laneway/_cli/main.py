@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from enum import StrEnum
@@ -13,15 +14,17 @@ import typer
 from typer import Argument, Option
 
 import laneway
+from laneway._cli import service
 from laneway._cli.replies import Asker, converse, read_prompt
 from laneway._cli.session import client_for
-from laneway._cli.status import show_status
 from laneway._requests import Options
 from laneway_abi import defaults
 from laneway_abi.packer import packer_command, read_packer_output
 from laneway_abi.processes import child_environment, environment, module_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+app.add_typer(service.app, name="service")
 
 Socket = Annotated[
     Path | None, Option(help="The daemon's socket.", show_default="this user's, then the system's")
@@ -67,6 +70,8 @@ def run(
     socket: Socket = None,
 ) -> None:
     """Answer a prompt, on the running daemon or else on a private one."""
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that a private daemon is cleared away
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
     if raw and system is not None:
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
     if prompt is None and not sys.stdin.isatty():
@@ -102,7 +107,25 @@ def status(
     if as_json:
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     else:
+        from laneway._cli.status import show_status  # rich is slow to import
+
         show_status(report)
+
+
+@app.command()
+def top(
+    interval: Annotated[float, Option(min=0.05, max=3600, help="Seconds between updates.")] = 1.0,
+    socket: Socket = None,
+) -> None:
+    """Watch the lanes, queue, rates and KV use, live."""
+    from laneway._cli.status import show_live
+
+    if not sys.stdout.isatty():
+        raise laneway.InvalidRequest(
+            "top needs a terminal; for a script, use `laneway status --json`"
+        )
+    with laneway.connect(socket, reconnect_s=0) as client:
+        show_live(client.status, interval)
 
 
 @app.command()

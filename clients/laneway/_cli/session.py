@@ -1,5 +1,6 @@
 """Gets `laneway run` a client: of the running daemon, or of a private one that ends with it."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,13 @@ def _private_client(model: str | None) -> Iterator[laneway.Client]:
     """The daemon's progress and errors go straight to standard error."""
     with tempfile.TemporaryDirectory(prefix="laneway-") as folder:
         socket = Path(folder, "socket")
-        flags = [f"--socket={socket}", "--lanes=1", "--log-level=warning", "--drain-timeout=0"]
+        flags = [
+            f"--socket={socket}",
+            "--lanes=1",
+            "--log-level=warning",
+            "--drain-timeout=0",
+            "--http=",
+        ]
         daemon = subprocess.Popen(
             module_command("laneway_daemon", *flags, *([f"--model={model}"] if model else [])),
             stdin=subprocess.DEVNULL,
@@ -47,6 +54,7 @@ def _private_client(model: str | None) -> Iterator[laneway.Client]:
         )
         try:
             with _when_ready(daemon, socket) as client:
+                shutil.rmtree(folder)  # the connection is all that is needed, and we may be killed
                 yield client
         finally:
             daemon.terminate()

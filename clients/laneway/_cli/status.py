@@ -1,63 +1,96 @@
-"""Prints a daemon's status for a person."""
+"""Shows a daemon's status to a person: once, or live."""
 
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+import laneway
 from laneway import Status
 
 
 def show_status(status: Status) -> None:
-    from rich.console import Console
-    from rich.table import Table
+    Console().print(_view(status))
 
-    console = Console(markup=False, highlight=False, emoji=False)
-    state = "ready" if status.ready else f"not ready: {status.detail}"
+
+def show_live(ask: Callable[[], Status], interval_s: float) -> None:
+    """It outlasts the daemon's restarts, and ends with Ctrl-C."""
+    before, before_s = ask(), time.monotonic()
+    with Live(_view(before), screen=True, auto_refresh=False) as live, suppress(KeyboardInterrupt):
+        live.refresh()
+        while True:
+            time.sleep(interval_s)
+            try:
+                status, now_s = ask(), time.monotonic()
+            except laneway.Unavailable as error:
+                live.update(Text(str(error)), refresh=True)
+                continue
+            live.update(_view(status, _rates(before, status, now_s - before_s)), refresh=True)
+            before, before_s = status, now_s
+
+
+def _rates(before: Status, after: Status, seconds: float) -> str:
+    def rate(count: Callable[[Status], float]) -> float:
+        return max(0, count(after) - count(before)) / seconds  # a restart resets the counts
+
+    return (
+        f"Tokens a second: {rate(lambda s: s.totals.computed_tokens):,.0f} computed, "
+        f"{rate(lambda s: s.totals.generated_tokens):,.0f} generated, "
+        f"{rate(lambda s: s.totals.cached_tokens):,.0f} cached. "
+        f"Workers' CPU: {rate(lambda s: sum(w.cpu_ms for w in s.workers)) / 10:.0f}%"
+    )
+
+
+def _view(status: Status, *more_lines: str) -> Group:
     totals = status.totals
-    for line in (
-        f"Laneway {status.version} (pid {status.pid}) is {state}",
+    lines = (
+        f"Laneway {status.version} (pid {status.pid}) is "
+        f"{'ready' if status.ready else f'not ready: {status.detail}'}",
         f"{status.model} as {status.weights}, context {status.context:,}",
         f"{len(status.lanes)} lanes busy, {status.queued} queued",
         f"{totals.requests:,} requests so far: {totals.generated_tokens:,} tokens generated, "
-        f"{totals.cached_tokens:,} taken from the cache",
-    ):
-        console.print(line, soft_wrap=True)
-
-    workers = Table(
-        "worker",
-        "pid",
-        "state",
-        "kernels",
-        "threads",
-        "KV tokens",
-        "memory",
-        "restarts",
-        box=None,
-        pad_edge=False,
+        f"{totals.cached_tokens:,} cached, {totals.preemptions:,} preemptions",
+        *more_lines,
     )
-    for index, w in enumerate(status.workers):
-        kv, memory = f"{w.kv_tokens_used:,}/{w.kv_tokens:,}", f"{w.memory_bytes / 1e6:,.0f} MB"
-        cells = (
-            index,
-            w.pid or "-",
-            "ready" if w.ready else "down",
-            w.kernels or "-",
-            w.threads,
-            kv,
-            memory,
-            w.restarts,
-        )
-        workers.add_row(*map(str, cells))
-    console.print("", workers)
+    workers = _table(
+        ("worker", "pid", "state", "confined", "kernels", "KV tokens", "memory", "restarts"),
+        (
+            (
+                index,
+                w.pid or "-",
+                "ready" if w.ready else "down",
+                "yes" if w.confined else "no",
+                f"{w.kernels or '-'} x{w.threads}",
+                f"{w.kv_tokens_used:,}/{w.kv_tokens:,}",
+                f"{w.memory_bytes / 1e6:,.0f} MB",
+                w.restarts,
+            )
+            for index, w in enumerate(status.workers)
+        ),
+    )
+    lanes = _table(
+        ("worker", "priority", "state", "prompt", "computed", "generated"),
+        (
+            (
+                lane.worker,
+                lane.priority,
+                lane.state,
+                lane.prompt_tokens,
+                lane.computed_tokens,
+                lane.generated_tokens,
+            )
+            for lane in status.lanes
+        ),
+    )
+    return Group(*map(Text, lines), "", workers, Group("", lanes) if status.lanes else Group())
 
-    if status.lanes:
-        lanes = Table(
-            "worker",
-            "priority",
-            "state",
-            "prompt",
-            "computed",
-            "generated",
-            box=None,
-            pad_edge=False,
-        )
-        for lane in status.lanes:
-            counts = (lane.prompt_tokens, lane.computed_tokens, lane.generated_tokens)
-            lanes.add_row(str(lane.worker), lane.priority, lane.state, *map(str, counts))
-        console.print("", lanes)
+
+def _table(headings: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> Table:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    return table

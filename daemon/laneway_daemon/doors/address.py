@@ -9,16 +9,14 @@ from pathlib import Path
 
 from laneway_abi.errors import Unavailable
 
-_MODE = 0o600
-
 
 @contextmanager
-def claim(path: Path) -> Iterator[socket.socket]:
+def claim(path: Path, mode: int) -> Iterator[socket.socket]:
     """The lock dies with its process. Its file stays, or two daemons could lock two files."""
     with ExitStack() as stack:
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, _MODE)
+            path.parent.mkdir(mode=0o755 if mode & 0o077 else 0o700, parents=True, exist_ok=True)
+            lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if path.is_socket():
@@ -27,7 +25,7 @@ def claim(path: Path) -> Iterator[socket.socket]:
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(str(path))
             stack.callback(path.unlink, missing_ok=True)
-            path.chmod(_MODE)  # nobody can connect before `listen`
+            path.chmod(mode)  # nobody can connect before `listen`
             listener.listen(socket.SOMAXCONN)
         except BlockingIOError:
             raise Unavailable(

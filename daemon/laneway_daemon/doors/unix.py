@@ -34,13 +34,14 @@ class UnixDoor:
         listener.setblocking(False)
         self._listen()
 
-    def stop_accepting(self) -> None:
-        """Those who connect from now on wait for the next daemon."""
+    def _stop_accepting(self) -> None:
         if self._retry:
             self._retry.cancel()
         self._loop.remove_reader(self._listener.fileno())
 
     def close(self) -> None:
+        """A stream that is cut off here resumes on the next daemon."""
+        self._stop_accepting()
         for connection in list(self._connections):
             connection.link.close()
 
@@ -54,7 +55,7 @@ class UnixDoor:
             return
         except OSError as error:  # out of descriptors, and the listener would stay readable
             log.warning("cannot accept a connection: %s", error)
-            self.stop_accepting()
+            self._stop_accepting()
             self._retry = self._loop.call_later(_ACCEPT_RETRY_S, self._listen)
             return
         connection = _Connection(sock, self._backend, self._connections.discard)

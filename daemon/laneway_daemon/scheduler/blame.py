@@ -1,8 +1,8 @@
 """Finds a request that kills workers, without failing those that only happened to be there.
 
 A lane gets a strike for each death, and loses them all by getting further than it ever has. While
-it recomputes tokens that it has computed before, a death is not held against it: that work is
-known to be harmless.
+it recomputes tokens that it has computed before, it is not suspected, since that work once went
+well; unless the deaths go on and on, as they do when it runs the machine out of memory.
 """
 
 from laneway_daemon.scheduler.job import Job
@@ -10,10 +10,12 @@ from laneway_daemon.scheduler.seating import Lane
 
 SOLO_DEATHS_TO_FAIL = 3
 _STRIKES_TO_SUSPECT = 2
+_STRIKES_OF_PATIENCE = 12
 
 
 def _retracing(lane: Lane) -> bool:
-    return lane.stepped and lane.computed < lane.job.furthest
+    job = lane.job
+    return lane.stepped and lane.computed < job.furthest and job.strikes < _STRIKES_OF_PATIENCE
 
 
 def is_suspect(lane: Lane) -> bool:
@@ -39,8 +41,6 @@ def record_progress(lane: Lane, now_s: float) -> None:
 def blame(running: list[Lane], *, alone: bool) -> list[Job]:
     """Records a death, and gives the jobs that must now fail."""
     for lane in running:
-        # One step can run from known tokens into new ones, unless `safe_length` parts them.
-        if lane.job.strikes < _STRIKES_TO_SUSPECT or not _retracing(lane):
-            lane.job.strikes += 1
-            lane.job.solo_deaths += alone and not _retracing(lane)
+        lane.job.solo_deaths += alone and not _retracing(lane)
+        lane.job.strikes += 1
     return [lane.job for lane in running if lane.job.solo_deaths >= SOLO_DEATHS_TO_FAIL]

@@ -35,9 +35,11 @@ def surplus(scheduler: Scheduler) -> list[Job]:
 
 
 def steal(thief: Scheduler, schedulers: list[Scheduler]) -> list[Job]:
-    """Fills a worker's free lanes from the others' surplus."""
+    """Takes all the jobs of a worker that is down, and fills free lanes from others' surplus."""
     offers = [(other, job) for other in schedulers if other is not thief for job in surplus(other)]
-    taken = offers[: max(0, thief.max_lanes - len(thief.jobs))]
+    taken = [offer for offer in offers if not offer[0].seating]
+    room = max(0, thief.max_lanes - len(thief.jobs) - len(taken))
+    taken += [offer for offer in offers if offer[0].seating][:room]
     for other, job in taken:
         other.remove(job)
         thief.add(job)

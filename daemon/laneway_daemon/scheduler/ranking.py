@@ -34,23 +34,22 @@ class Ranking:
     def __init__(self) -> None:
         self._aged: Job | None = None
         self._aged_rank = Rank.AGED
-        self._turn_ends_at = 0  # the aged job's length
+        self._turn_ends_at = 0  # in the aged job's computed tokens
         self._next_turn_s = 0.0
 
     def age(self, jobs: list[Job], now_s: float) -> None:
         aged = self._aged
-        if aged and (aged not in jobs or aged.blocked or aged.length >= self._turn_ends_at):
+        if aged and (aged not in jobs or aged.blocked or aged.furthest >= self._turn_ends_at):
             self._aged, self._next_turn_s = None, now_s + AGING_S
-        if now_s < self._next_turn_s:
-            return
         programs = [job for job in jobs if job.priority != "interactive" and not job.blocked]
         overdue = [job for job in programs if now_s - job.progress_s > AGING_S]
-        if overdue and not self._aged:
+        turn_is_due = now_s >= self._next_turn_s
+        if overdue and turn_is_due and not self._aged:
             self._aged = min(overdue, key=lambda job: job.progress_s)
-            self._aged_rank, self._turn_ends_at = Rank.AGED, self._aged.length + AGED_TURN_TOKENS
-            self._next_turn_s = now_s + AGING_S
-        elif self._aged in overdue:  # its turn has brought it nothing: chat has the whole machine
-            self._aged_rank = Rank.STARVED
+            self._turn_ends_at = self._aged.furthest + AGED_TURN_TOKENS
+            self._next_turn_s, turn_is_due = now_s + AGING_S, False
+        # If its turn brings it nothing, chat has the whole machine. It passes chat for one tick.
+        self._aged_rank = Rank.STARVED if turn_is_due and self._aged in overdue else Rank.AGED
 
     def rank(self, job: Job) -> Rank:
         return self._aged_rank if job is self._aged else _RANKS[job.priority]

@@ -77,8 +77,8 @@ class Scheduler:
         self.seating, self._leaving, self._running, self._following = None, [], {}, {}
         return culprits
 
-    def running(self, lane: int) -> Job:
-        return self._running[lane].job
+    def running(self, lane: int) -> Lane:
+        return self._running[lane]
 
     def stepped(self, step: LaneStep, tokens: Tokens, now_s: float) -> None:
         """Also for a job that was removed during the tick, since its sequence grew all the same."""
@@ -146,6 +146,7 @@ class Scheduler:
                 job.seated_s = now_s
                 job.cached_tokens = min(lane.computed, job.settings.prompt_tokens)
                 self._totals.cached_tokens += job.cached_tokens
+                self._totals.cache_hits += bool(job.cached_tokens)
         return False
 
     def _follow(self, seating: Seating, job: Job, shared: int) -> bool:

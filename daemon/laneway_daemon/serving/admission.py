@@ -87,6 +87,7 @@ def lane_settings(ticket: Ticket, options: o.Options, model: Model) -> LaneSetti
         max_tokens=ticket.max_tokens,
         chain=chain,
         seed=ticket.seed,
+        branch=options.branch,
         eos_tokens=[] if options.ignore_eos else model.text.eos_tokens,
         stop_tokens=options.stop_tokens,
         logprobs=options.logprobs,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from laneway_abi.errors import Overloaded
 from laneway_abi.options import Priority
@@ -13,14 +14,17 @@ LOGITS_BUDGET_BYTES = 32 * 2**20
 _MOST_LOGITS_RINGS = 64  # one plan may carry the descriptors of them all
 
 
+Queue = Priority | Literal["laneless"]  # such as tokenize, and calls on the store
+
+
 class QueueBudget:
     """Each priority has its own places, so a queue full of batch work never turns a person away."""
 
     def __init__(self, lanes: int, max_queue: int) -> None:
         self._lanes, self._max_queue = lanes, max_queue
-        self._taken: Counter[Priority] = Counter()
+        self._taken: Counter[Queue] = Counter()
 
-    def take(self, priority: Priority, *, resumed: bool) -> None:
+    def take(self, priority: Queue, *, resumed: bool) -> None:
         """A resumed stream was admitted once, so it has places that newcomers cannot fill."""
         if self._taken[priority] >= (self._lanes + self._max_queue) * (2 if resumed else 1):
             raise Overloaded(
@@ -29,7 +33,7 @@ class QueueBudget:
             )
         self._taken[priority] += 1
 
-    def give_back(self, priority: Priority) -> None:
+    def give_back(self, priority: Queue) -> None:
         self._taken[priority] -= 1
 
 

@@ -24,10 +24,11 @@ class Exchange:
         self.paused = False
         self._crew = crew
 
-    def start(self, work: Coroutine[Any, Any, Answer], on_end: Callable[[], None]) -> None:
+    def start(self, work: Coroutine[Any, Any, Answer], on_end: Callable[[Answer], None]) -> None:
         def conclude(task: asyncio.Task[Answer]) -> None:
-            on_end()
-            self.sink(self._last_answer(task))
+            answer = self._last_answer(task)
+            on_end(answer)
+            self.sink(answer)
 
         self.task = asyncio.create_task(work)
         self.task.add_done_callback(conclude)

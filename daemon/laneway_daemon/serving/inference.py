@@ -79,6 +79,12 @@ class Inference:
                 stream.job.logits_slots = stack.enter_context(
                     self._logits_budget.ring(self.model.vocabulary)
                 )
+            if (
+                options.prompt_logprobs
+                and len(ticket.prompt) > 1
+                and not (request.resume and request.resume.reply)
+            ):
+                stream.job.score_from = 1
             if request.resume:
                 stream.replay(request.resume.reply)
             else:
@@ -94,11 +100,12 @@ class Inference:
         finished = await stream.run(prompt.characters)
         if finished.finish_reason == "cancelled":
             return finished
-        return Scores(request.id, [score.logprob for score in stream.prompt_logprobs])
+        return Scores(request.id, [score.logprob for score in finished.last.prompt_logprobs])
 
     def _open(
         self, prompt: list[int], settings: LaneSettings, options: Options, exchange: Exchange
     ) -> Stream:
+        self._crew.check_can_serve()
         caller = exchange.caller
         domain = {"user": caller.owner, "all": None, "off": object()}[self._sharing]
         job = Job(

@@ -39,13 +39,15 @@ async def load_model(settings: Settings, text: TextService, crew: Crew) -> Model
         raise Unavailable(f"--context {context} is more than the model's {packed.context}")
 
     text_info, engines = await asyncio.gather(
-        text.start(packed.folder), crew.start(packed, context)
+        text.start(Path(packed.folder)), crew.start(packed, context)
     )
     pool_tokens = min(settings.kv_tokens or context, *(e.blocks * e.block_tokens for e in engines))
     if pool_tokens < context:
         log.warning(
             "the context is %d tokens, not %d: the KV pool holds no more", pool_tokens, context
         )
+    if not text_info.confined:
+        log.warning("the workers are not confined: this kernel does not offer Landlock and seccomp")
     identity = f"{RELEASE} {engines[0].fingerprint} {text_info.fingerprint}"
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
     return Model(fingerprint, packed.vocabulary, min(context, pool_tokens), text_info)

@@ -2,13 +2,11 @@
 
 import asyncio
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from laneway_abi import defaults
-from laneway_abi.answers import Answer, StatusReport
-from laneway_abi.errors import Error, ShuttingDown, Unavailable
-from laneway_abi.options import Priority
+from laneway_abi.answers import Answer, Failed, Finished, StatusReport
+from laneway_abi.errors import Error, ModelNotFound, ShuttingDown, Unavailable
 from laneway_abi.records import Status
 from laneway_abi.requests import (
     Call,
@@ -25,13 +23,14 @@ from laneway_abi.requests import (
 from laneway_abi.versions import RELEASE
 from laneway_daemon.backend import Caller, Handle, Sink
 from laneway_daemon.machine import Machine
-from laneway_daemon.serving.budgets import QueueBudget
+from laneway_daemon.observe.trace import Trace
+from laneway_daemon.serving.budgets import Queue, QueueBudget
 from laneway_daemon.serving.exchange import Exchange
 from laneway_daemon.serving.inference import Inference
 from laneway_daemon.serving.model import Model, load_model
 from laneway_daemon.serving.status import lane_statuses, worker_statuses
 from laneway_daemon.serving.turns import Turns
-from laneway_daemon.settings import Settings
+from laneway_daemon.settings import Settings, SettingsError
 from laneway_daemon.store.calls import answer_store_request
 from laneway_daemon.store.database import Database
 from laneway_daemon.text.service import TextService
@@ -44,7 +43,8 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._text = TextService(settings.template_timeout)
-        self._crew = Crew(settings, Machine())
+        self._trace = _open_trace(settings.trace) if settings.trace else None
+        self._crew = Crew(settings, Machine(), self._trace)
         state_dir = (
             Path(settings.state_dir).expanduser() if settings.state_dir else defaults.state_dir()
         )
@@ -55,7 +55,6 @@ class Service:
         self._settled = asyncio.Event()  # the model has loaded, or never will
         self._inference: Inference | None = None
         self._load_failure = ""
-        self._text_task: asyncio.Task[None] | None = None
         self._draining = False
 
     async def start(self) -> Model:
@@ -65,7 +64,6 @@ class Service:
             self._load_failure = f"cannot load {self._settings.model}: {error}"
             self._settled.set()
             raise Unavailable(self._load_failure) from None
-        self._text_task = asyncio.create_task(self._text.run())
         self._inference = Inference(self._settings, model, self._text, self._crew)
         self._settled.set()
         return model
@@ -79,28 +77,33 @@ class Service:
             )
 
     async def stop(self) -> None:
-        if self._text_task:
-            self._text_task.cancel()
-            with suppress(asyncio.CancelledError):
-                await self._text_task
         await asyncio.gather(self._crew.stop(), self._text.stop(), self._database.close())
+        if self._trace:
+            self._trace.close()
 
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
         exchange = Exchange(request.id, caller, sink, self._crew)
         if isinstance(request, GetStatus):
-            exchange.start(self._answer(request, exchange), lambda: None)
+            exchange.start(self._answer(request, exchange), lambda answer: None)
             return exchange
-        if self._draining:
+        resumed = isinstance(request, StreamRequest) and request.resume is not None
+        if self._draining and not resumed:
             raise ShuttingDown(
                 "the daemon is shutting down; send the request again once it is back"
             )
-        priority = _priority_of(request)
-        self._queue.take(
-            priority, resumed=isinstance(request, StreamRequest) and bool(request.resume)
-        )
+        self._check_model(request)
+        queue = _queue_of(request)
+        try:
+            self._queue.take(queue, resumed=resumed)
+        except Error as error:
+            self._crew.metrics.outcomes.labels(error.code).inc()
+            raise
 
-        def on_end() -> None:
-            self._queue.give_back(priority)
+        def on_end(answer: Answer) -> None:
+            if isinstance(answer, Finished | Failed):
+                outcome = answer.code if isinstance(answer, Failed) else answer.finish_reason
+                self._crew.metrics.outcomes.labels(outcome).inc()
+            self._queue.give_back(queue)
             self._exchanges.remove(exchange)
 
         self._exchanges.add(exchange)
@@ -109,7 +112,7 @@ class Service:
 
     async def _answer(self, request: StreamRequest | Call, exchange: Exchange) -> Answer:
         if isinstance(request, GetStatus):
-            return StatusReport(request.id, self._status())
+            return StatusReport(request.id, self.status())
         if isinstance(request, StoreRequest):
             return await answer_store_request(request, exchange.caller.owner, self._database)
         await self._settled.wait()
@@ -120,7 +123,26 @@ class Service:
         assert isinstance(request, Generate | Chat | Score | Tokenize | Detokenize)
         return await self._inference.answer(request, exchange)
 
-    def _status(self) -> Status:
+    def _check_model(self, request: StreamRequest | Call) -> None:
+        named = getattr(
+            request.options if isinstance(request, StreamRequest) else request, "model", None
+        )
+        if named not in (None, self._settings.model):
+            raise ModelNotFound(
+                f"model: this daemon serves {self._settings.model!r}; name that, or none"
+            )
+
+    def spell(self, token: int) -> bytes:
+        assert self._inference
+        text = self._inference.model.text
+        if token in text.control_text:
+            return text.control_text[token].encode()
+        return b"".join(text.token_bytes[token : token + 1])
+
+    def render_metrics(self) -> bytes:
+        return self._crew.metrics.render(self.status())
+
+    def status(self) -> Status:
         crew, model = self._crew, self._inference and self._inference.model
         detail = ""
         if self._draining:
@@ -129,7 +151,7 @@ class Service:
             detail = "loading the model"
         elif not any(supervisor.ready for supervisor in crew.supervisors):
             detail = crew.failure or "restarting a worker"
-        lanes = lane_statuses(crew)
+        lanes, workers = lane_statuses(crew), worker_statuses(crew)
         return Status(
             ready=not detail,
             detail=detail,
@@ -139,14 +161,23 @@ class Service:
             weights=self._settings.weights,
             context=model.context if model else 0,
             fingerprint=model.fingerprint if model else "",
+            confined=bool(model and model.text.confined)
+            and all(w.confined for w in workers if w.ready),
             queued=max(0, len(self._exchanges) - len(lanes)),
             lanes=lanes,
-            workers=worker_statuses(crew),
+            workers=workers,
             totals=crew.totals,
         )
 
 
-def _priority_of(request: StreamRequest | Call) -> Priority:
+def _queue_of(request: StreamRequest | Call) -> Queue:
     if isinstance(request, StreamRequest):
         return request.options.priority
-    return request.priority if isinstance(request, Score) else "normal"
+    return request.priority if isinstance(request, Score) else "laneless"
+
+
+def _open_trace(path: str) -> Trace:
+    try:
+        return Trace(Path(path).expanduser())
+    except OSError as error:
+        raise SettingsError(f"cannot write the trace {path}: {error.strerror}") from None

@@ -29,6 +29,7 @@ def worker_statuses(crew: Crew) -> list[WorkerStatus]:
             WorkerStatus(
                 pid=process.pid if process else None,
                 ready=supervisor.ready,
+                confined=bool(process and process.confined),
                 restarts=supervisor.restarts,
                 kernels=info.kernels if info else None,
                 threads=share.threads,

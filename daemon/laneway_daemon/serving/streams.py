@@ -1,4 +1,4 @@
-"""A job while it runs: a worker's output goes in, and chunks or scores come out."""
+"""A job while it runs: a worker's output goes in, and chunks come out."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from laneway_abi.answers import Chunk, Finished, LogitsRing
 from laneway_abi.errors import Error
-from laneway_abi.records import FinishReason, Resources, TokenLogprob, Usage, WorkerUse
+from laneway_abi.records import FinishReason, Resources, Usage, WorkerUse
 from laneway_abi.references import RingShape
 from laneway_daemon.backend import Sink
 from laneway_daemon.scheduler.job import Job
@@ -23,13 +23,13 @@ class Stream:
     ) -> None:
         self.job = job
         self.whole = Chunk(request_id, "", [])
-        self.prompt_logprobs: list[TokenLogprob] = []
         self._text, self._crew, self._sink = text, crew, sink
         self._buffer_tokens = buffer_tokens
         self._unsent = Chunk(request_id, "", [])
         self._ended: asyncio.Future[FinishReason] = asyncio.get_running_loop().create_future()
         self._before = self._after = WorkerUse()
         self._first_token_s: float | None = None
+        self._last_token_s = 0.0
         self._ended_s = 0.0
 
     def replay(self, reply: Sequence[int]) -> None:
@@ -68,13 +68,13 @@ class Stream:
         """Frees the lane now, before the next plan is made."""
         if not self._ended.done():
             self._ended_s, self._after = time.monotonic(), self._crew.use(self.job)
-            self._crew.remove(self.job)
+            self._crew.remove(self.job, cancelled=reason == "cancelled")
             self._ended.set_result(reason)
 
     def on_output(self, output: Output) -> None:
-        self.prompt_logprobs += output.prompt_logprobs
-        if self._first_token_s is None and (len(output.tokens) or output.end):
-            self._first_token_s = time.monotonic()
+        self._unsent.prompt_logprobs += output.prompt_logprobs
+        if len(output.tokens) or output.end:
+            self._time_token()
         for index, token in enumerate(output.tokens.tolist()):
             self._take(token)
             self._unsent.logprobs += output.logprobs[index : index + 1]
@@ -99,6 +99,16 @@ class Stream:
             self._flush()
             self._ended.set_exception(error)
 
+    def _time_token(self) -> None:
+        job, metrics, now_s = self.job, self._crew.metrics, time.monotonic()
+        if self._first_token_s is None:
+            self._first_token_s = now_s
+            metrics.first_token[job.priority].observe(now_s - job.arrived_s)
+            metrics.queue[job.priority].observe((job.seated_s or now_s) - job.arrived_s)
+        else:
+            metrics.token_gap[job.priority].observe(now_s - self._last_token_s)
+        self._last_token_s = now_s
+
     def _take(self, token: int) -> None:
         self._unsent.tokens.append(token)
         self._unsent.text += self._text.feed(token)
@@ -109,9 +119,7 @@ class Stream:
 
     def _take_unsent(self) -> Chunk:
         chunk, self._unsent = self._unsent, Chunk(self.whole.id, "", [])
-        self.whole.text += chunk.text
-        self.whole.tokens += chunk.tokens
-        self.whole.logprobs += chunk.logprobs
+        self.whole.extend(chunk)
         return chunk
 
     def _usage(self, prompt_characters: int) -> Usage:

@@ -21,8 +21,11 @@ class Turns:
 
     async def take(self, request: Turn, exchange: Exchange, inference: Inference) -> Finished:
         """One conversation's turns run in order, each on the history that the last one left."""
-        if request.options.logits:
-            raise Unsupported("the option 'logits' is not supported in a conversation; use chat()")
+        for option in ("logits", "prompt_logprobs"):  # a stored turn could not replay them
+            if getattr(request.options, option):
+                raise Unsupported(
+                    f"the option {option!r} is not supported in a conversation; use chat()"
+                )
         owner, name = exchange.caller.owner, request.conversation
         async with self._locks.setdefault((owner, name), asyncio.Lock()):
             stored, history, revision = await self._database.read(

@@ -71,9 +71,8 @@ class Database:
         except (sqlite3.Error, OSError, msgspec.MsgspecError) as error:
             self._disconnect()
             raise Unavailable(
-                f"the conversation store {self._path} cannot be used: {error}. Nothing in it was "
-                "changed; "
-                "free some space, or if it is damaged, restore it or move it aside"
+                f"the conversation store {self._path} cannot be used: {error}. "
+                f"Nothing in it was changed; {_advice(error)}"
             ) from None
 
     def _connect(self) -> sqlite3.Connection:
@@ -104,3 +103,12 @@ class Database:
         if self._connection:
             self._connection.close()
             self._connection = None
+
+
+def _advice(error: Exception) -> str:
+    kind = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+    if kind in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+        return "another program holds it, so try again"
+    if kind in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) and not isinstance(error, OSError):
+        return "restore it from a backup, or move it aside"
+    return "check the disk's free space and the file's permissions"

@@ -5,7 +5,10 @@ import functools
 import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
+import msgspec
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
 from laneway_abi.errors import Unavailable
@@ -43,7 +46,8 @@ class Codec:
         )
         for token in ends:
             table[token] = b""
-        return TextInfo(self._files.fingerprint, table, ends, self._files.defaults)
+        control = {token: self.decode([token]) for token in (*self._markers.values(), *ends)}
+        return TextInfo(self._files.fingerprint, table, control, ends, self._files.defaults)
 
     def encode(self, text: str) -> list[int]:
         """A raw prompt's control markers are control tokens. It gets a BOS unless it has one."""
@@ -61,7 +65,7 @@ class Codec:
         A message's markers pass through the template under a secret name. Then the two kinds swap,
         and a tokenizer that knows only the secret names encodes the whole prompt in one piece.
         """
-        rendered = self._template.render([self._disguised(message) for message in messages])
+        rendered = self._template.render([self._disguised(_fields(m)) for m in messages])
         if self._secret not in rendered:
             return self._compiled.encode(rendered, add_special_tokens=False).ids, rendered
         aliases = {self._alias(marker): marker for marker in self._markers}
@@ -80,18 +84,14 @@ class Codec:
     def _alias(self, marker: str) -> str:
         return f"{self._secret}{self._markers[marker]}x"
 
-    def _disguised(self, message: Message) -> dict[str, str]:
-        fields = {
-            "role": "system" if message.role == "developer" else message.role,
-            "content": message.text,
-            "name": message.name,
-            "tool_call_id": message.tool_call_id,
-        }
-        return {
-            key: self._marker.sub(lambda found: self._alias(found[0]), value)
-            for key, value in fields.items()
-            if value is not None
-        }
+    def _disguised(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._disguised(key): self._disguised(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._disguised(item) for item in value]
+        if isinstance(value, str):
+            return self._marker.sub(lambda found: self._alias(found[0]), value)
+        return value
 
     @functools.cached_property
     def _aliased(self) -> tuple[CompiledTokenizer, dict[int | None, int]]:
@@ -111,3 +111,13 @@ class Codec:
         )
         compiled = tokenizer.compile()
         return compiled, {compiled.token_to_id(self._alias(m)): t for m, t in self._markers.items()}
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    """As templates expect a message: its content as one string, and arguments as an object."""
+    role = "system" if message.role == "developer" else message.role
+    fields: dict[str, Any] = msgspec.to_builtins(message) | {"role": role, "content": message.text}
+    for call in fields.get("tool_calls", ()):
+        with suppress(ValueError, RecursionError):  # what a model wrote need not be JSON
+            call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
+    return fields

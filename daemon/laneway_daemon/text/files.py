@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 class TextFiles:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, contents: Mapping[str, bytes]) -> None:
+        self._folder, self._contents = folder, contents
         self._digest = hashlib.sha256()
         self.tokenizer_json = self._text("tokenizer.json")
         if not self.tokenizer_json:
@@ -45,10 +46,8 @@ class TextFiles:
 
     def _text(self, name: str) -> str:
         try:
-            text = (self._folder / name).read_text("utf-8-sig")
-        except FileNotFoundError:
-            text = ""
-        except (OSError, UnicodeError) as error:
+            text = self._contents.get(name, b"").decode("utf-8-sig")
+        except UnicodeError as error:
             raise Unavailable(f"cannot read {self._folder / name} as UTF-8: {error}") from None
         self._digest.update(text.encode() + b"\0")
         return text

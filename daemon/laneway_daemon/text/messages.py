@@ -5,9 +5,21 @@ from msgspec import Struct
 from laneway_abi.options import Count, Divisor, Fraction, Heat
 from laneway_abi.requests import Message
 
+FILE_NAMES = (
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+
 
 class Setup(Struct, tag=True):
+    """Comes with a descriptor for each of the files that the folder has."""
+
     folder: str
+    names: list[str]
 
 
 class EncodeText(Struct, tag=True):
@@ -38,8 +50,10 @@ class SamplingDefaults(Struct, frozen=True):
 class TextInfo(Struct, frozen=True, tag=True):
     fingerprint: str
     token_bytes: list[bytes]  # as they appear in a reply: control tokens are empty
+    control_text: dict[int, str]  # what those stand for
     eos_tokens: list[int]
     defaults: SamplingDefaults
+    confined: bool = False
 
 
 class Encoded(Struct, tag=True):

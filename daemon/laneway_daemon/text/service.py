@@ -1,130 +1,46 @@
-"""The daemon's side of the text process: a queue by priority, a time limit, and restarts."""
+"""The text processes: one for ordinary prompts, and one that huge prompts can keep busy."""
 
 import asyncio
-import itertools
-import logging
-from typing import TypeVar, get_args
+from contextlib import ExitStack
+from pathlib import Path
 
 import msgspec
 
-from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
-from laneway_abi.frames import Fields
 from laneway_abi.options import Priority
-from laneway_daemon.child import Child
-from laneway_daemon.text.messages import Decoded, Encoded, Outcome, Refusal, Setup, Task, TextInfo
+from laneway_daemon.text.messages import FILE_NAMES, Setup, Task, TextInfo
+from laneway_daemon.text.process import T, TextProcess
 
-log = logging.getLogger(__name__)
-
-_SETUP_TIMEOUT_S = 120.0
-_ATTEMPTS = 3  # a task outlives a killed process, unless it is what kills it
-
-T = TypeVar("T", Encoded, Decoded)
-
-
-class _Died(Exception):
-    pass
+_HUGE_BYTES = 2**16  # tokenizing less takes milliseconds
 
 
 class TextService:
+    """It keeps the model's files open, since a confined process can open none."""
+
     def __init__(self, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
-        self._queue: asyncio.PriorityQueue[tuple[int, int, Task, asyncio.Future[Outcome]]] = (
-            asyncio.PriorityQueue()
-        )
-        self._arrivals = itertools.count()
-        self._folder = ""
-        self._fingerprint: str | None = None
-        self._answer: asyncio.Future[Outcome | None] | None = None
-        self._child: Child | None = None
+        self._ordinary, self._huge = TextProcess(timeout_s), TextProcess(timeout_s)
+        self._files = ExitStack()
+        self._tasks: list[asyncio.Task[None]] = []
 
-    def spawn(self) -> Child:
-        """May be called before `start`, so that its imports overlap other work."""
-        self._child = self._child or Child(
-            "laneway_daemon.text", self._on_frame, lambda: self._settle(None)
-        )
-        return self._child
+    def spawn(self) -> None:
+        self._ordinary.spawn()
 
-    async def start(self, folder: str) -> TextInfo:
-        self._folder = folder
-        info = await self._attempt(Setup(folder))
-        assert isinstance(info, TextInfo)
-        self._fingerprint = info.fingerprint
+    async def start(self, folder: Path) -> TextInfo:
+        names = [name for name in FILE_NAMES if (folder / name).exists()]
+        fds = [self._files.enter_context((folder / name).open("rb")).fileno() for name in names]
+        info = await self._ordinary.start(Setup(str(folder), names), fds)
+        self._huge.start_later(self._ordinary)
+        self._tasks = [
+            asyncio.create_task(process.run()) for process in (self._ordinary, self._huge)
+        ]
         return info
 
     async def perform(self, task: Task, priority: Priority, kind: type[T]) -> T:
-        done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._queue.put_nowait(
-            (get_args(Priority).index(priority), next(self._arrivals), task, done)
-        )
-        outcome = await done
-        if isinstance(outcome, Refusal):
-            raise error_for(outcome.code, outcome.message)
-        assert isinstance(outcome, kind)
-        return outcome
-
-    async def run(self) -> None:
-        while True:
-            _, _, task, done = await self._queue.get()
-            if done.cancelled():
-                continue
-            try:
-                outcome = await self._attempt(task)
-            except Error as error:
-                outcome = Refusal(error.code, str(error))
-            if not done.cancelled():
-                done.set_result(outcome)
+        huge = len(msgspec.msgpack.encode(task)) > _HUGE_BYTES
+        return await (self._huge if huge else self._ordinary).perform(task, priority, kind)
 
     async def stop(self) -> None:
-        if child := self._child:
-            self._child = None
-            child.kill()
-            await child.reap()
-
-    async def _attempt(self, task: Task | Setup) -> Outcome:
-        for _ in range(_ATTEMPTS):
-            try:
-                if not self._child and not isinstance(task, Setup):
-                    await self._restart()
-                return await self._ask(task)
-            except (_Died, OSError) as error:
-                cause = str(error)
-                log.warning("the text process failed: %s", cause)
-                await self.stop()
-        raise Unavailable(f"the text process keeps failing: {cause}")
-
-    async def _restart(self) -> None:
-        try:
-            info = await self._ask(Setup(self._folder))
-            if not isinstance(info, TextInfo) or info.fingerprint != self._fingerprint:
-                raise Unavailable(
-                    f"the tokenizer in {self._folder} has changed; restart the daemon"
-                )
-        except Error:
-            await self.stop()
-            raise
-
-    async def _ask(self, task: Task | Setup) -> Outcome:
-        child = self.spawn()
-        timeout_s = _SETUP_TIMEOUT_S if isinstance(task, Setup) else self._timeout_s
-        self._answer = asyncio.get_running_loop().create_future()
-        child.link.send(task)
-        try:
-            outcome = None if child.link.closed else await asyncio.wait_for(self._answer, timeout_s)
-        except TimeoutError:
-            await self.stop()
-            raise InvalidRequest(
-                f"the chat template or tokenizer did not finish within {timeout_s:g} s "
-                "(--template-timeout)"
-            ) from None
-        if outcome is None:
-            raise _Died(f"it {await child.reap()}")
-        if isinstance(outcome, Refusal):
-            raise error_for(outcome.code, outcome.message)
-        return outcome
-
-    def _on_frame(self, fields: Fields) -> None:
-        self._settle(msgspec.convert(fields, Outcome, builtin_types=(bytes,)))
-
-    def _settle(self, outcome: Outcome | None) -> None:
-        if self._answer and not self._answer.done():
-            self._answer.set_result(outcome)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(self._ordinary.stop(), self._huge.stop())
+        self._files.close()

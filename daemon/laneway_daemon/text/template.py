@@ -35,7 +35,7 @@ class ChatTemplate:
         helpers = {"raise_exception": _refuse, "strftime_now": lambda form: time.strftime(form)}
         return environment.from_string(self._source or "", helpers)
 
-    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         if not self._source:
             raise Unsupported("this model has no chat template; send it a raw prompt")
         try:

@@ -1,9 +1,9 @@
 """All the workers of a model, behind one door: jobs go in, and each job's listener hears back."""
 
 import asyncio
+import os
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Protocol
 
 from laneway_abi.errors import Error, Unavailable, WorkerFailed
@@ -13,6 +13,9 @@ from laneway_abi.records import Totals, WorkerUse
 from laneway_abi.references import RingShape
 from laneway_abi.versions import WORKER_PROTOCOL
 from laneway_daemon.machine import Machine, process_use
+from laneway_daemon.observe.metrics import Metrics
+from laneway_daemon.observe.telemetry import Telemetry
+from laneway_daemon.observe.trace import Trace
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.placement import place, steal, surplus
 from laneway_daemon.scheduler.scheduler import Scheduler
@@ -38,8 +41,8 @@ class _Posting:
 
 
 class Crew:
-    def __init__(self, settings: Settings, machine: Machine) -> None:
-        self.totals = Totals()
+    def __init__(self, settings: Settings, machine: Machine, trace: Trace | None) -> None:
+        self.totals, self.metrics, self._trace = Totals(), Metrics(), trace
         self.latency_wanted = False
         self.shares = cpu_shares(settings, machine)
         self.supervisors = [
@@ -52,11 +55,18 @@ class Crew:
         self._linger: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        self._weights_fd: int | None = None
 
     def _supervisor(self, settings: Settings, index: int, share: CpuShare) -> Supervisor:
         name = f"worker {index}"
         spawn = partial(WorkerProcess, name, share.cpus, settings.hang_timeout)
-        return Supervisor(name, Scheduler(settings.lanes, self.totals), self, spawn)
+        return Supervisor(
+            name,
+            Scheduler(settings.lanes, self.totals),
+            self,
+            spawn,
+            Telemetry(index, self.metrics, self._trace),
+        )
 
     @property
     def failure(self) -> str | None:
@@ -65,10 +75,10 @@ class Crew:
         return f"no worker can start: {reasons[0]}" if all(reasons) else None
 
     async def start(self, model: PackedModel, context: int) -> list[EngineInfo]:
-        settings = self._settings
-        budget_bytes = kv_budget_bytes(
-            settings, self._machine, Path(model.weights_file).stat().st_size
-        )
+        """It keeps the weights open, so a later worker gets the same ones whatever the disk has."""
+        settings, weights_fd = self._settings, os.open(model.weights_file, os.O_RDONLY)
+        self._weights_fd = weights_fd
+        budget_bytes = kv_budget_bytes(settings, self._machine, os.fstat(weights_fd).st_size)
 
         async def load(
             share: CpuShare, process: WorkerProcess, first: EngineInfo | None
@@ -77,7 +87,6 @@ class Crew:
             describe = partial(
                 Load,
                 WORKER_PROTOCOL,
-                model.weights_file,
                 settings.kernels,
                 share.threads,
                 share.decode_threads,
@@ -87,7 +96,7 @@ class Crew:
                 kv_tokens,
                 budget_bytes,
             )
-            return await process.load(settings.lanes, context, describe)
+            return await process.load(settings.lanes, context, weights_fd, describe)
 
         for supervisor, share in zip(self.supervisors, self.shares, strict=True):
             self._tasks.append(asyncio.create_task(supervisor.run(partial(load, share))))
@@ -103,10 +112,14 @@ class Crew:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
+        if self._weights_fd is not None:
+            os.close(self._weights_fd)
 
-    def add(self, job: Job, listener: Listener) -> None:
+    def check_can_serve(self) -> None:
         if reason := self.failure:
             raise WorkerFailed(reason)
+
+    def add(self, job: Job, listener: Listener) -> None:
         scheduler = place(job, self._schedulers)
         scheduler.add(job)
         self._postings[job] = _Posting(
@@ -117,8 +130,11 @@ class Crew:
         if job.priority == "interactive":
             self._count_interactive(+1)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Job, *, cancelled: bool = False) -> None:
         if posting := self._postings.pop(job, None):
+            if cancelled:
+                seating = posting.supervisor.scheduler.seating
+                posting.supervisor.telemetry.cancelled(seating.lanes.get(job) if seating else None)
             posting.supervisor.scheduler.remove(job)
             posting.supervisor.wake()
             if job.priority == "interactive":

@@ -17,6 +17,7 @@ from laneway_abi.plans import (
     LoadFailed,
     LogLine,
     Plan,
+    RingRefused,
     Stepped,
     TickEnded,
     WorkerEvent,
@@ -36,10 +37,11 @@ class WorkerProcess:
         name: str,
         cpus: list[int],
         hang_timeout_s: float,
-        on_event: Callable[[Stepped | TickEnded], None],
+        on_event: Callable[[Stepped | TickEnded | RingRefused], None],
     ) -> None:
         self.refusal: str | None = None  # why it said that it could not load
         self.ticking = False
+        self.confined = False
         self._log = logging.getLogger(name)
         self._hang_timeout_s = hang_timeout_s
         self._on_event = on_event
@@ -56,7 +58,11 @@ class WorkerProcess:
             os.sched_setaffinity(self.pid, cpus)
 
     async def load(
-        self, lanes: int, context: int, describe: Callable[[RingShape, RingShape], Load]
+        self,
+        lanes: int,
+        context: int,
+        weights_fd: int,
+        describe: Callable[[RingShape, RingShape], Load],
     ) -> EngineInfo | None:
         """Gives it new rings, so no reference of an earlier worker can pass. None if it ended."""
         shapes = token_ring_shapes(lanes, context)
@@ -71,7 +77,8 @@ class WorkerProcess:
             ]
             self.port = Port(shapes, regions)
             self._child.link.send(
-                describe(*shapes), [token_in.read_fd, token_out.write_fd, signals.read_fd]
+                describe(*shapes),
+                [token_in.read_fd, token_out.write_fd, signals.read_fd, weights_fd],
             )
         try:
             await asyncio.wait_for(
@@ -94,6 +101,7 @@ class WorkerProcess:
         self._child.kill()
 
     async def reap(self) -> str:
+        vars(self).pop("port", None)  # unmaps the rings now, not at the next garbage collection
         how = await self._child.reap()
         return "stopped answering and was killed" if self._hung else how
 
@@ -119,8 +127,10 @@ class WorkerProcess:
                 self._on_event(event)
             case LogLine(level, text):
                 self._log.log(level, "%s", text)
-            case Loaded(info):
-                self._info = info
+            case RingRefused():
+                self._on_event(event)
+            case Loaded():
+                self._info, self.confined = event.info, event.confined
                 self._settled.set()
             case LoadFailed(reason):
                 self.refusal = reason

@@ -9,9 +9,10 @@ from typing import Protocol
 
 from laneway_abi.errors import Error, Unavailable, WorkerFailed
 from laneway_abi.memory import create_segment
-from laneway_abi.plans import EngineInfo, Stepped, TickEnded
+from laneway_abi.plans import EngineInfo, RingRefused, Stepped, TickEnded
 from laneway_abi.references import RingShape
-from laneway_abi.rings import new_shape, ring_bytes
+from laneway_abi.rings import RingError, new_shape, ring_bytes
+from laneway_daemon.observe.telemetry import Telemetry
 from laneway_daemon.scheduler.blame import SOLO_DEATHS_TO_FAIL
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.scheduler import Scheduler
@@ -37,13 +38,15 @@ class Owner(Protocol):
     def fail(self, job: Job, error: Error) -> None: ...
 
 
-Spawn = Callable[[Callable[[Stepped | TickEnded], None]], WorkerProcess]
+Spawn = Callable[[Callable[[Stepped | TickEnded | RingRefused], None]], WorkerProcess]
 LoadInto = Callable[[WorkerProcess, EngineInfo | None], Awaitable[EngineInfo | None]]
 
 
 class Supervisor:
-    def __init__(self, name: str, scheduler: Scheduler, owner: Owner, spawn: Spawn) -> None:
-        self.scheduler = scheduler
+    def __init__(
+        self, name: str, scheduler: Scheduler, owner: Owner, spawn: Spawn, telemetry: Telemetry
+    ) -> None:
+        self.scheduler, self.telemetry = scheduler, telemetry
         self.process: WorkerProcess | None = None
         self.info: EngineInfo | None = None  # of the first worker; every later one must match
         self.failure: str | None = None  # why no worker can start
@@ -64,10 +67,11 @@ class Supervisor:
 
     async def run(self, load: LoadInto) -> None:
         while True:
-            refusal = None
+            refusal, began_s = None, time.monotonic()
             try:
                 process = self.spawn()
                 if info := await load(process, self.info):
+                    self.telemetry.loaded(began_s)
                     self._serve(info)
                     await process.gone()
                 refusal = process.refusal
@@ -95,6 +99,7 @@ class Supervisor:
         """Something changed: have a new plan made, at the next step boundary."""
         if self.process and self.process.ticking:
             self.process.port.signals.request_yield()
+            self.telemetry.yield_asked()
         elif not self._plan_due:  # later in this turn of the loop, to take in all that it brings
             self._plan_due = True
             asyncio.get_running_loop().call_soon(self._plan_soon)
@@ -130,9 +135,8 @@ class Supervisor:
         self._plan_due = False
         try:
             self._plan()
-        except (
-            Exception
-        ):  # the two sides' books may now differ, and a new worker starts them afresh
+        except Exception:
+            # The two sides' books may now differ, and a new worker starts them afresh.
             log.exception("replacing %s after an internal error", self._name)
             if self.process:
                 self.process.kill()
@@ -144,6 +148,8 @@ class Supervisor:
         self._owner.before_plan(self)
         if not (decision := self.scheduler.plan(time.monotonic())):
             return
+        for lane in decision.opened:
+            self.telemetry.opened(lane)
         rings: dict[Job, RingShape] = {}
         fds, refused = [], []
         with ExitStack() as stack:
@@ -161,15 +167,27 @@ class Supervisor:
         for job, refusal in refused:
             self._owner.fail(job, refusal)
 
-    def _on_event(self, event: Stepped | TickEnded) -> None:
+    def _on_event(self, event: Stepped | TickEnded | RingRefused) -> None:
+        match event:
+            case TickEnded():
+                self.telemetry.tick_ended()
+                self.scheduler.tick_ended(event.blocks_used)
+                self._plan()
+            case RingRefused():
+                self.telemetry.ring_failed()
+            case Stepped():
+                self._deaths = 0
+                try:
+                    self._record(event)
+                except RingError:
+                    self.telemetry.ring_failed()
+                    raise  # which costs this worker
+
+    def _record(self, event: Stepped) -> None:
         assert self.process
-        if isinstance(event, TickEnded):
-            self.scheduler.tick_ended(event.blocks_used)
-            self._plan()
-            return
-        self._deaths, now_s = 0, time.monotonic()
         for step in event.lanes:
-            job = self.scheduler.running(step.lane)
-            output = self.process.port.read(step, job)
-            self.scheduler.stepped(step, output.tokens, now_s)
-            self._owner.deliver(job, output)
+            lane = self.scheduler.running(step.lane)
+            output = self.process.port.read(step, lane.job)
+            self.telemetry.stepped(event, step, lane)
+            self.scheduler.stepped(step, output.tokens, event.ended_s)
+            self._owner.deliver(lane.job, output)

@@ -50,7 +50,7 @@ def main(model: str, weights: str, cache_dir: str) -> int:
             path = ensure_packed(
                 folder, msgspec.convert(weights, WeightType), Path(cache_dir), progress
             )
-        graph = PackedWeights(path).layout.graph
+        graph = PackedWeights.open(path).layout.graph
     except (LoadError, OSError) as error:
         print(error)
         return 1

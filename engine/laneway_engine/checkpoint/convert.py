@@ -61,8 +61,8 @@ def _key(folder: Path, layout: Layout) -> str:
 
 
 def _usable(path: Path) -> bool:
-    with suppress(LoadError):
-        PackedWeights(path)
+    with suppress(LoadError, OSError):
+        PackedWeights.open(path)
         return True
     return False
 

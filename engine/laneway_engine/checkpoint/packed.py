@@ -10,7 +10,7 @@ import mmap
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 
@@ -72,10 +72,9 @@ class Layout:
 class PackedWeights:
     """A read-only mapping, so every worker shares one copy."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         try:
-            with path.open("rb") as file:
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             magic, version, weight_type, config_bytes, digest = _PREAMBLE.unpack_from(self._map)
             if (magic, version) != (_MAGIC, FORMAT_VERSION):
                 raise ValueError(f"it is not in format {FORMAT_VERSION}")
@@ -84,9 +83,14 @@ class PackedWeights:
             if len(self._map) != self.layout.size:
                 raise ValueError(f"it has {len(self._map):,} of its {self.layout.size:,} bytes")
         except (OSError, ValueError, KeyError, struct.error) as error:
-            raise LoadError(f"cannot use the packed weights {path}: {error}") from None
+            raise LoadError(f"cannot use the packed weights: {error}") from None
         self.digest: str = digest.hex()
         self._base: int = np.frombuffer(self._map, np.uint8).ctypes.data
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(file)
 
     def address(self, name: str, part: str) -> int | None:
         extent = self.layout.extents[name, part]

@@ -1,7 +1,6 @@
 """Builds the native engine that a daemon asked for."""
 
 import logging
-from pathlib import Path
 
 from laneway_abi.plans import EXTRA_ROWS, Load
 from laneway_engine.checkpoint.packed import PackedWeights
@@ -16,9 +15,8 @@ log = logging.getLogger(__name__)
 _SMALLEST_DEFAULT_PAGES = 16
 
 
-def load_engine(load: Load, family: Family) -> tuple[NativeEngine, str]:
+def load_engine(weights: PackedWeights, load: Load, family: Family) -> tuple[NativeEngine, str]:
     """The engine, and its description for the log."""
-    weights = PackedWeights(Path(load.weights_file))
     graph = weights.layout.graph
     kv = _reserve_kv(graph, load)
     engine = NativeEngine(

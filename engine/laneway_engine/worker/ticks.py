@@ -97,8 +97,9 @@ class Worker:
             row += span.logit_rows
             if lane.computed < end:
                 self._engine.cut(lane.number, lane.computed)
-        self._pacer.record(self._clock() - began)
-        return Stepped(reports)
+        ended = self._clock()
+        self._pacer.record(ended - began)
+        return Stepped(reports, began, ended)
 
 
 def measure_floor_s(engine: Engine) -> float:

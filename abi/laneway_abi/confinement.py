@@ -1,0 +1,105 @@
+"""Confines the calling process: no network, no writes, and reads only of the code that it runs.
+
+It must come before any thread starts, since the kernel restricts only the calling thread and those
+that it starts later. So this module imports nothing but the standard library.
+"""
+
+import ctypes
+import errno
+import os
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import laneway_abi
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = (
+    444,
+    445,
+    446,
+)  # Landlock's calls, on every architecture
+_ASK_VERSION = _PATH_BENEATH = 1
+_READ_FILE, _READ_DIR = 1 << 2, 1 << 3
+_FILE_RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 5: 16}  # how many there are
+_SCOPES_VERSION, _SIGNALS_AND_ABSTRACT_SOCKETS = 6, 0b11
+_PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_FILTER = 22, 38, 2
+_SOCKET_CALLS = {
+    "x86_64": (0xC000003E, 41),
+    "aarch64": (0xC00000B7, 198),
+}  # audit architecture, socket()
+_IO_URING_SETUP = 425  # a ring could open a socket too
+_X32_CALLS = 0x40000000
+_SYSTEM_PATHS = (
+    "/lib",
+    "/lib64",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/local/lib",
+    "/etc/ld.so.cache",
+    "/proc/self",
+    "/sys",
+)
+
+_libc = ctypes.CDLL(None)
+
+
+def confine(package_folders: Iterable[str]) -> bool:
+    """Whether both Landlock and the socket filter took hold. Open descriptors keep working."""
+    _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    return all([_restrict_files(_readable(package_folders)), _forbid_sockets()])
+
+
+def _readable(package_folders: Iterable[str]) -> Iterator[str]:
+    yield from (*_SYSTEM_PATHS, *sys.path, *laneway_abi.__path__, *package_folders)
+    yield f"{sys.base_prefix}/lib"
+    yield from os.environ.get("LD_LIBRARY_PATH", "").split(":")
+
+
+def _call(number: int, *arguments: int | bytes | None) -> int:
+    return int(
+        _libc.syscall(
+            *(ctypes.c_long(a) if isinstance(a, int) else a for a in (number, *arguments))
+        )
+    )
+
+
+def _restrict_files(readable: Iterable[str]) -> bool:
+    if (version := _call(_CREATE_RULESET, None, 0, _ASK_VERSION)) < 1:
+        return False
+    rights = max(count for since, count in _FILE_RIGHTS_BY_VERSION.items() if since <= version)
+    scopes = _SIGNALS_AND_ABSTRACT_SOCKETS if version >= _SCOPES_VERSION else 0
+    handled = struct.pack("=3Q", (1 << rights) - 1, 0, scopes)
+    if (ruleset := _call(_CREATE_RULESET, handled, len(handled), 0)) < 0:
+        return False
+    for path in filter(None, readable):
+        with suppress(OSError):  # not every system has every one
+            allowed = _READ_FILE | (_READ_DIR if Path(path).is_dir() else 0)
+            fd = os.open(path, os.O_PATH)
+            _call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", allowed, fd), 0)
+            os.close(fd)
+    restricted = _call(_RESTRICT_SELF, ruleset, 0) == 0
+    os.close(ruleset)
+    return restricted
+
+
+def _forbid_sockets() -> bool:
+    """By seccomp, since most kernels' Landlock knows only TCP."""
+    if os.uname().machine not in _SOCKET_CALLS:
+        return False
+    architecture, socket_call = _SOCKET_CALLS[os.uname().machine]
+    load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
+    program = [  # a jump counts the instructions that it skips
+        (load, 0, 0, 4),
+        (if_equal, 0, 5, architecture),
+        (load, 0, 0, 0),
+        (if_at_least, 3, 0, _X32_CALLS),
+        (if_equal, 2, 0, socket_call),
+        (if_equal, 1, 0, _IO_URING_SETUP),
+        (answer, 0, 0, 0x7FFF0000),  # allow
+        (answer, 0, 0, 0x00050000 | errno.EACCES),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *line) for line in program))
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    return bool(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_FILTER), header) == 0)

@@ -1,0 +1,174 @@
+"""The systemd units and the first configuration that `laneway service install` writes."""
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from laneway import InvalidRequest
+from laneway_abi.defaults import DEFAULT_MODEL, SYSTEM_SOCKET
+from laneway_abi.processes import EXIT_BAD_SETTINGS, EXIT_CANNOT_START
+
+_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by ProtectHome and PrivateTmp
+_PACKAGES = ("laneway", "laneway_abi", "laneway_daemon", "laneway_engine")
+
+_SERVICE = """\
+[Unit]
+Description=Laneway LLM inference daemon
+Requires=laneway.socket
+After=laneway.socket network.target
+StartLimitIntervalSec=60
+StartLimitBurst=10
+
+[Service]
+Type=notify
+ExecStart={executable} serve --config {config}
+SyslogIdentifier=laneway
+WatchdogSec=30
+Restart=on-failure
+RestartPreventExitStatus={no_restart}
+# The daemon drains, and needs its workers for that. It also replaces one that the OOM killer takes.
+KillMode=mixed
+OOMPolicy=continue
+StateDirectory=laneway
+StateDirectoryMode=0700
+CacheDirectory=laneway
+UMask=0077
+
+NoNewPrivileges=yes
+LockPersonality=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+RestrictNamespaces=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6
+SystemCallArchitectures=native
+SystemCallErrorNumber=EPERM
+SystemCallFilter=@system-service
+SystemCallFilter=~@privileged
+# The workers confine themselves with these.
+SystemCallFilter=landlock_create_ruleset landlock_add_rule landlock_restrict_self
+CapabilityBoundingSet=
+PrivateUsers=yes
+PrivateTmp=yes
+ProtectSystem=strict
+ProtectProc=invisible
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+{scope}
+
+[Install]
+WantedBy={target}
+Also=laneway.socket
+"""
+
+_SOCKET = """\
+[Unit]
+Description=Laneway LLM inference daemon's sockets
+
+[Socket]
+{listen}
+SocketMode={mode}
+
+[Install]
+WantedBy=sockets.target
+"""
+
+
+@dataclass(frozen=True)
+class Install:
+    user: bool
+    model: str | None
+    http: str | None
+    api_key_file: Path | None
+
+    @property
+    def _config_home(self) -> Path:
+        return (
+            Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+            if self.user
+            else Path("/etc")
+        )
+
+    @property
+    def config_path(self) -> Path:
+        return self._config_home / "laneway/laneway.toml"
+
+    def units(self) -> dict[Path, str]:
+        folder = self._config_home / ("systemd/user" if self.user else "systemd/system")
+        return {
+            folder / "laneway.service": self._service(),
+            folder / "laneway.socket": self._socket(),
+        }
+
+    def config(self) -> str:
+        model = self._model_folder() or self.model or DEFAULT_MODEL
+        line = f"model = {json.dumps(str(model), ensure_ascii=False)}"
+        return f"# Every flag of `laneway serve --help` can be a key here.\n{line}\n"
+
+    def _model_folder(self) -> Path | None:
+        return Path(self.model).resolve() if self.model and Path(self.model).is_dir() else None
+
+    def _service(self) -> str:
+        scope = ["Environment=HF_HOME=%C/laneway/huggingface"]
+        if self.user:
+            scope += ["ProtectHome=read-only", "ReadWritePaths=%S/laneway %C/laneway"]
+        else:
+            scope += ["DynamicUser=yes", "ProtectHome=tmpfs"]
+        scope += [f"BindReadOnlyPaths={_quote(path)}" for path in self._hidden_folders()]
+        if self.api_key_file:
+            source = _escape(self.api_key_file.absolute())
+            scope += [
+                f"LoadCredential=api-keys:{source}",
+                "Environment=LANEWAY_API_KEY_FILE=%d/api-keys",
+            ]
+        return _SERVICE.format(
+            executable=_quote(Path(sys.argv[0]).absolute()),
+            config=_quote(self.config_path).replace("$", "$$"),
+            no_restart=f"{EXIT_BAD_SETTINGS} {EXIT_CANNOT_START}",
+            scope="\n".join(scope),
+            target="default.target" if self.user else "multi-user.target",
+        )
+
+    def _hidden_folders(self) -> list[Path]:
+        """Those that the daemon needs, and that the sandbox would hide from it."""
+        specs = filter(None, map(find_spec, _PACKAGES))
+        code = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+        wanted = [
+            sys.prefix,
+            sys.base_prefix,
+            Path(sys.argv[0]).absolute().parent,
+            *code,
+            self._model_folder(),
+        ]
+        needed = {Path(folder) for folder in wanted if folder}
+        outermost = (path for path in needed if not needed & set(path.parents))
+        return sorted(path for path in outermost if any(map(path.is_relative_to, _HIDDEN)))
+
+    def _socket(self) -> str:
+        listen = [f"%t/laneway/{SYSTEM_SOCKET.name}"]
+        if self.http:
+            if not re.fullmatch(r"(localhost|[0-9.]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}", self.http):
+                raise InvalidRequest(
+                    f"--http cannot be {self.http!r}; give ADDRESS:PORT, such as 127.0.0.1:8080"
+                )
+            listen.append(self.http.replace("localhost", "127.0.0.1"))
+        lines = "\n".join(f"ListenStream={address}" for address in listen)
+        return _SOCKET.format(listen=lines, mode="0600" if self.user else "0666")
+
+
+def _escape(path: Path) -> str:
+    if not str(path).isprintable() or set(str(path)) & set('"\\:'):
+        raise InvalidRequest(
+            f"a unit cannot name {str(path)!r}; use a path with no quote, colon or backslash"
+        )
+    return str(path).replace("%", "%%")
+
+
+def _quote(path: Path) -> str:
+    return f'"{_escape(path)}"'

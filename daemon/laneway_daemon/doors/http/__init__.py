@@ -1,0 +1,1 @@
+"""The HTTP front door. Each dialect is a thin translation onto the Backend's requests."""

@@ -1,0 +1,74 @@
+"""Who may use the HTTP door: the checks of Host, Origin and API key."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+from aiohttp import web
+
+from laneway_abi.errors import InvalidRequest, error_for
+from laneway_abi.options import Priority
+from laneway_daemon.backend import Caller
+from laneway_daemon.doors.keys import Key, find_key
+from laneway_daemon.doors.listeners import is_loopback
+from laneway_daemon.settings import Settings
+
+_PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+
+
+@dataclass(frozen=True)
+class Visitor:
+    caller: Caller
+    priority: Priority
+
+
+class Access:
+    def __init__(self, settings: Settings, keys: list[Key]) -> None:
+        self._keys = keys
+        self._hosts = {"localhost", *(_host_name(host) for host in settings.allow_host)}
+        self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
+
+    def check_browser(self, request: web.Request) -> None:
+        """Keeps other sites' pages out: by Origin, and by Host for a name rebound to loopback."""
+        host = _host_name(request.headers.get("Host", "localhost"))
+        local = request.get_extra_info("sockname", [""])[0]
+        known = is_loopback(host) or host == "0.0.0.0" or {host, "*"} & self._hosts
+        if is_loopback(local) and not known:
+            raise error_for(
+                "forbidden", f"the Host {host[:100]!r} is not this machine; see --allow-host"
+            )
+        origin = request.headers.get("Origin")
+        own = origin is None or origin.lower().partition("://")[2] == request.host.lower()
+        if not (own or self.shared_origin(request)):
+            raise error_for(
+                "forbidden", f"the Origin {str(origin)[:100]!r} is not allowed; see --allow-origin"
+            )
+
+    def shared_origin(self, request: web.BaseRequest) -> str | None:
+        """The request's origin, if a setting lets that site's pages read the response."""
+        origin = request.headers.get("Origin")
+        return origin if origin and {origin.lower(), "*"} & self._origins else None
+
+    def identify(self, request: web.Request) -> Visitor:
+        caller, highest = Caller("http", request.remote), _PRIORITIES[0]
+        if self._keys:
+            scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+            if not (
+                key := find_key(self._keys, bearer.strip() if scheme.lower() == "bearer" else "")
+            ):
+                raise error_for(
+                    "invalid_api_key", "send a valid key, as `Authorization: Bearer KEY`"
+                )
+            caller, highest = Caller(key.owner, key.owner), key.highest
+        asked = request.headers.get("x-laneway-priority", "normal").lower()
+        if asked not in _PRIORITIES:
+            raise InvalidRequest(
+                f"the header x-laneway-priority must be one of {', '.join(_PRIORITIES)}"
+            )
+        return Visitor(
+            caller, _PRIORITIES[max(_PRIORITIES.index(asked), _PRIORITIES.index(highest))]
+        )
+
+
+def _host_name(host: str) -> str:
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().rstrip(".")

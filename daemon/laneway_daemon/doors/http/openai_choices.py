@@ -1,0 +1,124 @@
+"""One choice of an OpenAI response: each chunk of a reply as events, or the reply as a whole."""
+
+import codecs
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from laneway_abi.answers import Chunk
+from laneway_abi.records import TokenLogprob
+from laneway_abi.requests import Prompt
+
+Json = dict[str, Any]
+Spell = Callable[[int], bytes]
+
+
+class Choice(Protocol):
+    def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]: ...
+    def whole(self, chunk: Chunk, finish_reason: str) -> Json: ...
+
+
+def _label(piece: bytes) -> str:
+    """Part of a character is spelt out, so that different tokens never share a label."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+class ChatChoice:
+    def __init__(self, spell: Spell, wants_logprobs: bool) -> None:
+        self._spell, self._wants_logprobs = spell, wants_logprobs
+        self._begun = False
+
+    def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
+        def event(delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+            return {
+                "index": chunk.id,
+                "delta": delta,
+                "logprobs": logprobs,
+                "finish_reason": reason,
+            }
+
+        events = [] if self._begun else [event({"role": "assistant", "content": ""})]
+        self._begun = True
+        if chunk.text or chunk.logprobs:
+            events.append(event({"content": chunk.text}, self._logprobs(chunk)))
+        return [*events, event({}, reason=finish_reason)] if finish_reason else events
+
+    def whole(self, chunk: Chunk, finish_reason: str) -> Json:
+        message = {"role": "assistant", "content": chunk.text, "refusal": None}
+        return {
+            "index": chunk.id,
+            "message": message,
+            "logprobs": self._logprobs(chunk),
+            "finish_reason": finish_reason,
+        }
+
+    def _logprobs(self, chunk: Chunk) -> Json | None:
+        def entry(token: int, logprob: float) -> Json:
+            piece = self._spell(token)
+            return {"token": _label(piece), "logprob": logprob, "bytes": list(piece)}
+
+        content = [
+            entry(score.token, score.logprob)
+            | {"top_logprobs": [entry(*top) for top in score.top.items()]}
+            for score in chunk.logprobs
+        ]
+        return {"content": content, "refusal": None} if self._wants_logprobs else None
+
+
+class TextChoice:
+    def __init__(
+        self, spell: Spell, wants_logprobs: bool, prompt: Prompt, tokens: list[int], *, echo: bool
+    ) -> None:
+        self._spell, self._wants_logprobs = spell, wants_logprobs
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        if not isinstance(prompt, str):
+            prompt = (
+                b"".join(map(spell, tokens)).decode(errors="replace")
+                if echo or wants_logprobs
+                else ""
+            )
+        self._echo = (prompt, tokens[0]) if echo else None
+        self._prompt_characters = len(prompt)
+        self._offset = 0 if echo else len(prompt)
+
+    def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
+        return [self.whole(chunk, finish_reason)]
+
+    def whole(self, chunk: Chunk, finish_reason: str | None) -> Json:
+        text, rows = chunk.text, []
+        if self._echo:
+            (prompt, first_token), self._echo = self._echo, None
+            text = prompt + text
+            rows = [
+                self._row(first_token, None),
+                *(self._row(s.token, s) for s in chunk.prompt_logprobs),
+            ]
+            self._offset = (
+                self._prompt_characters
+            )  # a BOS that the tokenizer added is not in the text
+        rows += [self._row(score.token, score) for score in chunk.logprobs]
+        logprobs = {
+            name: [row[name] for row in rows]
+            for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        }
+        return {
+            "index": chunk.id,
+            "text": text,
+            "logprobs": logprobs if self._wants_logprobs else None,
+            "finish_reason": finish_reason,
+        }
+
+    def _row(self, token: int, score: TokenLogprob | None) -> Json:
+        offset, piece = self._offset, self._spell(token)
+        self._offset += len(self._decoder.decode(piece))
+        top = score and {
+            _label(self._spell(t)): p for t, p in (score.top | {token: score.logprob}).items()
+        }
+        return {
+            "tokens": _label(piece),
+            "token_logprobs": score and score.logprob,
+            "top_logprobs": top,
+            "text_offset": offset,
+        }

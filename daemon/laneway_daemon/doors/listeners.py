@@ -1,0 +1,80 @@
+"""The sockets that the daemon listens on: systemd's, or else its own."""
+
+import ipaddress
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from laneway_abi import defaults
+from laneway_abi.errors import Unavailable
+from laneway_daemon.doors.address import claim
+from laneway_daemon.settings import Settings, SettingsError
+from laneway_daemon.systemd import inherited_listeners
+
+
+@dataclass(frozen=True)
+class Listeners:
+    unix: list[socket.socket]
+    http: list[socket.socket]
+
+    def __str__(self) -> str:
+        addresses = [listener.getsockname()[:2] for listener in self.http]
+        urls = [
+            f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            for host, port in addresses
+        ]
+        return " and ".join([*(str(listener.getsockname()) for listener in self.unix), *urls])
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False
+
+
+@contextmanager
+def open_listeners(settings: Settings) -> Iterator[Listeners]:
+    with ExitStack() as stack:
+        inherited = [stack.enter_context(listener) for listener in inherited_listeners()]
+        unix = [listener for listener in inherited if listener.family == socket.AF_UNIX]
+        http = [listener for listener in inherited if listener.family != socket.AF_UNIX]
+        for listener in http:
+            _check_exposure(listener.getsockname()[0], settings)
+        if not unix:
+            path = (
+                Path(settings.socket).expanduser()
+                if settings.socket
+                else defaults.socket_to_serve()
+            )
+            unix.append(stack.enter_context(claim(path, int(settings.socket_mode, 8))))
+        if not http and settings.http:
+            http.append(stack.enter_context(_listen(settings.http, settings)))
+        yield Listeners(unix, http)
+
+
+def _listen(host_and_port: str, settings: Settings) -> socket.socket:
+    host, _, port = host_and_port.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise SettingsError(
+            f"--http cannot be {host_and_port!r}; give HOST:PORT, such as 127.0.0.1:8080"
+        )
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4, if it has both
+        _check_exposure(str(address[0]), settings)
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(
+            f"cannot listen on {host_and_port}: {error}; choose another --http"
+        ) from None
+
+
+def _check_exposure(address: str, settings: Settings) -> None:
+    if not (is_loopback(address) or settings.api_key_file or settings.allow_keyless):
+        raise SettingsError(
+            f"HTTP on {address} would let anyone on the network use this daemon; "
+            "give --api-key-file, or --allow-keyless if that is what you want"
+        )

@@ -1,0 +1,59 @@
+"""The daemon's life: open the doors, load, serve until a signal, drain, and stop."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from typing import Any
+
+from laneway_daemon.doors.keys import Key
+from laneway_daemon.doors.listeners import Listeners
+from laneway_daemon.doors.unix import UnixDoor
+from laneway_daemon.serving.service import Service
+from laneway_daemon.settings import Settings
+from laneway_daemon.systemd import Notifier
+
+log = logging.getLogger("laneway")
+
+
+async def serve(settings: Settings, listeners: Listeners, keys: list[Key]) -> None:
+    """The first SIGTERM or SIGINT starts the drain, and a second cuts it short."""
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+
+    async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
+        working, signalled = asyncio.create_task(work), asyncio.create_task(signals.get())
+        await asyncio.wait([working, signalled], return_when=asyncio.FIRST_COMPLETED)
+        signalled.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+        else:
+            working.result()
+
+    async def load_and_serve() -> None:
+        model = await service.start()
+        log.info(
+            "serving %s, with a context of %d, on %s", settings.model, model.context, listeners
+        )
+        notifier.ready()
+        await asyncio.Future()
+
+    notifier, service = Notifier(), Service(settings)
+    notifier.loading()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(service.stop)
+        if listeners.http:
+            from laneway_daemon.doors.http.server import HttpDoor  # aiohttp is slow to import
+
+            http = HttpDoor(settings, keys, service)
+            stack.push_async_callback(http.close)
+            await http.open([listener.dup() for listener in listeners.http])
+        for listener in listeners.unix:
+            stack.callback(UnixDoor(listener, service).close)
+        try:
+            await until_signalled(load_and_serve())
+        finally:
+            notifier.stopping(settings.drain_timeout)
+            await until_signalled(service.drain())

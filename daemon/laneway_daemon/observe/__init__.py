@@ -1,0 +1,1 @@
+"""What an operator sees: logs, metrics and traces. None of them holds a prompt or a reply."""

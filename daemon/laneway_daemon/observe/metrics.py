@@ -1,0 +1,100 @@
+"""Prometheus metrics: timings as they happen, and all else from the status when it is scraped."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from laneway_abi.options import Priority
+from laneway_abi.records import Status
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self._registry = CollectorRegistry()
+
+        def by_priority(name: str, about: str) -> dict[Priority, Histogram]:
+            histogram = Histogram(
+                f"laneway_{name}_seconds", about, ["priority"], buckets=_SECONDS, registry=registry
+            )
+            return {priority: histogram.labels(priority) for priority in get_args(Priority)}
+
+        self.first_token = by_priority("first_token", "From a request's arrival to its first token")
+        self.token_gap = by_priority("token_gap", "Between a lane's steps that give tokens")
+        self.queue = by_priority("queue", "From a request's arrival to its first lane")
+        self.yield_delay = Histogram(
+            "laneway_yield_delay_seconds",
+            "From asking a worker to yield until it has",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.yields = Counter(
+            "laneway_yields", "Ticks that a worker was asked to end", registry=registry
+        )
+        self.ring_errors = Counter(
+            "laneway_ring_errors", "References that a ring refused", registry=registry
+        )
+        self.outcomes = Counter(
+            "laneway_requests",
+            "Ended requests, by finish reason or error code",
+            ["outcome"],
+            registry=registry,
+        )
+
+    def render(self, status: Status) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_StatusCollector(status))
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status, totals = self._status, self._status.totals
+        yield GaugeMetricFamily("laneway_ready", "1 if requests can be served", status.ready)
+        yield GaugeMetricFamily("laneway_queued_requests", "Requests without a lane", status.queued)
+        for name, about, count in (
+            ("computed_tokens", "Tokens run through the model", totals.computed_tokens),
+            ("generated_tokens", "Tokens drawn", totals.generated_tokens),
+            ("cached_tokens", "Prompt tokens taken from the prefix cache", totals.cached_tokens),
+            ("cache_hits", "Requests that found a prefix in the cache", totals.cache_hits),
+            ("preemptions", "Lanes taken from a request", totals.preemptions),
+        ):
+            yield CounterMetricFamily(f"laneway_{name}", about, count)
+
+        lanes = GaugeMetricFamily("laneway_lanes", "Busy lanes", labels=["priority"])
+        for priority in get_args(Priority):
+            lanes.add_metric([priority], sum(lane.priority == priority for lane in status.lanes))
+        yield lanes
+
+        workers = status.workers
+        for kind, name, about, values in (
+            (GaugeMetricFamily, "kv_tokens", "The KV pool's size", [w.kv_tokens for w in workers]),
+            (
+                GaugeMetricFamily,
+                "kv_used_tokens",
+                "KV held by lanes and the cache",
+                [w.kv_tokens_used for w in workers],
+            ),
+            (
+                GaugeMetricFamily,
+                "worker_memory_bytes",
+                "Resident memory",
+                [w.memory_bytes for w in workers],
+            ),
+            (
+                CounterMetricFamily,
+                "worker_cpu_seconds",
+                "CPU time",
+                [w.cpu_ms / 1000 for w in workers],
+            ),
+            (CounterMetricFamily, "worker_restarts", "Replacements", [w.restarts for w in workers]),
+        ):
+            family = kind(f"laneway_{name}", about, labels=["worker"])
+            for index, value in enumerate(values):
+                family.add_metric([str(index)], value)
+            yield family

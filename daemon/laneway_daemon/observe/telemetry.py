@@ -1,0 +1,61 @@
+"""Turns one worker's events into metrics and trace events."""
+
+import time
+
+from laneway_abi.plans import LaneStep, Stepped
+from laneway_daemon.observe.metrics import Metrics
+from laneway_daemon.observe.trace import Trace
+from laneway_daemon.scheduler.seating import Lane
+
+
+class Telemetry:
+    def __init__(self, worker: int, metrics: Metrics, trace: Trace | None) -> None:
+        self._worker, self._metrics, self._trace = worker, metrics, trace
+        self._yield_asked_s: float | None = None
+
+    def loaded(self, began_s: float) -> None:
+        self._yield_asked_s = None
+        if self._trace:
+            self._trace.name_lane(self._worker, 0, "worker")
+            self._trace.span("load", self._worker, 0, began_s, time.monotonic())
+            self._trace.flush()
+
+    def opened(self, lane: Lane) -> None:
+        if self._trace:
+            self._trace.name_lane(self._worker, lane.number, f"{lane.job.priority} lane")
+
+    def stepped(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
+        """Before the scheduler records it."""
+        if self._trace:
+            name, tokens = "decode" if lane.decoding else "prefill", step.computed - lane.computed
+            self._trace.span(
+                name,
+                self._worker,
+                lane.number,
+                event.began_s,
+                event.ended_s,
+                tokens=tokens,
+                depth=lane.computed,
+            )
+
+    def cancelled(self, lane: Lane | None) -> None:
+        if self._trace:
+            self._trace.instant(
+                "cancel", self._worker, lane.number if lane else 0, time.monotonic()
+            )
+
+    def yield_asked(self) -> None:
+        self._yield_asked_s = self._yield_asked_s or time.monotonic()
+
+    def tick_ended(self) -> None:
+        asked_s, self._yield_asked_s, now_s = self._yield_asked_s, None, time.monotonic()
+        if asked_s:
+            self._metrics.yields.inc()
+            self._metrics.yield_delay.observe(now_s - asked_s)
+        if self._trace:
+            if asked_s:
+                self._trace.span("yield", self._worker, 0, asked_s, now_s)
+            self._trace.flush()
+
+    def ring_failed(self) -> None:
+        self._metrics.ring_errors.inc()

@@ -1,0 +1,135 @@
+"""The daemon's side of one text process: a queue by priority, a time limit, and restarts."""
+
+import asyncio
+import itertools
+import logging
+from typing import TypeVar, get_args
+
+import msgspec
+
+from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
+from laneway_abi.frames import Fields
+from laneway_abi.options import Priority
+from laneway_daemon.child import Child
+from laneway_daemon.text.messages import Decoded, Encoded, Outcome, Refusal, Setup, Task, TextInfo
+
+log = logging.getLogger(__name__)
+
+_SETUP_TIMEOUT_S = 120.0
+_ATTEMPTS = 3  # a task outlives a killed process, unless it is what kills it
+
+T = TypeVar("T", Encoded, Decoded)
+
+
+class _Died(Exception):
+    pass
+
+
+class TextProcess:
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._queue: asyncio.PriorityQueue[tuple[int, int, Task, asyncio.Future[Outcome]]] = (
+            asyncio.PriorityQueue()
+        )
+        self._arrivals = itertools.count()
+        self._setup = Setup("", [])
+        self._fds: list[int] = []
+        self._fingerprint: str | None = None
+        self._answer: asyncio.Future[Outcome | None] | None = None
+        self._child: Child | None = None
+
+    def spawn(self) -> Child:
+        """May be called before `start`, so that its imports overlap other work."""
+        self._child = self._child or Child(
+            "laneway_daemon.text", self._on_frame, lambda: self._settle(None)
+        )
+        return self._child
+
+    async def start(self, setup: Setup, fds: list[int]) -> TextInfo:
+        self._setup, self._fds = setup, fds
+        info = await self._attempt(setup)
+        assert isinstance(info, TextInfo)
+        self._fingerprint = info.fingerprint
+        return info
+
+    def start_later(self, like: "TextProcess") -> None:
+        """With its first task."""
+        self._setup, self._fds, self._fingerprint = like._setup, like._fds, like._fingerprint
+
+    async def perform(self, task: Task, priority: Priority, kind: type[T]) -> T:
+        done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._queue.put_nowait(
+            (get_args(Priority).index(priority), next(self._arrivals), task, done)
+        )
+        outcome = await done
+        if isinstance(outcome, Refusal):
+            raise error_for(outcome.code, outcome.message)
+        assert isinstance(outcome, kind)
+        return outcome
+
+    async def run(self) -> None:
+        while True:
+            _, _, task, done = await self._queue.get()
+            if done.cancelled():
+                continue
+            try:
+                outcome = await self._attempt(task)
+            except Error as error:
+                outcome = Refusal(error.code, str(error))
+            if not done.cancelled():
+                done.set_result(outcome)
+
+    async def stop(self) -> None:
+        if child := self._child:
+            self._child = None
+            child.kill()
+            await child.reap()
+
+    async def _attempt(self, task: Task | Setup) -> Outcome:
+        for _ in range(_ATTEMPTS):
+            try:
+                if not self._child and not isinstance(task, Setup):
+                    await self._restart()
+                return await self._ask(task)
+            except (_Died, OSError) as error:
+                cause = str(error)
+                log.warning("the text process failed: %s", cause)
+                await self.stop()
+        raise Unavailable(f"the text process keeps failing: {cause}")
+
+    async def _restart(self) -> None:
+        try:
+            info = await self._ask(self._setup)
+            if not isinstance(info, TextInfo) or info.fingerprint != self._fingerprint:
+                raise Unavailable(
+                    f"the tokenizer in {self._setup.folder} has changed; restart the daemon"
+                )
+        except Error:
+            await self.stop()
+            raise
+
+    async def _ask(self, task: Task | Setup) -> Outcome:
+        child = self.spawn()
+        timeout_s = _SETUP_TIMEOUT_S if isinstance(task, Setup) else self._timeout_s
+        self._answer = asyncio.get_running_loop().create_future()
+        child.link.send(task, self._fds if isinstance(task, Setup) else ())
+        try:
+            outcome = None if child.link.closed else await asyncio.wait_for(self._answer, timeout_s)
+        except TimeoutError:
+            await self.stop()
+            raise InvalidRequest(
+                f"the chat template or tokenizer did not finish within {timeout_s:g} s "
+                "(--template-timeout)"
+            ) from None
+        if outcome is None:
+            raise _Died(f"it {await child.reap()}")
+        if isinstance(outcome, Refusal):
+            raise error_for(outcome.code, outcome.message)
+        return outcome
+
+    def _on_frame(self, fields: Fields) -> None:
+        self._settle(msgspec.convert(fields, Outcome, builtin_types=(bytes,)))
+
+    def _settle(self, outcome: Outcome | None) -> None:
+        if self._answer and not self._answer.done():
+            self._answer.set_result(outcome)

@@ -1,0 +1,74 @@
+"""A confined text process's life: it answers a Setup, and then one task at a time.
+
+It can be killed, which a thread stuck in a template could not be.
+"""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import tokenizers
+from msgspec.structs import replace
+
+from laneway_abi.errors import Error, InvalidRequest
+from laneway_abi.requests import Message
+from laneway_abi.wire import Wire
+from laneway_daemon.text.codec import Codec
+from laneway_daemon.text.files import TextFiles
+from laneway_daemon.text.messages import (
+    Decode,
+    Decoded,
+    EncodeChat,
+    Encoded,
+    EncodeText,
+    Refusal,
+    Setup,
+    Task,
+)
+
+
+def _perform(codec: Codec, task: Task) -> Encoded | Decoded:
+    match task:
+        case Decode(tokens):
+            return Decoded(codec.decode(tokens))
+        case EncodeText(text):
+            tokens = codec.encode(text)
+        case EncodeChat(messages):
+            tokens, text = codec.encode_chat(messages)
+    fits = task.limit is None or len(tokens) <= task.limit
+    return Encoded(tokens if fits else [], len(tokens), len(text))
+
+
+def _received_files(wire: Wire, setup: Setup) -> TextFiles:
+    """By position, since every text process shares the descriptors' offsets."""
+    contents = {}
+    for name in setup.names:
+        fd = wire.take_fd()
+        contents[name] = os.pread(fd, os.fstat(fd).st_size, 0)
+        os.close(fd)
+    return TextFiles(Path(setup.folder), contents)
+
+
+def serve(fd: int, confined: bool) -> None:
+    tokenizers.set_max_threads(1)  # the cores belong to the workers
+    wire = Wire(socket.socket(fileno=fd))
+    frames = iter(wire)
+    if (setup := next(frames, None)) is None:
+        return
+    try:
+        codec = Codec(_received_files(wire, msgspec.convert(setup, Setup)))
+        wire.send(replace(codec.info(), confined=confined))
+    except Error as error:
+        wire.send(Refusal(error.code, str(error)))
+        return
+    with suppress(Error):  # compile the template now, not under the first chat
+        codec.encode_chat([Message("user", "Hello")])
+    for fields in frames:
+        try:
+            wire.send(_perform(codec, msgspec.convert(fields, Task)))
+        except Error as error:
+            wire.send(Refusal(error.code, str(error)))
+        except (RecursionError, MemoryError):
+            wire.send(Refusal(InvalidRequest.code, "the prompt is too large or too deeply nested"))

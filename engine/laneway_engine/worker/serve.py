@@ -1,0 +1,93 @@
+"""A confined worker's life: the daemon sends one Load, and then plans."""
+
+import logging
+import os
+import socket
+import time
+
+import msgspec
+
+from laneway_abi.memory import Region
+from laneway_abi.plans import Load, Loaded, LoadFailed, LogLine, Plan, RingRefused
+from laneway_abi.rings import RingError, RingReader, RingWriter
+from laneway_abi.signals import Signals
+from laneway_abi.versions import WORKER_PROTOCOL
+from laneway_abi.wire import Wire
+from laneway_engine.checkpoint.packed import PackedWeights
+from laneway_engine.contract import LoadError
+from laneway_engine.kernels.binding import Family
+from laneway_engine.native.loading import load_engine
+from laneway_engine.worker.pacer import Pacer
+from laneway_engine.worker.ticks import Worker, measure_floor_s
+
+log = logging.getLogger(__name__)
+
+
+class _LogToDaemon(logging.Handler):
+    def __init__(self, wire: Wire) -> None:
+        super().__init__()
+        self._wire = wire
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._wire.send(LogLine(record.levelno, self.format(record)))
+
+
+def _start(wire: Wire, load: Load, confined: bool) -> Worker:
+    def next_region(*, writable: bool) -> Region:
+        fd = wire.take_fd()
+        try:
+            return Region.shared(fd, writable=writable)
+        finally:
+            os.close(fd)
+
+    began = time.monotonic()
+    token_in = RingReader(load.token_in, next_region(writable=False))
+    token_out = RingWriter(load.token_out, next_region(writable=True))
+    signals = Signals(next_region(writable=False))
+    family = Family(load.kernels)
+    with os.fdopen(wire.take_fd(), "rb") as weights_file:
+        engine, description = load_engine(PackedWeights(weights_file), load, family)
+    pacer = Pacer(engine.attention_parity, load.prefill_chunk, measure_floor_s(engine))
+    log.info("loaded %s in %.2f s", description, time.monotonic() - began)
+    wire.send(Loaded(engine.info, confined))
+    return Worker(
+        engine,
+        family,
+        pacer,
+        signals,
+        token_in,
+        token_out,
+        lambda shape: RingWriter(shape, next_region(writable=True)),
+    )
+
+
+def _obey(wire: Wire, confined: bool) -> int:
+    messages = iter(wire)
+    if (first := next(messages, None)) is None:
+        return 0
+    try:
+        if first.get("protocol") != WORKER_PROTOCOL:
+            raise LoadError("Laneway was upgraded under the running daemon; restart it")
+        worker = _start(wire, msgspec.convert(first, Load), confined)
+    except LoadError as error:
+        wire.send(LoadFailed(str(error)))
+        return 1
+    for fields in messages:
+        for event in worker.tick(msgspec.convert(fields, Plan)):
+            wire.send(event)
+    return 0
+
+
+def serve(fd: int, confined: bool) -> int:
+    wire = Wire(socket.socket(fileno=fd))
+    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_LogToDaemon(wire)])
+    logging.captureWarnings(True)
+    try:
+        return _obey(wire, confined)
+    except ConnectionError:
+        return 0
+    except Exception as error:
+        if isinstance(error, RingError):
+            wire.send(RingRefused())
+        log.exception("the worker failed")
+        return 1

@@ -1,0 +1,70 @@
+import json
+import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from laneway_bench.chart import draw_chart
+from laneway_bench.limits import Limits
+from laneway_bench.results import Results
+from tests.support.daemons import ANY_PORT, LANEWAY
+from tests.support.tiny import write_checkpoint
+
+BENCH = Path(LANEWAY).with_name("laneway-bench")
+
+
+def test_ratios_above_one_are_wins_and_losses_are_drawn_too():
+    results = Results("0", Limits("cpu", 2, 20e9, 0), ["a<b", "peer"], weight_bytes=100e6)
+    rate, wait = (
+        results.row("decode:1", "One", "throughput", "tokens/s"),
+        results.row("chat:8", "Chat", "first token", "ms"),
+    )
+    rate.rounds = wait.rounds = {"a<b": [90, 100, 130], "peer": [50]}
+    assert (rate.advantage("a<b", "peer"), wait.advantage("a<b", "peer"), rate.spread("a<b")) == (
+        2,
+        0.5,
+        0.2,
+    )
+    assert results.share_of_limit(rate, "a<b") == (0.5, "bandwidth")
+    labels = {text.text for text in ElementTree.fromstring(draw_chart(results))}
+    assert {"a<b", "100 tokens/s (2x)", "100 ms (0.5x)"} <= labels
+
+
+def test_every_workload_runs_on_the_socket_and_over_http(daemons, tmp_path):
+    daemon = daemons.start(
+        model=write_checkpoint(tmp_path / "model", vocab_size=30000), http=ANY_PORT
+    )
+    workloads = [
+        "prefill:50",
+        "decode:2",
+        "deep:100",
+        "poisson:500",
+        "chat:1",
+        "prefix:3",
+        "kill:2",
+        "trips:1",
+    ]
+    command = [
+        BENCH,
+        f"socket={daemon.socket}",
+        f"http={daemon.url}",
+        "--rounds=1",
+        f"--out={tmp_path}",
+    ]
+    done = subprocess.run(
+        [*command, *(f"--workload={w}" for w in workloads)], capture_output=True, text=True
+    )
+    assert (done.returncode, "socket vs http" in done.stdout) == (0, True), done.stderr
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert list(dict.fromkeys(row["workload"] for row in rows)) == workloads
+    (computed,) = (row["rounds"] for row in rows if row["figure"] == "prompt tokens computed")
+    assert computed == {"socket": [2000 + 3 * 8], "http": [2000 + 3 * 8]}
+    assert daemon.status().workers[0].restarts == 1
+
+
+@pytest.mark.parametrize(
+    "arguments", [["nameless"], ["a=/s", "-w", "sprint"], ["a=/s", "-w", "decode:0"]]
+)
+def test_bad_arguments_are_refused(arguments):
+    assert subprocess.run([BENCH, *arguments], capture_output=True).returncode == 2
