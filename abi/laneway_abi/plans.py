@@ -30,6 +30,7 @@ class Load(Struct, frozen=True, tag="load"):
     lanes: int
     context: int
     prefill_chunk: int
+    speculate: bool
     kv_tokens: int | None  # exactly this many, or else what fits the budget
     kv_budget_bytes: int
     token_in: RingShape

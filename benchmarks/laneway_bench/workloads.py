@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from laneway_abi.memory import Region, create_segment
 from laneway_abi.rings import RingReader, RingWriter, new_shape, ring_bytes
@@ -49,6 +49,12 @@ async def deep(trial: Trial, depth: int) -> list[Figure]:
         Figure("decode", trace.decode_rate, "tokens/s"),
         Figure("prefill", depth / trace.first_token_s, "tokens/s"),
     ]
+
+
+async def repeat(trial: Trial, period: int) -> list[Figure]:
+    """A greedy reply to a passage that has come three times, which a model then copies."""
+    trace = await trial.run(replace(trial.ask(trial.tokens(period) * 3, REPLY), temperature=0))
+    return [Figure("decode", trace.decode_rate, "tokens/s")]
 
 
 async def poisson(trial: Trial, per_second: int) -> list[Figure]:
@@ -161,6 +167,7 @@ KINDS = {
     "prefill": Kind(prefill, 1000, "Prefill of {:,} tokens"),
     "decode": Kind(decode, 1, "Streams: {}"),
     "deep": Kind(deep, 2000, "Decode at depth {:,}"),
+    "repeat": Kind(repeat, 64, "A reply that repeats {} tokens of its prompt"),
     "poisson": Kind(poisson, 2, "Poisson arrivals, {} a second"),
     "chat": Kind(chat_behind_agents, 8, "Chat behind {} agents"),
     "prefix": Kind(shared_prefix, 32, "{} requests sharing 2,000 tokens"),

@@ -66,6 +66,9 @@ class Settings(Struct, frozen=True):
     prefill_chunk: Annotated[
         int, Meta(ge=1, le=8192), _about("the most prompt tokens in a step")
     ] = 256
+    speculate: Annotated[
+        Literal["auto", "off"], _about("draft tokens from the prompt and reply: auto or off")
+    ] = "auto"
     max_queue: Annotated[
         int, Meta(ge=0), _about("requests of one priority that may wait for a lane")
     ] = 256

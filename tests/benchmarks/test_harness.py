@@ -39,6 +39,7 @@ def test_every_workload_runs_on_the_socket_and_over_http(daemons, tmp_path):
         "prefill:50",
         "decode:2",
         "deep:100",
+        "repeat:9",
         "poisson:500",
         "chat:1",
         "prefix:3",

@@ -244,3 +244,19 @@ def test_sampling_defaults_come_from_the_model(daemons, tmp_path):
 def test_the_load_is_one_line_in_the_daemons_log(real_daemon):
     line = r"INFO worker 0: loaded 30 layers, q8 weights, 143\.3 MB read .* kernels.* in [\d.]+ s"
     assert len(until(lambda: re.findall(line, real_daemon.log))) == 1
+
+
+def test_speculation_saves_steps_and_changes_nothing(daemons, reference, tmp_path):
+    prompt = reference["tokens"][:40] * 2 + reference["tokens"][:5]
+    deltas, steps = [], []
+    for setting in ("off", "auto"):
+        daemon = daemons.start(speculate=setting, trace=tmp_path / setting)
+        with daemon.connect() as client:
+            deltas.append(
+                list(client.generate(prompt, seed=1, temperature=0.8, logprobs=2, max_tokens=30))
+            )
+        daemon.process.terminate()
+        daemon.process.wait()
+        steps.append((tmp_path / setting).read_text().count('"decode"'))
+    assert deltas[0] == deltas[1]
+    assert steps[1] < steps[0] == 29

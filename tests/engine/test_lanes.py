@@ -8,6 +8,7 @@ from laneway_abi.options import Temperature
 from laneway_abi.plans import EXTRA_ROWS, LaneSettings
 from laneway_abi.rings import RingWriter, new_shape, ring_bytes
 from laneway_engine.kernels.binding import Family
+from laneway_engine.worker.drafter import Drafter
 from laneway_engine.worker.hook import Proposal
 from laneway_engine.worker.lane import Lane
 from laneway_engine.worker.pacer import Pacer
@@ -20,7 +21,7 @@ class Scripted:
     def __init__(self, propose=lambda reply: Proposal(), allowed=None):
         self._propose, self._allowed = propose, allowed
 
-    def propose(self, tokens):
+    def propose(self, tokens, draft_limit):
         return self._propose(tokens[len(PROMPT) :])
 
     def mask(self, tokens):
@@ -38,7 +39,7 @@ def generate(tiny_model, cache_dir):
         lane = Lane(1, list(prompt), 0, settings, Family(), hook=hook)
         lane.until, steps = len(prompt) + max_tokens - 1, 0
         while lane.owed:
-            span, _ = lane.span(lane.owed, EXTRA_ROWS)
+            span, _ = lane.span(lane.owed, EXTRA_ROWS, EXTRA_ROWS)
             report = lane.commit(span, engine.step([span]), out)
             engine.cut(1, report.computed)
             steps += 1
@@ -78,11 +79,9 @@ def test_a_mask_limits_every_draw(generate):
     assert set(generate(Scripted(allowed=[10, 20]), temperature=2)[0]) == {10, 20}
 
 
-def lane(number, computed, owed, *, urgent=False, score_from=None):
+def lane(number, computed, owed, *, urgent=False, **extras):
     length = computed + owed
-    made = Lane(
-        number, [0] * length, computed, LaneSettings(length, 100), Family(), score_from=score_from
-    )
+    made = Lane(number, [0] * length, computed, LaneSettings(length, 100), Family(), **extras)
     made.until, made.urgent = length + 50, urgent
     return made
 
@@ -129,3 +128,32 @@ def test_scoring_is_held_to_a_bounded_number_of_rows(pacer):
         [lane(1, 0, 200, score_from=1), lane(2, 0, 200, score_from=1)], short=False
     )
     assert [span.logit_rows for _, span in step] == [EXTRA_ROWS + 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4, 5, 6, 9, 2, 3], []),
+        ([1, 2, 3, 4, 5, 6, 9, 1, 2, 3], [4, 5]),
+        ([1, 2, 3, 4, 1, 2, 3, 7, 8, 1, 2, 3], [7, 8]),
+        ([7, 8] * 5, [7, 8, 7, 8, 7, 8]),
+    ],
+    ids=["too short a match", "a match", "the latest match", "a loop, up to the limit"],
+)
+def test_the_drafter_goes_on_from_an_earlier_match(tokens, draft):
+    stepwise = Drafter()
+    for end in range(len(tokens)):
+        stepwise.propose(tokens[:end], 6)
+    assert (
+        list(stepwise.propose(tokens, 6).draft) == list(Drafter().propose(tokens, 6).draft) == draft
+    )
+
+
+def test_drafts_back_off_under_load(pacer):
+    def drafted(decoding, prefilling=0):
+        lanes = [lane(n, 50, 1, hook=Drafter()) for n in range(decoding)] + [
+            lane(99, 0, 9)
+        ] * prefilling
+        return counts(pacer, lanes, short=False)[0] - 1
+
+    assert [drafted(1), drafted(3), drafted(8), drafted(1, prefilling=1)] == [11, 3, 0, 0]

@@ -20,6 +20,7 @@ from laneway_daemon.workers.port import Port, token_ring_shapes
 from laneway_engine.kernels.binding import Family
 from laneway_engine.native.pages import PagePool
 from laneway_engine.sampling.sampler import Sampler
+from laneway_engine.worker.drafter import Drafter
 from laneway_engine.worker.pacer import Pacer
 from laneway_engine.worker.ticks import Worker
 from tests.support.oracle import log_softmax
@@ -31,10 +32,12 @@ FAMILY = Family()
 
 
 def fake_logits(tokens):
-    """A hash of every token so far."""
+    """A hash of every token so far. Half of the time it favours a loop, so that drafts are made."""
     checksum = zlib.crc32(np.asarray(tokens, np.uint32).tobytes())
     row = np.frombuffer(random.Random(checksum).randbytes(VOCABULARY), np.uint8) / np.float32(64)
     row[EOS] -= 1
+    if checksum % 2 and len(tokens) > 1:
+        row[tokens[-2] % VOCABULARY] += 6
     return row
 
 
@@ -142,6 +145,7 @@ class Seat:
             RingReader(shapes[0], regions[0]),
             RingWriter(shapes[1], regions[1]),
             lambda shape: RingWriter(shape, self.logits.popleft()),
+            Drafter if world.speculate else lambda: None,
             lambda: world.now_s,
         )
         self.scheduler.worker_started(self.engine.info)
@@ -217,6 +221,7 @@ class World:
         chunk=64,
         kept=16,
         token_s=0.0005,
+        speculate=False,
     ):
         self.rng = random.Random(seed)
         self.lanes, self.blocks, self.block_tokens, self.chunk, self.kept = (
@@ -227,7 +232,7 @@ class World:
             kept,
         )
         self.token_s, self.drop_rate, self.now_s = token_s, 0.0, 0.0
-        self.totals = Totals()
+        self.totals, self.speculate = Totals(), speculate
         self.requests, self.live = {}, {}
         self.ended = []
         self.seats = [Seat(self) for _ in range(workers)]

@@ -76,19 +76,18 @@ class Stream:
         if len(output.tokens) or output.end:
             self._time_token()
         for index, token in enumerate(output.tokens.tolist()):
+            if index:  # so chunks are the same, however many tokens a step gave
+                self._flush_if_due()
             self._take(token)
             self._unsent.logprobs += output.logprobs[index : index + 1]
             self._unsent.logits += output.logits[index : index + 1]
             if self._text.stopped:  # and any tokens that ran past it are discarded
                 self.end("stop_string")
                 return
+        if output.end != "length":
+            self._flush_if_due()
         if output.end:
             self.end(output.end)
-        elif (
-            len(self._unsent.tokens) >= self._buffer_tokens
-            or 2 * len(self._unsent.logits) > self.job.logits_slots  # the client must free slots
-        ):
-            self._flush()
 
     def on_logits_ring(self, shape: RingShape, read_fd: int) -> None:
         self._flush()  # its references are to the old ring
@@ -112,6 +111,11 @@ class Stream:
     def _take(self, token: int) -> None:
         self._unsent.tokens.append(token)
         self._unsent.text += self._text.feed(token)
+
+    def _flush_if_due(self) -> None:
+        ring_half_full = 2 * len(self._unsent.logits) > self.job.logits_slots
+        if ring_half_full or len(self._unsent.tokens) >= self._buffer_tokens:
+            self._flush()
 
     def _flush(self) -> None:
         if self._unsent.tokens:

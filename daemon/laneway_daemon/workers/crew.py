@@ -93,6 +93,7 @@ class Crew:
                 settings.lanes,
                 context,
                 settings.prefill_chunk,
+                settings.speculate == "auto",
                 kv_tokens,
                 budget_bytes,
             )

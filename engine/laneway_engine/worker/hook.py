@@ -14,9 +14,9 @@ class Proposal(NamedTuple):
 
 
 class Hook(Protocol):
-    """Its answers must depend on `tokens` alone, since a lane may move to another worker."""
+    """Masks and forced tokens must depend on `tokens` alone, since a lane may move."""
 
-    def propose(self, tokens: Sequence[int]) -> Proposal: ...
+    def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal: ...
 
     def mask(self, tokens: Sequence[int]) -> Mask | None:
         """Which tokens may be drawn next. None allows all."""

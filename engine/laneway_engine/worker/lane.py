@@ -48,7 +48,7 @@ class Lane:
     def decoding(self) -> bool:
         return self.computed == len(self.tokens) - 1
 
-    def span(self, count: int, spare_rows: int) -> tuple[Span, int]:
+    def span(self, count: int, spare_rows: int, draft_limit: int) -> tuple[Span, int]:
         """Up to `count` owed tokens, and what the hook adds. Also the spare rows that takes."""
         start, known = self.computed, len(self.tokens)
         first_row = known - 1
@@ -59,7 +59,7 @@ class Lane:
 
         self._forced = 0
         if self._hook and end == known and not spent:
-            proposal = self._proposal(self._hook, min(spare_rows, self.until - known))
+            proposal = self._proposal(self._hook, min(spare_rows, self.until - known), draft_limit)
             self._forced = len(proposal.forced)
             tokens += [*proposal.forced, *proposal.draft]
             spent = start + len(tokens) - known
@@ -67,9 +67,9 @@ class Lane:
                 first_row += self._forced
         return Span(self.number, tokens, max(0, start + len(tokens) - first_row)), spent
 
-    def _proposal(self, hook: Hook, room: int) -> Proposal:
-        forced, draft = hook.propose(self.tokens)
-        return Proposal(forced[:room], draft[: max(0, room - len(forced))])
+    def _proposal(self, hook: Hook, room: int, draft_limit: int) -> Proposal:
+        forced, draft = hook.propose(self.tokens, draft_limit)
+        return Proposal(forced[:room], draft[: max(0, min(draft_limit, room - len(forced)))])
 
     def commit(self, span: Span, rows: Logits, out: RingWriter) -> LaneStep:
         """Afterwards `computed` may be short of the span's end, if a draft was wrong."""

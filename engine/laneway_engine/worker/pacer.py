@@ -14,6 +14,7 @@ SHORT_STEP_FLOORS = 2.0  # the work that a short step adds to its floor, in floo
 LONG_STEP_S = 1.0  # or a big model would be slow to cancel, and look hung
 _URGENT_PREFILL_FACTOR = 4  # nobody is watching tokens appear yet, and longer steps are faster
 _KV_READ_TOKENS = 2  # fetching a lane's keys and values costs about this many tokens' attention
+_DRAFTING_STEP_TOKENS = 12  # a step has little time to spare for more
 _MEASURABLE_UNITS = 4
 _SMOOTHING = 0.25
 
@@ -63,7 +64,14 @@ class Pacer:
         budget = seconds / self._unit_s
         step: list[tuple[Lane, Span]] = []
         self._units, spare_rows, chunk = 0.0, EXTRA_ROWS, self._chunk
-        for index, lane in enumerate(certain + hopeful):
+        lanes = certain + hopeful
+        # Drafts use the time that a step spends waiting for the memory, and a busy step has none.
+        drafts = (
+            max(0, _DRAFTING_STEP_TOKENS // len(lanes) - 1)
+            if all(lane.decoding for lane in lanes)
+            else 0
+        )
+        for index, lane in enumerate(lanes):
             count = 1 if lane.decoding else min(lane.owed, chunk)
             if index >= len(certain):
                 least = 1 if index == len(certain) else 0
@@ -72,7 +80,7 @@ class Pacer:
                 )
             if not count:
                 break
-            span, spent = lane.span(count, spare_rows)
+            span, spent = lane.span(count, spare_rows, drafts)
             step.append((lane, span))
             spare_rows -= spent
             chunk -= 0 if lane.decoding else count

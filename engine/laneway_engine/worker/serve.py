@@ -17,6 +17,7 @@ from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import Family
 from laneway_engine.native.loading import load_engine
+from laneway_engine.worker.drafter import Drafter
 from laneway_engine.worker.pacer import Pacer
 from laneway_engine.worker.ticks import Worker, measure_floor_s
 
@@ -58,6 +59,7 @@ def _start(wire: Wire, load: Load, confined: bool) -> Worker:
         token_in,
         token_out,
         lambda shape: RingWriter(shape, next_region(writable=True)),
+        lambda: Drafter() if load.speculate else None,
     )
 
 

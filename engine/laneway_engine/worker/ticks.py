@@ -9,6 +9,7 @@ from laneway_abi.rings import RingReader, RingWriter
 from laneway_abi.signals import Signals
 from laneway_engine.contract import Engine, Span
 from laneway_engine.kernels.binding import Family
+from laneway_engine.worker.hook import Hook
 from laneway_engine.worker.lane import Lane
 from laneway_engine.worker.pacer import Pacer
 
@@ -25,11 +26,12 @@ class Worker:
         token_in: RingReader,
         token_out: RingWriter,
         attach_logits: Callable[[RingShape], RingWriter],
+        new_hook: Callable[[], Hook | None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._engine, self._family, self._pacer, self._signals = engine, family, pacer, signals
         self._token_in, self._token_out = token_in, token_out
-        self._attach_logits = attach_logits
+        self._attach_logits, self._new_hook = attach_logits, new_hook
         self._clock = clock
         self._lanes: dict[int, Lane] = {}
 
@@ -75,6 +77,7 @@ class Worker:
                     self._family,
                     score_from=score_from,
                     logits_ring=self._attach_logits(logits) if logits else None,
+                    hook=self._new_hook(),
                 )
             case Close(number):
                 del self._lanes[number]
