@@ -3,7 +3,7 @@ PROMPT ?= Explain in three sentences why the sky is blue.
 
 BIN := .venv/bin
 # A confined process cannot write its bytecode.
-COMPILE := $(BIN)/python -m compileall -q abi engine daemon
+COMPILE := $(BIN)/python -m compileall -q abi engine daemon clients
 C_FILES := $(shell find abi engine benchmarks tests -name '*.[ch]')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out tests/%,$(C_FILES))
 

@@ -1,7 +1,7 @@
 """Length-prefixed msgpack frames, with no I/O: four big-endian bytes of length, then one map."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, get_args
 
 import msgpack
 import msgspec
@@ -18,8 +18,14 @@ class FrameError(Exception):
 
 
 def encode(message: msgspec.Struct) -> bytes:
-    body: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=(bytes,)))
+    body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(_PREFIX_BYTES, "big") + body
+
+
+def reader(union: Any) -> Callable[[Fields], Any]:
+    """Types a trusted peer's frames. msgspec would analyse the union again for each one."""
+    kinds = {kind.__struct_config__.tag: kind for kind in get_args(union)}
+    return lambda fields: msgspec.convert(fields, kinds[fields["type"]], builtin_types=(bytes,))
 
 
 def body_bytes(frame: bytes) -> int:

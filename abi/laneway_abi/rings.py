@@ -5,9 +5,9 @@ generation check is a guard against a mistake in that bookkeeping, not the bookk
 """
 
 import secrets
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable
 from ctypes import c_size_t
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,54 +84,54 @@ class RingWriter(_Ring):
         """Frees every slot but the newest `keep`. Readers finish with slots in order."""
         self._held = min(self._held, keep)
 
-    def write_tokens(self, tokens: Sequence[int] | NDArray[np.uint32]) -> list[TokenRef]:
+    def write_tokens(self, tokens: list[int]) -> list[TokenRef]:
         """Takes as many slots as the tokens need, or none."""
-        words = np.asarray(tokens, np.uint32)
         size = self.shape.slot_words
-        pieces = [words[start : start + size] for start in range(0, len(words), size)]
-        self._require(len(pieces))
-        ring_id = self.shape.ring_id
-        return [TokenRef(ring_id, self._write(p), len(p), self._generation) for p in pieces]
+        self._require(-(-len(tokens) // size))
+        references = []
+        for start in range(0, len(tokens), size):
+            piece = array("I", tokens[start : start + size])
+            index = self._write(piece.tobytes())
+            references.append(TokenRef(self.shape.ring_id, index, len(piece), self._generation))
+        return references
 
     def write_row(self, row: NDArray[np.float32]) -> RingRef:
         if row.nbytes != self.shape.slot_words * WORD_BYTES:
             raise OutOfBounds(f"a row of {row.nbytes} bytes does not fill a slot of {self.shape}")
         self._require(1)
-        return RingRef(self.shape.ring_id, self._write(row), self._generation)
+        return RingRef(self.shape.ring_id, self._write(row.tobytes()), self._generation)
 
     def _require(self, slots: int) -> None:
         if slots > self.free_slots:
             raise RingFull(f"{slots} slots are needed and {self.free_slots} are free")
 
-    def _write(self, words: NDArray[Any]) -> int:
+    def _write(self, data: bytes) -> int:
         index = self._generation % self.shape.slots
         self._generation += 1
         self._held += 1
-        atomics.slot_write(self._slot(index), self._generation, words.tobytes(), words.nbytes)
+        atomics.slot_write(self._slot(index), self._generation, data, len(data))
         return index
 
 
 class RingReader(_Ring):
-    def read_tokens(self, references: Iterable[TokenRef]) -> NDArray[np.uint32]:
-        pieces = [self._read(reference, reference.count) for reference in references]
-        return pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0, np.uint32), *pieces])
+    def read_tokens(self, references: Iterable[TokenRef]) -> list[int]:
+        return [word for reference in references for word in self._read(reference, reference.count)]
 
     def read_rows(self, references: Iterable[RingRef]) -> NDArray[np.float32]:
         width = self.shape.slot_words
-        rows = [self._read(reference, width).view(np.float32) for reference in references]
-        return np.array(rows, np.float32).reshape(-1, width)
+        rows = bytearray().join(self._read(reference, width) for reference in references)
+        return np.frombuffer(rows, np.float32).reshape(-1, width)
 
-    def _read(self, reference: TokenRef | RingRef, count: int) -> NDArray[np.uint32]:
+    def _read(self, reference: TokenRef | RingRef, count: int) -> "array[int]":
         if reference.ring_id != self.shape.ring_id:
             raise UnknownRing(f"{reference} is not for ring {self.shape.ring_id}")
         if not (0 <= reference.index < self.shape.slots and 0 < count <= self.shape.slot_words):
             raise OutOfBounds(f"{reference} lies outside {self.shape}")
-        words = np.empty(count, np.uint32)
-        size = c_size_t(words.nbytes)
+        words, size = array("I", [0]) * count, c_size_t(count * WORD_BYTES)
         slot = self._slot(reference.index)
-        current = atomics.slot_read(slot, reference.generation, words.ctypes.data, size)
+        current = atomics.slot_read(slot, reference.generation, words.buffer_info()[0], size)
         if current != reference.generation or current == 0:
             raise StaleGeneration(reference.generation, current)
-        if size.value != words.nbytes:
+        if size.value != count * WORD_BYTES:
             raise OutOfBounds(f"{reference} names a slot of {size.value // WORD_BYTES} words")
         return words

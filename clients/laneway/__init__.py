@@ -5,7 +5,8 @@ with laneway.connect() as client:
         print(delta.text, end="")
 """
 
-from laneway._async import AsyncClient, AsyncConversation, AsyncStream, connect_async
+from typing import TYPE_CHECKING
+
 from laneway._replies import Delta, Result
 from laneway._sync import Client, Conversation, Stream, connect
 from laneway_abi.errors import (
@@ -30,6 +31,19 @@ from laneway_abi.records import (
     WorkerUse,
 )
 from laneway_abi.versions import RELEASE
+
+if TYPE_CHECKING:
+    from laneway._async import AsyncClient, AsyncConversation, AsyncStream, connect_async
+else:
+
+    def __getattr__(name: str) -> object:
+        """The asyncio client is imported on first use: asyncio takes as long as all the rest."""
+        if name not in __all__:
+            raise AttributeError(f"module 'laneway' has no attribute {name!r}")
+        from laneway import _async
+
+        return getattr(_async, name)
+
 
 __version__ = RELEASE
 

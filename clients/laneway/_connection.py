@@ -8,15 +8,15 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
 from laneway._dial import SocketPath, candidates, dial
 from laneway._replies import Delta, Pending, Reply
 from laneway_abi.answers import AnyAnswer, Goodbye, Started
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
-from laneway_abi.frames import Fields, body_bytes, encode
+from laneway_abi.frames import Fields, body_bytes, encode, reader
 from laneway_abi.requests import Cancel, ReleaseRows
 from laneway_abi.wire import Wire
+
+_read_answer = reader(AnyAnswer | Goodbye)
 
 DEFAULT_RECONNECT_S = 30.0
 _FRUITLESS_CONNECTIONS = 32  # in a row, before it seems that a request is what kills the daemon
@@ -183,7 +183,7 @@ class Connection:
             self._disconnect(Unavailable(f"the connection to the daemon failed: {error!r}"))
 
     def _accept(self, fields: Fields, wire: Wire) -> None:
-        answer = msgspec.convert(fields, AnyAnswer | Goodbye)
+        answer = _read_answer(fields)
         if isinstance(answer, Goodbye):
             raise error_for(answer.code, answer.message)
         if not isinstance(answer, Started):

@@ -21,7 +21,7 @@ SocketPath = str | os.PathLike[str] | None
 
 _HANDSHAKE_TIMEOUT_S = 10.0
 _FIRST_RETRY_S = 0.01
-_LONGEST_RETRY_S = 0.2
+_LONGEST_RETRY_S = 0.1
 
 
 class NoDaemon(Unavailable):

@@ -13,8 +13,8 @@ from laneway_abi.errors import Error
 from laneway_abi.processes import EXIT_BAD_SETTINGS, EXIT_CANNOT_START, die_with_parent
 from laneway_daemon.doors.keys import read_keys
 from laneway_daemon.doors.listeners import open_listeners
-from laneway_daemon.lifecycle import serve
 from laneway_daemon.observe.logs import start_logging
+from laneway_daemon.packer import Packer
 from laneway_daemon.settings import SettingsError, load_settings
 
 log = logging.getLogger("laneway")
@@ -30,7 +30,11 @@ def main() -> int:
         start_logging(settings.log_level)
         keys = read_keys(Path(settings.api_key_file).expanduser()) if settings.api_key_file else []
         with open_listeners(settings) as listeners:
-            uvloop.run(serve(settings, listeners, keys))
+            packer = Packer(settings)  # works while the rest of the daemon is imported
+
+            from laneway_daemon.lifecycle import serve
+
+            uvloop.run(serve(settings, listeners, keys, packer))
     except (SettingsError, Error) as error:
         log.error("%s", error)
         return EXIT_CANNOT_START if isinstance(error, Error) else EXIT_BAD_SETTINGS

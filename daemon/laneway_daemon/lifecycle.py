@@ -10,6 +10,7 @@ from typing import Any
 from laneway_daemon.doors.keys import Key
 from laneway_daemon.doors.listeners import Listeners
 from laneway_daemon.doors.unix import UnixDoor
+from laneway_daemon.packer import Packer
 from laneway_daemon.serving.service import Service
 from laneway_daemon.settings import Settings
 from laneway_daemon.systemd import Notifier
@@ -17,7 +18,7 @@ from laneway_daemon.systemd import Notifier
 log = logging.getLogger("laneway")
 
 
-async def serve(settings: Settings, listeners: Listeners, keys: list[Key]) -> None:
+async def serve(settings: Settings, listeners: Listeners, keys: list[Key], packer: Packer) -> None:
     """The first SIGTERM or SIGINT starts the drain, and a second cuts it short."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -33,7 +34,7 @@ async def serve(settings: Settings, listeners: Listeners, keys: list[Key]) -> No
             working.result()
 
     async def load_and_serve() -> None:
-        model = await service.start()
+        model = await service.start(packer)
         log.info(
             "serving %s, with a context of %d, on %s", settings.model, model.context, listeners
         )

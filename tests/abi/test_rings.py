@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from laneway_abi.errors import Overloaded
 from laneway_abi.memory import Region, create_segment
-from laneway_abi.references import TokenRef
+from laneway_abi.references import RingRef
 from laneway_abi.rings import (
     OutOfBounds,
     RingFull,
@@ -48,14 +48,14 @@ def ring(regions):
 
 def test_a_long_prompt_takes_several_slots(ring):
     writer, reader = ring()
-    references = writer.write_tokens(range(10, 18))
+    references = writer.write_tokens(list(range(10, 18)))
     assert [(r.index, r.count, r.generation) for r in references] == [
         (0, 3, 1),
         (1, 3, 2),
         (2, 2, 3),
     ]
-    assert reader.read_tokens(references).tolist() == list(range(10, 18))
-    assert reader.read_tokens(writer.write_tokens([])).tolist() == []
+    assert reader.read_tokens(references) == list(range(10, 18))
+    assert reader.read_tokens(writer.write_tokens([])) == []
 
 
 def test_a_row_of_logits_keeps_its_bits(ring):
@@ -72,9 +72,9 @@ def test_a_writer_reuses_only_released_slots(ring):
     writer.release(keep=3)
     with pytest.raises(RingFull):
         writer.write_tokens([7, 7, 7, 7])
-    assert reader.read_tokens(references[0]).tolist() == [0]  # the refused write changed nothing
+    assert reader.read_tokens(references[0]) == [0]  # the refused write changed nothing
     writer.write_tokens([9])
-    assert [reader.read_tokens(r).tolist() for r in references[1:]] == [[1], [2], [3]]
+    assert [reader.read_tokens(r) for r in references[1:]] == [[1], [2], [3]]
     with pytest.raises(StaleGeneration) as caught:
         reader.read_tokens(references[0])
     assert (caught.value.reference, caught.value.current) == (1, 5)
@@ -139,7 +139,7 @@ def _hammer(writer, stop):
     while not stop.value:
         generation += 1
         writer.release()
-        writer.write_tokens(np.full(writer.shape.slot_words, generation, np.uint32))
+        writer.write_row(np.full(writer.shape.slot_words, generation, np.uint32).view(np.float32))
 
 
 def test_two_processes_on_a_tiny_ring_never_read_a_torn_or_recycled_slot():
@@ -155,9 +155,9 @@ def test_two_processes_on_a_tiny_ring_never_read_a_torn_or_recycled_slot():
     generation = 1
     try:
         while good < 5000 or caught_writing < 200:
-            reference = TokenRef(shape.ring_id, (generation - 1) % 2, shape.slot_words, generation)
+            reference = RingRef(shape.ring_id, (generation - 1) % 2, generation)
             try:
-                words = reader.read_tokens([reference])
+                words = reader.read_rows([reference]).view(np.uint32)
             except StaleGeneration as stale:
                 caught_writing += stale.current == 0 and generation > 1
                 generation = stale.current or generation

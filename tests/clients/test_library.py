@@ -18,9 +18,15 @@ def test_importing_the_client_is_light():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
     assert "laneway" in loaded
-    assert not {"numpy", "tokenizers", "typer", "uvloop", "laneway_daemon", "laneway_engine"} & set(
-        loaded
-    )
+    assert not {
+        "asyncio",
+        "numpy",
+        "tokenizers",
+        "typer",
+        "uvloop",
+        "laneway_daemon",
+        "laneway_engine",
+    } & set(loaded)
 
 
 def test_with_no_daemon_the_error_says_what_to_do(tmp_path):

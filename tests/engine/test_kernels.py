@@ -88,7 +88,7 @@ def test_packing_keeps_the_weights(rng, weight_type, most):
 
 
 @pytest.mark.parametrize("weight_type", WEIGHT_TYPES)
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 13])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 7, 13, 27])
 def test_matmul_with_gains_bias_and_accumulation(family, rng, weight_type, tokens):
     bias, x, before = normal(rng, 96), normal(rng, tokens, 160), normal(rng, tokens, 96)
     matrix = Matrix(

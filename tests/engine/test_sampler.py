@@ -135,7 +135,7 @@ def test_the_nucleus_is_what_a_full_sort_gives(spread, p):
 
 def test_log_probabilities_are_finite_even_for_a_hopeless_token():
     logits = np.array([0, 5, -300, 4], np.float32)
-    words = score_words(Family(), logits, 2, 2)
+    words = np.array(score_words(Family(), logits, 2, 2), np.uint32)
     np.testing.assert_allclose(
         words[:3].view(np.float32), log_softmax(logits)[[2, 1, 3]], rtol=1e-6
     )

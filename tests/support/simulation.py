@@ -202,7 +202,7 @@ class Seat:
             output, request = self.port.read(step, job), self.world.requests[job]
             self.scheduler.stepped(step, output.tokens, self.world.now_s)
             if not request.ends:
-                request.reply += output.tokens.tolist()
+                request.reply += output.tokens
                 request.scores += [score.logprob for score in output.prompt_logprobs]
                 request.unread_rows += [(request.ring, reference) for reference in output.logits]
                 if output.end:

@@ -1,154 +1,17 @@
-"""The commands and their flags."""
+"""The entry point of the `laneway` command."""
 
-import json
-import os
-import signal
-import subprocess
 import sys
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated
-
-import msgspec
-import typer
-from typer import Argument, Option
 
 import laneway
-from laneway._cli import service
-from laneway._cli.replies import Asker, converse, read_prompt
-from laneway._cli.session import client_for
-from laneway._requests import Options
-from laneway_abi import defaults
-from laneway_abi.packer import packer_command, read_packer_output
-from laneway_abi.processes import child_environment, environment, module_command
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-app.add_typer(service.app, name="service")
-
-Socket = Annotated[
-    Path | None, Option(help="The daemon's socket.", show_default="this user's, then the system's")
-]
-
-
-class Weights(StrEnum):
-    Q8 = "q8"
-    Q4 = "q4"
-    BF16 = "bf16"
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"laneway {laneway.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
-    ] = False,
-) -> None:
-    """One LLM inference daemon that every program on this machine shares."""
-
-
-@app.command()
-def run(
-    prompt: Annotated[
-        str | None, Argument(help="Without one: standard input, or a chat on a terminal.")
-    ] = None,
-    model: Annotated[
-        str | None, Option(envvar="LANEWAY_MODEL", help="A Hugging Face id or a checkpoint folder.")
-    ] = None,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
-    raw: Annotated[
-        bool, Option("--raw", help="Continue the prompt, with no chat template.")
-    ] = False,
-    max_tokens: Annotated[int | None, Option(min=0, help="The longest reply.")] = None,
-    temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None,
-    seed: Annotated[int | None, Option(min=0, help="Repeats an earlier reply.")] = None,
-    socket: Socket = None,
-) -> None:
-    """Answer a prompt, on the running daemon or else on a private one."""
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that a private daemon is cleared away
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    if raw and system is not None:
-        raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
-    if prompt is None and not sys.stdin.isatty():
-        prompt = read_prompt()
-    with client_for(socket, model) as client:
-        options = Options(
-            max_tokens=max_tokens, temperature=temperature, seed=seed, priority="interactive"
-        )
-        asker = Asker(client, options, system, raw=raw)
-        if prompt is None:
-            converse(asker)
-        else:
-            asker.ask(prompt)
-
-
-@app.command(
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)
-def serve(context: typer.Context) -> None:
-    """Run the daemon in the foreground."""
-    command = module_command("laneway_daemon", *context.args)
-    os.execve(command[0], command, environment())
-
-
-@app.command()
-def status(
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False, socket: Socket = None
-) -> None:
-    """Show the daemon's model, workers, lanes and queue."""
-    with laneway.connect(socket, reconnect_s=0) as client:
-        report = client.status()
-    if as_json:
-        print(json.dumps(msgspec.to_builtins(report), indent=2))
-    else:
-        from laneway._cli.status import show_status  # rich is slow to import
-
-        show_status(report)
-
-
-@app.command()
-def top(
-    interval: Annotated[float, Option(min=0.05, max=3600, help="Seconds between updates.")] = 1.0,
-    socket: Socket = None,
-) -> None:
-    """Watch the lanes, queue, rates and KV use, live."""
-    from laneway._cli.status import show_live
-
-    if not sys.stdout.isatty():
-        raise laneway.InvalidRequest(
-            "top needs a terminal; for a script, use `laneway status --json`"
-        )
-    with laneway.connect(socket, reconnect_s=0) as client:
-        show_live(client.status, interval)
-
-
-@app.command()
-def pull(
-    model: Annotated[str, Argument(help="A Hugging Face id or a checkpoint folder.")],
-    weights: Annotated[
-        Weights, Option(envvar="LANEWAY_WEIGHTS", help="The type to pack as.")
-    ] = Weights.Q8,
-    cache_dir: Annotated[
-        Path | None, Option(envvar="LANEWAY_CACHE_DIR", help="Where packed weights are kept.")
-    ] = None,
-) -> None:
-    """Download a model and pack its weights, so that the daemon starts at once."""
-    cache = cache_dir.expanduser() if cache_dir else defaults.cache_dir()
-    command = packer_command(model, weights, cache)
-    packer = subprocess.run(
-        command, stdout=subprocess.PIPE, env=child_environment(), start_new_session=True
-    )
-    packed = read_packer_output(packer.returncode, packer.stdout)
-    print(f"{model} is ready as {weights}: {packed.weights_file}")
+from laneway._cli.serve import become_daemon
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"]:  # a restart should not wait for typer's import
+        become_daemon(sys.argv[2:])
+
+    from laneway._cli.commands import app
+
     try:
         app(prog_name="laneway")
     except laneway.Error as error:

@@ -69,7 +69,7 @@ class Job:
             if self.score_from == self.settings.prompt_tokens:
                 self.score_from = None
 
-    def append(self, tokens: Sequence[int] | Tokens) -> None:
+    def append(self, tokens: Sequence[int]) -> None:
         end = self.length + len(tokens)
         if end > len(self._tokens):
             self._tokens = np.pad(self._tokens, (0, end + end // 2 - len(self._tokens)))

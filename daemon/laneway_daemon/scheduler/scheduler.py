@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from laneway_abi.plans import Close, Cut, Drop, EngineInfo, Fork, LaneStep, Run
 from laneway_abi.records import Totals
 from laneway_daemon.scheduler.blame import blame, is_suspect, record_progress, safe_length
-from laneway_daemon.scheduler.job import Job, Tokens, common_prefix
+from laneway_daemon.scheduler.job import Job, common_prefix
 from laneway_daemon.scheduler.ledger import Sequence
 from laneway_daemon.scheduler.ranking import Rank, Ranking
 from laneway_daemon.scheduler.seating import Lane, Seating, reach
@@ -80,7 +80,7 @@ class Scheduler:
     def running(self, lane: int) -> Lane:
         return self._running[lane]
 
-    def stepped(self, step: LaneStep, tokens: Tokens, now_s: float) -> None:
+    def stepped(self, step: LaneStep, tokens: list[int], now_s: float) -> None:
         """Also for a job that was removed during the tick, since its sequence grew all the same."""
         assert self.seating
         lane = self._running[step.lane]

@@ -6,14 +6,13 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from laneway_abi import defaults
 from laneway_abi.errors import Unavailable
 from laneway_abi.versions import RELEASE
+from laneway_daemon.packer import Packer
 from laneway_daemon.settings import Settings
 from laneway_daemon.text.messages import TextInfo
 from laneway_daemon.text.service import TextService
 from laneway_daemon.workers.crew import Crew
-from laneway_daemon.workers.packer import pack
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +25,11 @@ class Model:
     text: TextInfo
 
 
-async def load_model(settings: Settings, text: TextService, crew: Crew) -> Model:
+async def load_model(settings: Settings, packer: Packer, text: TextService, crew: Crew) -> Model:
     text.spawn()
     for supervisor in crew.supervisors:
         supervisor.spawn()
-    cache_dir = (
-        Path(settings.cache_dir).expanduser() if settings.cache_dir else defaults.cache_dir()
-    )
-    packed = await pack(settings.model, settings.weights, cache_dir)
+    packed = await packer.result()
     context = settings.context or packed.context
     if context > packed.context:
         raise Unavailable(f"--context {context} is more than the model's {packed.context}")

@@ -24,6 +24,7 @@ from laneway_abi.versions import RELEASE
 from laneway_daemon.backend import Caller, Handle, Sink
 from laneway_daemon.machine import Machine
 from laneway_daemon.observe.trace import Trace
+from laneway_daemon.packer import Packer
 from laneway_daemon.serving.budgets import Queue, QueueBudget
 from laneway_daemon.serving.exchange import Exchange
 from laneway_daemon.serving.inference import Inference
@@ -57,9 +58,9 @@ class Service:
         self._load_failure = ""
         self._draining = False
 
-    async def start(self) -> Model:
+    async def start(self, packer: Packer) -> Model:
         try:
-            model = await load_model(self._settings, self._text, self._crew)
+            model = await load_model(self._settings, packer, self._text, self._crew)
         except (Error, OSError) as error:
             self._load_failure = f"cannot load {self._settings.model}: {error}"
             self._settled.set()

@@ -73,9 +73,9 @@ class Stream:
 
     def on_output(self, output: Output) -> None:
         self._unsent.prompt_logprobs += output.prompt_logprobs
-        if len(output.tokens) or output.end:
+        if output.tokens or output.end:
             self._time_token()
-        for index, token in enumerate(output.tokens.tolist()):
+        for index, token in enumerate(output.tokens):
             if index:  # so chunks are the same, however many tokens a step gave
                 self._flush_if_due()
             self._take(token)

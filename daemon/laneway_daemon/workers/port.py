@@ -1,9 +1,8 @@
 """The daemon's end of one worker's rings and signals: tokens become references here, and back."""
 
+from array import array
 from collections.abc import Mapping
 from typing import NamedTuple
-
-import numpy as np
 
 from laneway_abi.memory import Region
 from laneway_abi.plans import LaneEnd, LaneStep, Open, Plan, step_slots
@@ -11,7 +10,7 @@ from laneway_abi.records import TokenLogprob
 from laneway_abi.references import RingRef, RingShape, TokenRef
 from laneway_abi.rings import RingReader, RingWriter, new_shape
 from laneway_abi.signals import Signals
-from laneway_daemon.scheduler.job import Job, Tokens
+from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.scheduler import OPEN_LIMIT_TOKENS, Decision
 
 _IN_SLOT_TOKENS = 1024
@@ -22,7 +21,7 @@ _STEPS_OF_SLOTS = 16
 class Output(NamedTuple):
     """What one step gave one lane."""
 
-    tokens: Tokens
+    tokens: list[int]
     logprobs: list[TokenLogprob]
     prompt_logprobs: list[TokenLogprob]
     logits: list[RingRef]
@@ -49,7 +48,7 @@ class Port:
         opens = [
             Open(
                 lane.number,
-                self._token_in.write_tokens(lane.job.tokens),
+                self._token_in.write_tokens(lane.job.tokens.tolist()),
                 lane.job.settings,
                 lane.job.score_from,
                 logits_rings.get(lane.job),
@@ -61,7 +60,11 @@ class Port:
 
     def read(self, step: LaneStep, job: Job) -> Output:
         tokens = self._token_out.read_tokens(step.tokens)
-        scored = job.tokens[job.score_from :]
+        scored = (
+            job.tokens[job.score_from :][: len(step.prompt_scores)].tolist()
+            if step.prompt_scores
+            else []
+        )
         return Output(
             tokens,
             self._scores(step.scores, tokens),
@@ -70,15 +73,13 @@ class Port:
             step.end,
         )
 
-    def _scores(self, references: list[TokenRef], tokens: Tokens) -> list[TokenLogprob]:
+    def _scores(self, references: list[TokenRef], tokens: list[int]) -> list[TokenLogprob]:
         scores = []
         for reference, token in zip(references, tokens, strict=False):
             words = self._token_out.read_tokens([reference])
             top = len(words) // 2
-            own, *others = words[: top + 1].view(np.float32).tolist()
+            own, *others = array("f", array("I", words[: top + 1]).tobytes())
             scores.append(
-                TokenLogprob(
-                    int(token), own, dict(zip(words[top + 1 :].tolist(), others, strict=True))
-                )
+                TokenLogprob(token, own, dict(zip(words[top + 1 :], others, strict=True)))
             )
         return scores

@@ -6,9 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
-import msgspec
-
-from laneway_abi.frames import Fields
+from laneway_abi.frames import Fields, reader
 from laneway_abi.memory import Region, create_segment
 from laneway_abi.plans import (
     EngineInfo,
@@ -28,6 +26,7 @@ from laneway_abi.signals import SIGNALS_BYTES
 from laneway_daemon.child import Child
 from laneway_daemon.workers.port import Port, token_ring_shapes
 
+_read_event = reader(WorkerEvent)
 _LOAD_TIMEOUT_FACTOR = 20  # a cold start reads all the weights from disk
 
 
@@ -121,7 +120,7 @@ class WorkerProcess:
 
     def _on_frame(self, fields: Fields) -> None:
         self._heard_s = self._loop.time()
-        match event := msgspec.convert(fields, WorkerEvent):
+        match event := _read_event(fields):
             case Stepped() | TickEnded():
                 self.ticking = isinstance(event, Stepped)
                 self._on_event(event)

@@ -39,14 +39,14 @@ def locate(model: str) -> Path:
 
 
 def _downloaded(model: str) -> Path | None:
-    """Asks nothing of the network."""
-    from huggingface_hub import try_to_load_from_cache
+    """By the hub cache's documented layout, since the hub's client is slow to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    config = try_to_load_from_cache(model, "config.json")
-    if not isinstance(config, str):
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *model.split("/")]))
+    if not (repository / "refs/main").exists():
         return None
-    folder = Path(config).parent
-    needed = ["tokenizer.json", *shard_names(folder)]
+    folder = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+    needed = ["config.json", "tokenizer.json", *shard_names(folder)]
     return folder if all((folder / name).exists() for name in needed) else None
 
 

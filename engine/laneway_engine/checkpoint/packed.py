@@ -9,6 +9,7 @@ import json
 import mmap
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -24,6 +25,7 @@ FORMAT_VERSION = 1
 _MAGIC = b"LANEWAYW"
 _PREAMBLE = struct.Struct("<8sI4sQ32s")  # magic, version, weight type, config bytes, digest
 _ALIGNMENT = 64
+_MADV_COLLAPSE = 25
 
 
 class Extent(NamedTuple):
@@ -91,6 +93,11 @@ class PackedWeights:
     def open(cls, path: Path) -> Self:
         with path.open("rb") as file:
             return cls(file)
+
+    def use_huge_pages(self) -> None:
+        """Streaming through small pages evicts every other address from the TLB at each step."""
+        with suppress(OSError):  # not every kernel and file system can
+            self._map.madvise(_MADV_COLLAPSE)
 
     def address(self, name: str, part: str) -> int | None:
         extent = self.layout.extents[name, part]

@@ -17,6 +17,7 @@ _SMALLEST_DEFAULT_PAGES = 16
 
 def load_engine(weights: PackedWeights, load: Load, family: Family) -> tuple[NativeEngine, str]:
     """The engine, and its description for the log."""
+    weights.use_huge_pages()
     graph = weights.layout.graph
     kv = _reserve_kv(graph, load)
     engine = NativeEngine(

@@ -66,8 +66,8 @@ def pick(distribution: Softmax, uniform: float) -> int:
     return int(library().lw_pick(weights.ctypes.data, len(weights), uniform * distribution.total))
 
 
-def score_words(family: Family, logits: Logits, token: int, top: int) -> NDArray[np.uint32]:
+def score_words(family: Family, logits: Logits, token: int, top: int) -> list[int]:
     """A token's log-probability and the likeliest `top`, laid out as a LaneStep's scores slot."""
     ids = largest(logits, top)
     logprobs = logits[[token, *ids]] - np.float64(softmax(family, logits).log_normaliser)
-    return np.concatenate([logprobs.astype(np.float32).view(np.uint32), ids.astype(np.uint32)])
+    return [*logprobs.astype(np.float32).view(np.uint32).tolist(), *ids.tolist()]

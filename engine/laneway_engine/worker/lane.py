@@ -1,8 +1,5 @@
 """A seated request: what it asks of each step, and what it makes of the logits."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from laneway_abi.plans import LaneEnd, LaneSettings, LaneStep
 from laneway_abi.rings import RingWriter
 from laneway_engine.contract import Logits, Span
@@ -114,5 +111,5 @@ class Lane:
             return "stop_token"
         return "eos" if token in self._settings.eos_tokens else None
 
-    def _scores(self, row: Logits, token: int) -> NDArray[np.uint32]:
+    def _scores(self, row: Logits, token: int) -> list[int]:
         return score_words(self._family, row, token, self._settings.logprobs or 0)

@@ -71,7 +71,7 @@ class Worker:
             case Open(number, tokens, settings, score_from, logits):
                 self._lanes[number] = Lane(
                     number,
-                    self._token_in.read_tokens(tokens).tolist(),
+                    self._token_in.read_tokens(tokens),
                     self._engine.length(number),
                     settings,
                     self._family,

@@ -5,6 +5,9 @@
 
 _Static_assert(TILE_TOKENS <= MAX_TILE_TOKENS, "the quantised inputs are sized by the maximum");
 enum { BLOCK_VECTORS = BLOCK / LANES, TILE_ROWS = TILE_VECTORS * LANES };
+#define Q8_FLIP (Q8_OFFSET ? 0 : 0x80808080) /* takes the stored offset off */
+enum { NEAR_WORDS = 256 }; /* how far ahead to fetch weights that are used only once */
+enum { WIDEN_FROM_TOKENS = 4 * TILE_TOKENS, WIDEN_UP_TO_COLUMNS = 8192 };
 
 /* The size of one quantisation step for a block of inputs. */
 INLINE float input_step(const vf x[BLOCK_VECTORS], bool bounded) {
@@ -64,7 +67,7 @@ INLINE size_t vector_at(int v, size_t panel_items) {
 INLINE vu load_group(const uint32_t *block, int group, const int type) {
     if (type == WEIGHTS_Q4)
         return vu_load(block + group / 2 * PANEL) >> (group % 2 * 4) & 0x0f0f0f0f;
-    return vu_load(block + group * PANEL) ^ (Q8_OFFSET ? 0 : 0x80808080);
+    return vu_load(block + group * PANEL) ^ Q8_FLIP;
 }
 
 INLINE void add_integer_block(vf sum[][TILE_VECTORS], const uint32_t *words, const uint16_t *scales,
@@ -136,8 +139,10 @@ INLINE void multiply_strip(const product *p, int strip, const int type) {
     const size_t row_words = (size_t)p->weights->columns / BLOCK * block_lines(type);
     const int lines = CEIL_DIV(TILE_ROWS * block_lines(type), PANEL);
     const int lines_a_tile = CEIL_DIV(lines, CEIL_DIV(p->tokens, TILE_TOKENS));
+    const bool one_stream = p->tokens <= TILE_TOKENS && TILE_VECTORS * LANES <= PANEL;
+    const size_t distance = one_stream ? NEAR_WORDS : TILE_ROWS * row_words;
     for (int row = strip * STRIP; row < (strip + 1) * STRIP; row += TILE_ROWS) {
-        lookahead ahead = {(const char *)(p->weights->words + (row + TILE_ROWS) * row_words), 0};
+        lookahead ahead = {(const char *)(p->weights->words + row * row_words + distance), 0};
         for (int token = 0, owed = lines; token < p->tokens; token += TILE_TOKENS) {
             ahead.lines = MIN(owed, lines_a_tile);
             owed -= ahead.lines;
@@ -148,11 +153,42 @@ INLINE void multiply_strip(const product *p, int strip, const int type) {
     }
 }
 
+static __attribute__((noinline)) void multiply_q8(const product *p, int strip) {
+    multiply_strip(p, strip, WEIGHTS_Q8);
+}
+
+/* For many tokens, a strip's nibbles are spread into bytes once. The sums are the same. */
+static __attribute__((noinline)) void multiply_widened(const product *p, int strip) {
+    _Alignas(64) uint32_t bytes[STRIP * WIDEN_UP_TO_COLUMNS / 4];
+    const matrix *m = p->weights;
+    const size_t row = (size_t)strip * STRIP, blocks = m->columns / BLOCK;
+    const uint32_t *nibbles = m->words + row * blocks * block_lines(WEIGHTS_Q4);
+    for (size_t line = 0; line < STRIP / PANEL * blocks * block_lines(WEIGHTS_Q8); line += 2)
+        UNROLL for (int i = 0; i < 2 * PANEL; i += LANES) {
+            const vu words =
+                load_group(nibbles + line / 2 * PANEL + i % PANEL, i / PANEL, WEIGHTS_Q4) ^ Q8_FLIP;
+            memcpy(bytes + line * PANEL + i, &words, sizeof words);
+        }
+    const matrix wide = {WEIGHTS_Q8,
+                         STRIP,
+                         m->columns,
+                         bytes,
+                         m->scales + row * blocks,
+                         m->gains,
+                         m->bias ? m->bias + row : NULL};
+    product view = *p;
+    view.weights = &wide;
+    view.out += row;
+    multiply_q8(&view, 0);
+}
+
 static void multiply(const product *p, int strip) {
     if (p->weights->type == WEIGHTS_Q8)
-        multiply_strip(p, strip, WEIGHTS_Q8);
-    else if (p->weights->type == WEIGHTS_Q4)
-        multiply_strip(p, strip, WEIGHTS_Q4);
-    else
+        multiply_q8(p, strip);
+    else if (p->weights->type == WEIGHTS_BF16)
         multiply_strip(p, strip, WEIGHTS_BF16);
+    else if (p->tokens >= WIDEN_FROM_TOKENS && p->weights->columns <= WIDEN_UP_TO_COLUMNS)
+        multiply_widened(p, strip);
+    else
+        multiply_strip(p, strip, WEIGHTS_Q4);
 }

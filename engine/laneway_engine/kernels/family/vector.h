@@ -71,5 +71,5 @@ typedef struct {
 
 INLINE void look_ahead(lookahead *ahead) {
     for (int i = 0; i < ahead->lines; i++, ahead->next += 64)
-        __builtin_prefetch(ahead->next, 0, 2);
+        __builtin_prefetch(ahead->next);
 }
