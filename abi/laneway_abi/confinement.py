@@ -25,11 +25,12 @@ _READ_FILE, _READ_DIR = 1 << 2, 1 << 3
 _FILE_RIGHTS_BY_VERSION = {1: 13, 2: 14, 3: 15, 5: 16}  # how many there are
 _SCOPES_VERSION, _SIGNALS_AND_ABSTRACT_SOCKETS = 6, 0b11
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_FILTER = 22, 38, 2
-_SOCKET_CALLS = {
-    "x86_64": (0xC000003E, 41),
-    "aarch64": (0xC00000B7, 198),
-}  # audit architecture, socket()
-_IO_URING_SETUP = 425  # a ring could open a socket too
+# An audit architecture, and its socket, socketpair, truncate, chmod and chown calls.
+_FORBIDDEN_CALLS = {
+    "x86_64": (0xC000003E, (41, 53, 76, 90, 91, 268, 92, 93, 94, 260)),
+    "aarch64": (0xC00000B7, (198, 199, 45, 52, 53, 54, 55)),
+}
+_FORBIDDEN_EVERYWHERE = (425, 452)  # io_uring_setup, since a ring can open a socket, and fchmodat2
 _X32_CALLS = 0x40000000
 _SYSTEM_PATHS = (
     "/lib",
@@ -46,9 +47,9 @@ _libc = ctypes.CDLL(None)
 
 
 def confine(package_folders: Iterable[str]) -> bool:
-    """Whether both Landlock and the socket filter took hold. Open descriptors keep working."""
+    """Whether both Landlock and the seccomp filter took hold. Open descriptors keep working."""
     _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    return all([_restrict_files(_readable(package_folders)), _forbid_sockets()])
+    return all([_restrict_files(_readable(package_folders)), _forbid_calls()])
 
 
 def _readable(package_folders: Iterable[str]) -> Iterator[str]:
@@ -84,19 +85,19 @@ def _restrict_files(readable: Iterable[str]) -> bool:
     return restricted
 
 
-def _forbid_sockets() -> bool:
-    """By seccomp, since most kernels' Landlock knows only TCP."""
-    if os.uname().machine not in _SOCKET_CALLS:
+def _forbid_calls() -> bool:
+    """By seccomp, for what many kernels' Landlock does not cover."""
+    if os.uname().machine not in _FORBIDDEN_CALLS:
         return False
-    architecture, socket_call = _SOCKET_CALLS[os.uname().machine]
+    architecture, own_calls = _FORBIDDEN_CALLS[os.uname().machine]
+    calls = (*own_calls, *_FORBIDDEN_EVERYWHERE)
     load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
-    program = [  # a jump counts the instructions that it skips
+    program = [  # a jump counts the instructions that it skips, and each leads to the last
         (load, 0, 0, 4),
-        (if_equal, 0, 5, architecture),
+        (if_equal, 0, len(calls) + 3, architecture),
         (load, 0, 0, 0),
-        (if_at_least, 3, 0, _X32_CALLS),
-        (if_equal, 2, 0, socket_call),
-        (if_equal, 1, 0, _IO_URING_SETUP),
+        (if_at_least, len(calls) + 1, 0, _X32_CALLS),
+        *((if_equal, len(calls) - index, 0, call) for index, call in enumerate(calls)),
         (answer, 0, 0, 0x7FFF0000),  # allow
         (answer, 0, 0, 0x00050000 | errno.EACCES),
     ]

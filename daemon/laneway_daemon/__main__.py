@@ -12,10 +12,11 @@ import uvloop
 from laneway_abi.errors import Error
 from laneway_abi.processes import EXIT_BAD_SETTINGS, EXIT_CANNOT_START, die_with_parent
 from laneway_daemon.doors.keys import read_keys
-from laneway_daemon.doors.listeners import open_listeners
+from laneway_daemon.doors.listeners import open_listeners, turn_away
 from laneway_daemon.observe.logs import start_logging
 from laneway_daemon.packer import Packer
 from laneway_daemon.settings import SettingsError, load_settings
+from laneway_daemon.systemd import inherited_listeners
 
 log = logging.getLogger("laneway")
 
@@ -25,11 +26,12 @@ def main() -> int:
     start_logging("info")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    inherited = inherited_listeners()
     try:
         settings = load_settings(sys.argv[1:], os.environ)
         start_logging(settings.log_level)
-        keys = read_keys(Path(settings.api_key_file).expanduser()) if settings.api_key_file else []
-        with open_listeners(settings) as listeners:
+        keys = read_keys(Path(settings.api_key_file)) if settings.api_key_file else []
+        with open_listeners(settings, inherited) as listeners:
             packer = Packer(settings)  # works while the rest of the daemon is imported
 
             from laneway_daemon.lifecycle import serve
@@ -37,6 +39,7 @@ def main() -> int:
             uvloop.run(serve(settings, listeners, keys, packer))
     except (SettingsError, Error) as error:
         log.error("%s", error)
+        turn_away(inherited)
         return EXIT_CANNOT_START if isinstance(error, Error) else EXIT_BAD_SETTINGS
     return 0
 

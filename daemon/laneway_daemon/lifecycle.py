@@ -51,6 +51,7 @@ async def serve(settings: Settings, listeners: Listeners, keys: list[Key], packe
             http = HttpDoor(settings, keys, service)
             stack.push_async_callback(http.close)
             await http.open([listener.dup() for listener in listeners.http])
+        stack.callback(service.abort)  # socket clients have been cut off by then, and will resume
         for listener in listeners.unix:
             stack.callback(UnixDoor(listener, service).close)
         try:

@@ -14,9 +14,7 @@ class Packer:
     """It starts at once, and needs no event loop until its result is wanted."""
 
     def __init__(self, settings: Settings) -> None:
-        cache_dir = (
-            Path(settings.cache_dir).expanduser() if settings.cache_dir else defaults.cache_dir()
-        )
+        cache_dir = Path(settings.cache_dir) if settings.cache_dir else defaults.cache_dir()
         self._process = subprocess.Popen(
             packer_command(settings.model, settings.weights, cache_dir),
             stdin=subprocess.DEVNULL,

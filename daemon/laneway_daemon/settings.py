@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -40,9 +41,9 @@ class Settings(Struct, frozen=True):
     allow_keyless: Annotated[bool, _about("serve HTTP beyond loopback without keys")] = False
     allow_host: Annotated[list[Text], _about("a Host name that loopback HTTP also answers to")] = []
     allow_origin: Annotated[list[Text], _about("a web origin whose pages may use HTTP")] = []
-    sse_keepalive: Annotated[
-        Pause, _about("seconds between comments on a silent stream; 0 for none")
-    ] = 15.0
+    sse_keepalive: Annotated[Pause, _about("seconds between comments on a stream; 0 for none")] = (
+        15.0
+    )
     state_dir: Annotated[Text | None, _about("where conversations are stored")] = None
     cache_dir: Annotated[Text | None, _about("where packed weights are kept")] = None
     weights: Annotated[WeightType, _about("q8, q4 or bf16")] = "q8"
@@ -84,12 +85,13 @@ class Settings(Struct, frozen=True):
     drain_timeout: Annotated[Pause, _about("seconds that running requests get after SIGTERM")] = (
         10.0
     )
-    trace: Annotated[Text | None, _about("a file to record steps in, for Perfetto")] = None
+    trace: Annotated[str | None, _about("a file to record steps in, for Perfetto")] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _about("debug, info, warning or error")
     ] = "info"
 
 
+_PATHS = {"socket", "api_key_file", "state_dir", "cache_dir", "trace"}
 _TYPES = get_type_hints(Settings, include_extras=True)
 
 
@@ -159,6 +161,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _convert(name: str, source: str, value: object) -> Any:
+    if isinstance(value, str) and name in _PATHS:
+        value = os.path.expanduser(value)  # noqa: PTH111  (Path raises for an unknown user)
     if isinstance(value, str) and _is_list(name):
         value = value.replace(",", " ").split()
     try:

@@ -23,6 +23,9 @@ for name, attempt in {
     "list": lambda: os.listdir(folder),
     "read its parent's environment": lambda: open(f"/proc/{os.getppid()}/environ").read(),
     "write": lambda: open(f"{folder}/new", "w"),
+    "chmod": lambda: os.chmod(f"{folder}/secret", 0o644),
+    "truncate": lambda: os.truncate(f"{folder}/secret", 0),
+    "socket pair": socket.socketpair,
     "delete": lambda: os.unlink(f"{folder}/secret"),
     "run": lambda: __import__("subprocess").run(["/bin/true"]),
     "tcp": lambda: socket.socket().connect(("127.0.0.1", port)),
@@ -50,7 +53,7 @@ def test_a_confined_process_is_denied_what_a_free_one_may_do(tmp_path):
     confined, outcomes = probe(tmp_path, "confine")
     assert confined == kernel_has_landlock()
     allowed = [name for name, outcome in outcomes.items() if outcome == "allowed"]
-    assert not {"tcp", "udp", "unix"} & set(allowed)
+    assert not {"tcp", "udp", "unix", "socket pair", "chmod", "truncate"} & set(allowed)
     assert not confined or allowed == ["import", "read a given descriptor", "read /proc/self"]
 
 

@@ -50,6 +50,7 @@ def test_tokenize_detokenize_and_health(real_daemon, client):
         ("/tokenize", None, {}, 405, "takes POST"),
         ("/tokenize", b"{oops", {}, 400, "not valid JSON"),
         ("/tokenize", b'"\xff"', {}, 400, "not valid JSON in UTF-8"),
+        ("/tokenize", b'{"\\ud800": 1, "text": "a"}', {}, 400, "lone surrogate"),
         ("/tokenize", b"[]", {}, 400, "must be a JSON object"),
         ("/tokenize", b'{"text":' + b"[" * 10**6, {}, 400, "nests deeper than the limit of 64"),
         ("/tokenize", b"[" * 60 + b'"' + b'{\\"' * 10**6, {}, 400, "not valid JSON"),
@@ -239,3 +240,18 @@ def test_a_long_wait_is_filled_with_comments_and_health_tells_the_truth(
     assert json.loads(last.removeprefix(b"data: "))["error"]["code"] == "worker_failed"
     assert daemon.http("/health")[::2] == (503, {"status": "unavailable"})
     assert daemon.http("/v1/completions", SHORT | {"stream": True})[0] == 503
+
+
+def test_a_request_that_outlasts_the_drain_is_told_so(daemons, tiny_model):
+    daemon = daemons.start(model=tiny_model, http=ANY_PORT, drain_timeout=0, lanes=2, max_queue=0)
+    assert daemon.http("/v1/completions", SHORT | {"n": 3})[2]["error"]["param"] == "n"
+    daemon.signal_worker(signal.SIGSTOP)
+    with (
+        request_in_flight(daemon, SHORT) as whole,
+        request_in_flight(daemon, SHORT | {"stream": True}) as streamed,
+    ):
+        until(lambda: daemon.status().totals.requests == 2)
+        daemon.process.terminate()
+        assert whole.readline().startswith(b"HTTP/1.1 503")
+        assert b'"code":"shutting_down"' in streamed.read()
+    assert daemon.process.wait() == 0

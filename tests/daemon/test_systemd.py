@@ -2,8 +2,9 @@ import os
 import re
 import socket
 import subprocess
+import tempfile
 import tomllib
-from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +43,10 @@ def test_the_manager_hears_of_loading_readiness_health_and_stopping(daemons, tin
         daemon.process.terminate()
         hear_until("STOPPING=1")
         assert daemon.process.wait() == 0
-    assert [line[:3] for line in daemon.log.splitlines()] == ["<6>", "<6>"]
+    assert re.findall(r"^(.*): (?:loaded|serving)", daemon.log, re.MULTILINE) == [
+        "<6>worker 0",
+        "<6>laneway",
+    ]
 
 
 def install(root, *flags):
@@ -58,7 +62,7 @@ def test_install_writes_units_and_keeps_an_existing_configuration(tmp_path):
     assert tomllib.loads(config.read_text()) == {"model": 'a/"b"'}
     service = (tmp_path / "etc/systemd/system/laneway.service").read_text()
     assert f'ExecStart="{LANEWAY}" serve --config "/etc/laneway/laneway.toml"\n' in service
-    assert not re.search("MemoryDenyWriteExecute|PrivateDevices", service)
+    assert not re.search("MemoryDenyWriteExecute|PrivateDevices|PrivateUsers", service)
     assert (
         "ListenStream=127.0.0.1:8080\n"
         in (tmp_path / "etc/systemd/system/laneway.socket").read_text()
@@ -69,7 +73,21 @@ def test_install_writes_units_and_keeps_an_existing_configuration(tmp_path):
     assert config.read_text() == "lanes = 2"
 
 
-@pytest.mark.parametrize("flag", ["--http=1:2\nExecStart=/bin/sh", "--api-key-file=a\nUser=root"])
+def test_the_sandbox_shows_the_configured_models_files_after_every_install(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/tmp") as hidden:
+        snapshot, blobs = Path(hidden, "snapshot"), Path(hidden, "blobs")
+        snapshot.mkdir()
+        (snapshot / "config.json").symlink_to(blobs / "1")
+        for flags in ([f"--model={snapshot}"], []):
+            assert install(tmp_path, *flags).returncode == 0
+            service = (tmp_path / "etc/systemd/system/laneway.service").read_text()
+            assert f'BindReadOnlyPaths="{blobs}"\nBindReadOnlyPaths="{snapshot}"' in service
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--http=127.0.0.1:99999", "--http=1:2\nExecStart=/bin/sh", "--api-key-file=a\nUser=root"],
+)
 def test_a_flag_cannot_add_lines_to_a_unit(tmp_path, flag):
     assert (install(tmp_path, flag).returncode, list(tmp_path.iterdir())) == (1, [])
 
@@ -124,6 +142,6 @@ def test_socket_activation_serves_both_listeners_and_leaves_the_socket(daemons, 
 def test_an_inherited_listener_beyond_loopback_needs_a_key_too(daemons, tiny_model):
     daemon = daemons.prepare(model=tiny_model)
     activate(daemon, f"0.0.0.0:{free_port()}")
-    with suppress(laneway.Unavailable):
+    with pytest.raises(laneway.Unavailable, match="could not start"):  # so it is not started again
         daemon.connect()
     assert (daemon.process.wait(), "give --api-key-file" in daemon.log) == (EXIT_BAD_SETTINGS, True)

@@ -4,17 +4,17 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 out=$PWD/build/neon
-python=(qemu-aarch64 -cpu neoverse-n1 -L "$out/root" "$out/root/usr/bin/python3")
+python=(qemu-aarch64 -cpu neoverse-n1 -L "$out/sysroot" "$out/sysroot/usr/bin/python3")
 
 if [ ! -e "$out/ready" ]; then
     rm -rf "$out"
-    mkdir -p "$out"/{lists,archives}/partial "$out/root"
+    mkdir -p "$out"/{lists,archives}/partial "$out/sysroot"
     apt=(apt-get -qq -oAPT::Architecture=arm64 -oAPT::Architectures=arm64 -oDebug::NoLocking=1
         "-oAPT::Sandbox::User=$(id -un)" "-oDir::State::Lists=$out/lists" "-oDir::Cache=$out"
         -oDir::State::Status=/dev/null)
     "${apt[@]}" update
     "${apt[@]}" install --download-only --no-install-recommends python3 libstdc++6
-    for package in "$out"/archives/*.deb; do dpkg -x "$package" "$out/root"; done
+    for package in "$out"/archives/*.deb; do dpkg -x "$package" "$out/sysroot"; done
     version=$("${python[@]}" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
     .venv/bin/pip install -q --target "$out/site" --only-binary=:all: --python-version "$version" \
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \

@@ -1,6 +1,8 @@
 """`laneway service`."""
 
 import os
+import tomllib
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,14 +31,15 @@ def install(
         return root / path.relative_to(path.anchor)
 
     plan = Install(user, model, http, api_key_file)
-    files = {beneath_root(path): text for path, text in plan.units().items()}
     config = beneath_root(plan.config_path)
-    if not config.exists():
-        files[config] = plan.config()
-    elif model:
-        raise laneway.InvalidRequest(
-            f"{config} exists and is never overwritten; set the model there"
-        )
+    files = {} if config.exists() else {config: plan.config()}
+    if not files:
+        if model:
+            raise laneway.InvalidRequest(
+                f"{config} is never overwritten; set the model there, and install again"
+            )
+        plan = replace(plan, model=_configured_model(config))
+    files |= {beneath_root(path): text for path, text in plan.units().items()}
     os.umask(0o022)  # the service's user must be able to read its configuration
     try:
         for path, text in files.items():
@@ -52,3 +55,11 @@ def install(
         f"Now run: {systemctl} daemon-reload && {systemctl} enable --now laneway.socket "
         "laneway.service"
     )
+
+
+def _configured_model(config: Path) -> str:
+    """The sandbox must let the daemon see it, if it is a folder."""
+    try:
+        return str(tomllib.loads(config.read_text("utf-8-sig")).get("model", ""))
+    except (OSError, ValueError) as error:
+        raise laneway.InvalidRequest(f"cannot read the configuration {config}: {error}") from None

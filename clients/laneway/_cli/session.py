@@ -44,6 +44,7 @@ def _private_client(model: str | None) -> Iterator[laneway.Client]:
             "--log-level=warning",
             "--drain-timeout=0",
             "--http=",
+            "--trace=",
         ]
         daemon = subprocess.Popen(
             module_command("laneway_daemon", *flags, *([f"--model={model}"] if model else [])),

@@ -50,7 +50,8 @@ def _view(status: Status, *more_lines: str) -> Group:
     lines = (
         f"Laneway {status.version} (pid {status.pid}) is "
         f"{'ready' if status.ready else f'not ready: {status.detail}'}",
-        f"{status.model} as {status.weights}, context {status.context:,}",
+        f"{status.model} as {status.weights}, context {status.context:,}, "
+        f"{'confined' if status.confined else 'not confined'}",
         f"{len(status.lanes)} lanes busy, {status.queued} queued",
         f"{totals.requests:,} requests so far: {totals.generated_tokens:,} tokens generated, "
         f"{totals.cached_tokens:,} cached, {totals.preemptions:,} preemptions",

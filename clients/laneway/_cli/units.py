@@ -20,15 +20,16 @@ _SERVICE = """\
 Description=Laneway LLM inference daemon
 Requires=laneway.socket
 After=laneway.socket network.target
-StartLimitIntervalSec=60
-StartLimitBurst=10
+# Reaching a start limit would take the socket down for good.
+StartLimitIntervalSec=0
 
 [Service]
 Type=notify
-ExecStart={executable} serve --config {config}
+ExecStart={executable} serve --config {config}{keys}
 SyslogIdentifier=laneway
 WatchdogSec=30
 Restart=on-failure
+RestartSec=1
 RestartPreventExitStatus={no_restart}
 # The daemon drains, and needs its workers for that. It also replaces one that the OOM killer takes.
 KillMode=mixed
@@ -51,7 +52,6 @@ SystemCallFilter=~@privileged
 # The workers confine themselves with these.
 SystemCallFilter=landlock_create_ruleset landlock_add_rule landlock_restrict_self
 CapabilityBoundingSet=
-PrivateUsers=yes
 PrivateTmp=yes
 ProtectSystem=strict
 ProtectProc=invisible
@@ -74,6 +74,7 @@ Description=Laneway LLM inference daemon's sockets
 [Socket]
 {listen}
 SocketMode={mode}
+FreeBind=yes
 
 [Install]
 WantedBy=sockets.target
@@ -117,19 +118,22 @@ class Install:
     def _service(self) -> str:
         scope = ["Environment=HF_HOME=%C/laneway/huggingface"]
         if self.user:
-            scope += ["ProtectHome=read-only", "ReadWritePaths=%S/laneway %C/laneway"]
+            # Never for the system: in a user namespace, every peer would have the same uid.
+            scope += [
+                "PrivateUsers=yes",
+                "ProtectHome=read-only",
+                "ReadWritePaths=%S/laneway %C/laneway",
+            ]
         else:
             scope += ["DynamicUser=yes", "ProtectHome=tmpfs"]
         scope += [f"BindReadOnlyPaths={_quote(path)}" for path in self._hidden_folders()]
         if self.api_key_file:
             source = _escape(self.api_key_file.absolute())
-            scope += [
-                f"LoadCredential=api-keys:{source}",
-                "Environment=LANEWAY_API_KEY_FILE=%d/api-keys",
-            ]
+            scope.append(f"LoadCredential=api-keys:{source}")
         return _SERVICE.format(
             executable=_quote(Path(sys.argv[0]).absolute()),
             config=_quote(self.config_path).replace("$", "$$"),
+            keys=" --api-key-file ${CREDENTIALS_DIRECTORY}/api-keys" if self.api_key_file else "",
             no_restart=f"{EXIT_BAD_SETTINGS} {EXIT_CANNOT_START}",
             scope="\n".join(scope),
             target="default.target" if self.user else "multi-user.target",
@@ -139,23 +143,30 @@ class Install:
         """Those that the daemon needs, and that the sandbox would hide from it."""
         specs = filter(None, map(find_spec, _PACKAGES))
         code = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
-        wanted = [
+        wanted: list[str | Path] = [
             sys.prefix,
             sys.base_prefix,
             Path(sys.argv[0]).absolute().parent,
             *code,
-            self._model_folder(),
         ]
-        needed = {Path(folder) for folder in wanted if folder}
+        if model := self._model_folder():  # a hub snapshot's files are links to another folder
+            wanted += [model, *(file.resolve().parent for file in model.iterdir())]
+        needed = set(map(Path, wanted))
         outermost = (path for path in needed if not needed & set(path.parents))
         return sorted(path for path in outermost if any(map(path.is_relative_to, _HIDDEN)))
 
     def _socket(self) -> str:
         listen = [f"%t/laneway/{SYSTEM_SOCKET.name}"]
         if self.http:
-            if not re.fullmatch(r"(localhost|[0-9.]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5}", self.http):
+            parts = re.fullmatch(r"(localhost|[0-9.]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", self.http)
+            if not parts or not 0 < int(parts[2]) < 2**16:
                 raise InvalidRequest(
                     f"--http cannot be {self.http!r}; give ADDRESS:PORT, such as 127.0.0.1:8080"
+                )
+            if not (self.api_key_file or parts[1].startswith(("localhost", "127.", "[::1]"))):
+                print(
+                    "Beyond loopback, the daemon needs --api-key-file, or allow_keyless = true.",
+                    file=sys.stderr,
                 )
             listen.append(self.http.replace("localhost", "127.0.0.1"))
         lines = "\n".join(f"ListenStream={address}" for address in listen)

@@ -3,15 +3,18 @@
 import ipaddress
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from laneway_abi import defaults
+from laneway_abi.answers import Goodbye
 from laneway_abi.errors import Unavailable
+from laneway_abi.frames import encode
 from laneway_daemon.doors.address import claim
 from laneway_daemon.settings import Settings, SettingsError
-from laneway_daemon.systemd import inherited_listeners
+
+_HTTP_UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n"
 
 
 @dataclass(frozen=True)
@@ -36,23 +39,31 @@ def is_loopback(address: str) -> bool:
 
 
 @contextmanager
-def open_listeners(settings: Settings) -> Iterator[Listeners]:
+def open_listeners(settings: Settings, inherited: list[socket.socket]) -> Iterator[Listeners]:
     with ExitStack() as stack:
-        inherited = [stack.enter_context(listener) for listener in inherited_listeners()]
         unix = [listener for listener in inherited if listener.family == socket.AF_UNIX]
         http = [listener for listener in inherited if listener.family != socket.AF_UNIX]
         for listener in http:
             _check_exposure(listener.getsockname()[0], settings)
         if not unix:
-            path = (
-                Path(settings.socket).expanduser()
-                if settings.socket
-                else defaults.socket_to_serve()
-            )
+            path = Path(settings.socket) if settings.socket else defaults.socket_to_serve()
             unix.append(stack.enter_context(claim(path, int(settings.socket_mode, 8))))
         if not http and settings.http:
             http.append(stack.enter_context(_listen(settings.http, settings)))
         yield Listeners(unix, http)
+
+
+def turn_away(inherited: list[socket.socket]) -> None:
+    """Empties the listeners' queues, or systemd would start this failing daemon again."""
+    goodbye = encode(Goodbye(Unavailable.code, "the daemon could not start; see its log"))
+    for listener in inherited:
+        listener.setblocking(False)
+        with suppress(OSError):
+            for _ in range(socket.SOMAXCONN):
+                with listener.accept()[0] as waiting, suppress(OSError):
+                    waiting.send(
+                        goodbye if listener.family == socket.AF_UNIX else _HTTP_UNAVAILABLE
+                    )
 
 
 def _listen(host_and_port: str, settings: Settings) -> socket.socket:

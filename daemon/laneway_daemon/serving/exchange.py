@@ -23,6 +23,7 @@ class Exchange:
         self.stream: Stream | None = None
         self.paused = False
         self._crew = crew
+        self._abort: Error | None = None
 
     def start(self, work: Coroutine[Any, Any, Answer], on_end: Callable[[Answer], None]) -> None:
         def conclude(task: asyncio.Task[Answer]) -> None:
@@ -39,6 +40,10 @@ class Exchange:
         else:
             self.task.cancel()
 
+    def abort(self, error: Error) -> None:
+        self._abort = error
+        self.cancel()
+
     def pause(self, paused: bool) -> None:
         self.paused = paused
         if self.stream:
@@ -54,6 +59,8 @@ class Exchange:
                 self._crew.wake(job)
 
     def _last_answer(self, task: asyncio.Task[Answer]) -> Answer:
+        if self._abort:
+            return Failed(self.id, self._abort.code, str(self._abort))
         if task.cancelled():
             return Finished(self.id, Chunk(self.id, "", []), "cancelled", Usage(), Resources())
         if not (error := task.exception()):

@@ -46,9 +46,7 @@ class Service:
         self._text = TextService(settings.template_timeout)
         self._trace = _open_trace(settings.trace) if settings.trace else None
         self._crew = Crew(settings, Machine(), self._trace)
-        state_dir = (
-            Path(settings.state_dir).expanduser() if settings.state_dir else defaults.state_dir()
-        )
+        state_dir = Path(settings.state_dir) if settings.state_dir else defaults.state_dir()
         self._database = Database(state_dir / "conversations.sqlite3")
         self._turns = Turns(self._database)
         self._queue = QueueBudget(settings.lanes * settings.workers, settings.max_queue)
@@ -75,6 +73,12 @@ class Service:
         if self._exchanges and self._settled.is_set():
             await asyncio.wait(
                 [e.task for e in self._exchanges], timeout=self._settings.drain_timeout
+            )
+
+    def abort(self) -> None:
+        for exchange in self._exchanges:
+            exchange.abort(
+                ShuttingDown("the daemon stopped before this request was done; send it again")
             )
 
     async def stop(self) -> None:
@@ -179,6 +183,6 @@ def _queue_of(request: StreamRequest | Call) -> Queue:
 
 def _open_trace(path: str) -> Trace:
     try:
-        return Trace(Path(path).expanduser())
+        return Trace(Path(path))
     except OSError as error:
         raise SettingsError(f"cannot write the trace {path}: {error.strerror}") from None

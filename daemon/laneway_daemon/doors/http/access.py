@@ -1,5 +1,6 @@
 """Who may use the HTTP door: the checks of Host, Origin and API key."""
 
+import socket
 from dataclasses import dataclass
 from typing import get_args
 
@@ -24,7 +25,9 @@ class Visitor:
 class Access:
     def __init__(self, settings: Settings, keys: list[Key]) -> None:
         self._keys = keys
-        self._hosts = {"localhost", *(_host_name(host) for host in settings.allow_host)}
+        self._hosts = set(
+            map(_host_name, ["localhost", socket.gethostname(), *settings.allow_host])
+        )
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
 
     def check_browser(self, request: web.Request) -> None:

@@ -47,4 +47,5 @@ async def read_object(request: web.Request) -> dict[str, Any]:
         raise InvalidRequest(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequest("the body must be a JSON object")
+    plain("a field's name", list(fields))
     return {name: plain(name[:80], value) for name, value in fields.items() if value is not None}

@@ -32,18 +32,24 @@ async def stream_events(
     response = web.StreamResponse(headers=_HEADERS)
     with suppress(ConnectionError):
         await response.prepare(request)
+        comments = asyncio.create_task(_keep_alive(response, keepalive_s))
         try:
             while replies.pending:
-                try:
-                    async with asyncio.timeout(keepalive_s or None):
-                        answers = await replies.take()
-                except TimeoutError:
-                    await response.write(b": waiting\n\n")
-                else:
-                    await response.write(
-                        _encode(event for answer in answers for event in events_for(answer))
-                    )
+                answers = await replies.take()
+                await response.write(
+                    _encode(event for answer in answers for event in events_for(answer))
+                )
         except Error as error:
             await response.write(_encode([error_body(error)]))
+        finally:
+            comments.cancel()
         await response.write_eof(b"data: [DONE]\n\n")
     return response
+
+
+async def _keep_alive(response: web.StreamResponse, every_s: float) -> None:
+    """Whether or not the stream is silent, which spares every token a timer."""
+    with suppress(ConnectionError):
+        while every_s:
+            await asyncio.sleep(every_s)
+            await response.write(b": waiting\n\n")

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from laneway_abi.answers import Answer, Chunk, Finished
+from laneway_abi.errors import InvalidRequest
 from laneway_abi.records import Usage
 from laneway_abi.requests import Chat
 from laneway_daemon.backend import Backend
@@ -49,6 +50,11 @@ class OpenAIRoutes:
     async def _complete(
         self, request: web.Request, visitor: Visitor, order: Order
     ) -> web.StreamResponse:
+        settings = self._settings
+        if len(order.requests) > (places := settings.lanes * settings.workers + settings.max_queue):
+            raise InvalidRequest(
+                f"n: {len(order.requests)} choices can never fit this daemon's {places} places"
+            )
         with Replies(self._backend, visitor.caller, order.requests) as replies:
             await replies.admitted()
             completion = _Completion(order, replies, self._backend, self._settings.model)
