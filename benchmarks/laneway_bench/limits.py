@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -23,6 +23,13 @@ class Limits:
     threads: int
     read_bytes_per_s: float
     int8_products_per_s: float  # 0 where it is not measured
+
+    def or_better(self, other: "Limits") -> "Limits":
+        return replace(
+            self,
+            read_bytes_per_s=max(self.read_bytes_per_s, other.read_bytes_per_s),
+            int8_products_per_s=max(self.int8_products_per_s, other.int8_products_per_s),
+        )
 
 
 def measure_limits(threads: int) -> Limits:

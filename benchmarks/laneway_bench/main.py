@@ -100,6 +100,8 @@ def bench(
 
     try:
         uvloop.run(measure())
+        # A shared machine may have been busy the first time.
+        results.limits = results.limits.or_better(measure_limits(results.limits.threads))
     finally:  # a late failure keeps the earlier figures
         if results.rows:
             print_table(results)
