@@ -253,7 +253,11 @@ def test_speculation_saves_steps_and_changes_nothing(daemons, reference, tmp_pat
         daemon = daemons.start(speculate=setting, trace=tmp_path / setting)
         with daemon.connect() as client:
             deltas.append(
-                list(client.generate(prompt, seed=1, temperature=0.8, logprobs=2, max_tokens=30))
+                list(
+                    client.generate(
+                        prompt, seed=1, temperature=0.8, logprobs=2, max_tokens=30, ignore_eos=True
+                    )
+                )
             )
         daemon.process.terminate()
         daemon.process.wait()

@@ -17,6 +17,7 @@ from laneway_daemon.doors.keys import find_key, read_keys
 from laneway_daemon.settings import SettingsError
 from tests.support.daemons import ANY_PORT, ENDLESS, until
 
+NO_DRAFTS = {"repetition_penalty": 100}  # so a step is one token for each lane
 SHORT = {"prompt": "hello there, all of you", "max_tokens": 2, "ignore_eos": True}
 
 
@@ -200,7 +201,9 @@ def test_500_clients_are_each_served_or_told_to_retry(daemons, tiny_model):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_lanes_within_a_step(real_daemon, client, stream):
-    with request_in_flight(real_daemon, {"prompt": "Once", "n": 2, "stream": stream, **ENDLESS}):
+    with request_in_flight(
+        real_daemon, {"prompt": "Once", "n": 2, "stream": stream, **NO_DRAFTS, **ENDLESS}
+    ):
         until(lambda: [lane.state for lane in client.status().lanes] == ["decode"] * 2)
         worker = real_daemon.signal_worker(signal.SIGSTOP)
         client.status()  # by now the daemon has all that the worker sent

@@ -70,7 +70,7 @@ def test_a_request_that_keeps_killing_its_worker_fails_and_the_daemon_goes_on(da
             laneway.WorkerFailed, match="ran alone in a worker that was ended by signal 9"
         ):
             stream.result()
-        assert client.generate("Hello", max_tokens=1).result().tokens
+        assert client.generate("Hello", max_tokens=1, ignore_eos=True).result().tokens
 
 
 def test_when_no_worker_can_start_requests_fail_with_the_reason(daemons, tiny_model, tmp_path):

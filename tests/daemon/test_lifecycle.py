@@ -56,7 +56,7 @@ def test_a_downloaded_model_starts_without_the_network(daemons, real_daemon, mon
 
 def test_requests_wait_while_the_model_loads(daemons):
     with daemons.prepare().launch().connect(wait_s=60) as client:
-        status, stream = client.status(), client.generate("Hello", max_tokens=1)
+        status, stream = client.status(), client.generate("Hello", max_tokens=1, ignore_eos=True)
         assert (status.ready, status.detail) == (False, "loading the model")
         assert stream.result().tokens
 

@@ -83,7 +83,11 @@ def test_a_full_queue_refuses_at_once_but_never_turns_a_chat_away(daemons):
         streams = [client.generate("Once", **ENDLESS) for _ in range(3)]
         with pytest.raises(laneway.Overloaded, match="--max-queue 2"):
             client.generate("Once").result()
-        assert client.generate("Once", priority="interactive", max_tokens=1).result().tokens
+        assert (
+            client.generate("Once", priority="interactive", max_tokens=1, ignore_eos=True)
+            .result()
+            .tokens
+        )
         assert client.conversation("c").history() == []
         streams[2].cancel()
         assert streams[2].result().finish_reason == "cancelled"

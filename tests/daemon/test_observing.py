@@ -10,7 +10,9 @@ SECRET = "xyzzy"
 
 
 def test_metrics_and_the_trace_tell_what_happened_and_nothing_that_was_said(daemons, tmp_path):
-    daemon = daemons.start(http=ANY_PORT, trace=tmp_path / "trace.json", lanes=1, log_level="debug")
+    daemon = daemons.start(
+        http=ANY_PORT, trace=tmp_path / "trace.json", lanes=1, log_level="debug", speculate="off"
+    )
     with daemon.connect() as client:
         with client.generate(f"{SECRET} " * 9, priority="background", **ENDLESS) as agent:
             next(agent)

@@ -56,7 +56,9 @@ def test_a_chat_is_the_sockets_reply_under_any_models_name(api, client):
         choice.message.model_dump(),
         {"role": "user", "content": [{"type": "text", "text": "More."}]},
     ]
-    more = api.chat.completions.create(model="x", messages=history, max_completion_tokens=1)
+    more = api.chat.completions.create(
+        model="x", messages=history, max_completion_tokens=1, temperature=0
+    )
     assert (
         more.usage.prompt_tokens_details.cached_tokens >= prompt,
         more.usage.completion_tokens,
