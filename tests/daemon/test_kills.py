@@ -1,5 +1,6 @@
 """Any process may be killed."""
 
+import fcntl
 import os
 import signal
 from pathlib import Path
@@ -181,8 +182,13 @@ def test_the_client_gives_up_after_its_limit_and_works_again_later(daemons, tiny
 
 
 @pytest.mark.parametrize("moment", ["loading", "idle", "decoding"])
-def test_a_killed_daemon_leaves_nothing_and_its_socket_is_taken_over(daemons, moment):
-    daemon = daemons.prepare().launch()
+def test_a_killed_daemon_leaves_nothing_and_its_socket_is_taken_over(
+    daemons, tiny_model, tmp_path, moment
+):
+    lock = daemons.enter_context((tmp_path / "lock").open("w"))
+    if moment == "loading":
+        fcntl.flock(lock, fcntl.LOCK_EX)  # the packer waits for it
+    daemon = daemons.prepare(model=tiny_model, cache_dir=tmp_path).launch()
     with daemon.connect(wait_s=60) as client:
         if moment == "loading":
             until(lambda: "laneway_engine.checkpoint" in children_of(daemon.process.pid).values())
@@ -193,6 +199,7 @@ def test_a_killed_daemon_leaves_nothing_and_its_socket_is_taken_over(daemons, mo
             next(client.generate("Once", logits=True, **ENDLESS))
         children = children_of(daemon.process.pid)
         daemon.kill()
+    lock.close()
     assert len(children) >= 2
     until(lambda: not any(map(is_running, children)))
     assert list(Path("/dev/shm").glob("laneway-*")) == []
