@@ -5,16 +5,15 @@ import itertools
 import logging
 from typing import TypeVar, get_args
 
-import msgspec
-
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
-from laneway_abi.frames import Fields
+from laneway_abi.frames import Fields, reader
 from laneway_abi.options import Priority
 from laneway_daemon.child import Child
 from laneway_daemon.text.messages import Decoded, Encoded, Outcome, Refusal, Setup, Task, TextInfo
 
 log = logging.getLogger(__name__)
 
+_read_outcome = reader(Outcome)
 _SETUP_TIMEOUT_S = 120.0
 _ATTEMPTS = 3  # a task outlives a killed process, unless it is what kills it
 
@@ -128,7 +127,7 @@ class TextProcess:
         return outcome
 
     def _on_frame(self, fields: Fields) -> None:
-        self._settle(msgspec.convert(fields, Outcome, builtin_types=(bytes,)))
+        self._settle(_read_outcome(fields))
 
     def _settle(self, outcome: Outcome | None) -> None:
         if self._answer and not self._answer.done():
