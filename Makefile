@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out examples/% tests/%,$(
 WASM = $(patsubst $(1)/%.c,build/controllers/%.wasm,$(wildcard $(1)/*.c))
 vpath %.c examples/controllers tests/guests
 
-.PHONY: run test test-all lint format controllers test-long test-controllers test-gguf test-browser test-ray test-neon test-avx512 test-install test-systemd simulate soak measure clean
+.PHONY: run test test-all lint format controllers test-long test-compat test-controllers test-gguf test-browser test-ray test-neon test-avx512 test-install test-systemd simulate soak measure clean
 
 # The prompt travels in the environment, unexpanded, so neither make nor the shell reads it as code.
 unexport PROMPT
@@ -21,7 +21,7 @@ test: lint
 	$(BIN)/pytest -q -n 2
 
 # These take long, or need extras or system packages; docs/development.md lists them.
-test-all: test test-long test-controllers test-gguf test-browser test-ray test-install test-systemd test-avx512 test-neon
+test-all: test test-long test-compat test-controllers test-gguf test-browser test-ray test-install test-systemd test-avx512 test-neon
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -36,6 +36,9 @@ format: .venv/installed-dev
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -q -m long
+
+test-compat: .venv/installed-dev
+	$(BIN)/pytest -q -m compat
 
 test-controllers: .venv/installed-dev controllers $(call WASM,tests/guests)
 	$(BIN)/pytest -q -n 2 -m 'controllers and not gguf'
