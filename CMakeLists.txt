@@ -9,8 +9,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
 find_package(Threads REQUIRED)
 
-add_library(laneway_atomics MODULE abi/laneway_abi/atomics.c)
-install(TARGETS laneway_atomics DESTINATION laneway_abi)
+add_library(laneway_atomics MODULE abi/laneway_abi/shared_memory/atomics.c)
+install(TARGETS laneway_atomics DESTINATION laneway_abi/shared_memory)
 
 set(kernels engine/laneway_engine/kernels)
 add_library(laneway_kernels MODULE

@@ -11,7 +11,7 @@ from typing import Protocol
 import aiohttp
 
 import laneway
-from laneway_abi.options import Priority
+from laneway_abi.protocol.options import Priority
 
 
 class BenchError(Exception):

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from laneway_abi.options import Priority
+from laneway_abi.protocol.options import Priority
 from laneway_bench.targets import Ask, BenchError, Target, Trace
 
 _PLAIN_TOKENS = range(1000, 30000)  # past the control and byte tokens of common vocabularies

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from laneway_abi.memory import Region, create_segment
-from laneway_abi.rings import RingReader, RingWriter, new_shape, ring_bytes
+from laneway_abi.shared_memory.regions import Region, create_segment
+from laneway_abi.shared_memory.rings import RingReader, RingWriter, new_shape, ring_bytes
 from laneway_bench.targets import SocketTarget, Trace
 from laneway_bench.trial import Figure, Trial, duration_s, gaps, percentile, percentiles
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from laneway._branches import Branch
     from laneway._replies import Delta, Result
     from laneway._sync import Client, Conversation, Stream, connect
-    from laneway_abi.records import (
+    from laneway_abi.protocol.records import (
         LaneStatus,
         ModelStatus,
         Resources,
@@ -40,14 +40,14 @@ if TYPE_CHECKING:
         WorkerStatus,
         WorkerUse,
     )
-    from laneway_abi.requests import ToolCall
+    from laneway_abi.protocol.requests import ToolCall
 else:
 
     def __getattr__(name: str) -> object:
         """Imported on first use: `laneway serve` needs none of them, and few programs asyncio."""
         if name in __all__:
             for module in (
-                "laneway_abi.records",
+                "laneway_abi.protocol.records",
                 "laneway._replies",
                 "laneway._sync",
                 "laneway._async",

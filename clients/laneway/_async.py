@@ -9,10 +9,10 @@ from laneway._connection import DEFAULT_RECONNECT_S, Connection
 from laneway._dial import SocketPath
 from laneway._replies import Delta, Pending, Reply, Result, as_dicts
 from laneway._requests import Messages, Options, Prompt, Upload, build, unique_id
-from laneway_abi import requests as r
 from laneway_abi.errors import Error
-from laneway_abi.options import Priority
-from laneway_abi.records import Status
+from laneway_abi.protocol import requests as r
+from laneway_abi.protocol.options import Priority
+from laneway_abi.protocol.records import Status
 
 
 class _Connecting:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from laneway_abi.answers import Chunk, Steering
-from laneway_abi.records import FinishReason
+from laneway_abi.protocol.answers import Chunk, Steering
+from laneway_abi.protocol.records import FinishReason
 
 
 @dataclass

@@ -10,11 +10,11 @@ from contextlib import suppress
 
 from laneway._dial import SocketPath, candidates, dial
 from laneway._replies import Delta, Pending, Reply
-from laneway_abi.answers import AnyAnswer, Goodbye, Started
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
-from laneway_abi.frames import Fields, body_bytes, encode, reader
-from laneway_abi.requests import Cancel, ReleaseRows
-from laneway_abi.wire import Wire
+from laneway_abi.protocol.answers import AnyAnswer, Goodbye, Started
+from laneway_abi.protocol.frames import Fields, body_bytes, encode, reader
+from laneway_abi.protocol.requests import Cancel, ReleaseRows
+from laneway_abi.protocol.wire import Wire
 
 _read_answer = reader(AnyAnswer | Goodbye)
 

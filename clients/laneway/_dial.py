@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from laneway_abi.answers import Goodbye, Welcome
 from laneway_abi.defaults import sockets_to_try
 from laneway_abi.errors import Unavailable, error_for
-from laneway_abi.frames import FrameError
-from laneway_abi.requests import Hello
+from laneway_abi.protocol.answers import Goodbye, Welcome
+from laneway_abi.protocol.frames import FrameError
+from laneway_abi.protocol.requests import Hello
+from laneway_abi.protocol.wire import Wire
 from laneway_abi.versions import SOCKET_PROTOCOL
-from laneway_abi.wire import Wire
 
 SocketPath = str | os.PathLike[str] | None
 

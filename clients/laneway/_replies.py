@@ -10,9 +10,17 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from laneway._branches import Branch, Branches
-from laneway_abi.answers import Answer, Chunk, Failed, Finished, LogitsRing, Started, Steering
 from laneway_abi.errors import Error, error_for
-from laneway_abi.records import (
+from laneway_abi.protocol.answers import (
+    Answer,
+    Chunk,
+    Failed,
+    Finished,
+    LogitsRing,
+    Started,
+    Steering,
+)
+from laneway_abi.protocol.records import (
     FinishReason,
     Resources,
     StorageWrite,
@@ -20,13 +28,21 @@ from laneway_abi.records import (
     ToolCallDelta,
     Usage,
 )
-from laneway_abi.requests import Function, Message, Request, Resume, StreamRequest, Ticket, ToolCall
+from laneway_abi.protocol.requests import (
+    Function,
+    Message,
+    Request,
+    Resume,
+    StreamRequest,
+    Ticket,
+    ToolCall,
+)
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from laneway_abi.rings import RingReader
+    from laneway_abi.shared_memory.rings import RingReader
 
 _STEERED = [name for name in Steering.__struct_fields__ if name != "mark"]
 
@@ -204,8 +220,8 @@ def as_dicts(messages: list[Message]) -> list[dict[str, str]]:
 
 def _attach(announcement: LogitsRing, fd: int) -> "RingReader":
     """Only a stream that asks for logits imports NumPy."""
-    from laneway_abi.memory import Region
-    from laneway_abi.rings import RingReader
+    from laneway_abi.shared_memory.regions import Region
+    from laneway_abi.shared_memory.rings import RingReader
 
     try:
         return RingReader(announcement.shape, Region.shared(fd, writable=False))

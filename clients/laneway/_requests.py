@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 from laneway_abi.errors import InvalidRequest
-from laneway_abi.options import Priority, plain, validate
-from laneway_abi.requests import Request, UploadController
+from laneway_abi.protocol.options import Priority, plain, validate
+from laneway_abi.protocol.requests import Request, UploadController
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]

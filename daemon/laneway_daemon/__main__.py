@@ -9,8 +9,13 @@ import sys
 import uvloop
 
 from laneway_abi.errors import Error
-from laneway_abi.packer import names_gguf
-from laneway_abi.processes import EXIT_BAD_SETTINGS, EXIT_CANNOT_START, die_with_parent, importing
+from laneway_abi.processes.children import (
+    EXIT_BAD_SETTINGS,
+    EXIT_CANNOT_START,
+    die_with_parent,
+    importing,
+)
+from laneway_abi.processes.packer import names_gguf
 from laneway_daemon.child import TEXT_PROCESS, WORKER, start_early
 from laneway_daemon.configuration import load_settings
 from laneway_daemon.doors.keys import keys_for

@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from laneway_abi.answers import Answer
-from laneway_abi.records import Status
-from laneway_abi.requests import Call, StreamRequest
+from laneway_abi.protocol.answers import Answer
+from laneway_abi.protocol.records import Status
+from laneway_abi.protocol.requests import Call, StreamRequest
 from laneway_daemon.observe.updates import Update
 
 

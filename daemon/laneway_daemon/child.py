@@ -6,15 +6,15 @@ import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from laneway_abi.frames import Fields
-from laneway_abi.processes import (
+from laneway_abi.processes.children import (
     UNCONFINED,
     child_environment,
     confined_environment,
     describe_exit,
     module_command,
 )
-from laneway_abi.wire import Wire
+from laneway_abi.protocol.frames import Fields
+from laneway_abi.protocol.wire import Wire
 from laneway_daemon.link import Link
 
 WORKER, TEXT_PROCESS = "laneway_engine.worker", "laneway_daemon.text"

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from laneway_abi.frames import Fields, FrameError, encode
-from laneway_abi.wire import Wire
+from laneway_abi.protocol.frames import Fields, FrameError, encode
+from laneway_abi.protocol.wire import Wire
 
 log = logging.getLogger(__name__)
 

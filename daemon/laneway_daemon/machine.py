@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from laneway_abi.records import WorkerUse
+from laneway_abi.protocol.records import WorkerUse
 
 _libc = ctypes.CDLL(None)
 

@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 from laneway_abi import defaults
-from laneway_abi.packer import PackedModel, names_gguf, packer_command, read_packer_output
-from laneway_abi.processes import child_environment
+from laneway_abi.processes.children import child_environment
+from laneway_abi.processes.packer import PackedModel, names_gguf, packer_command, read_packer_output
 from laneway_daemon.machine import Machine
 from laneway_daemon.settings import Settings
 

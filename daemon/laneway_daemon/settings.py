@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from laneway_abi.defaults import DEFAULT_MODEL
-from laneway_abi.plans import KernelFamily, KVType, Switch, WeightType
+from laneway_abi.processes.plans import KernelFamily, KVType, Switch, WeightType
 
 
 class SettingsError(Exception):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-from laneway_abi.plans import EngineInfo
+from laneway_abi.processes.plans import EngineInfo
 
 if TYPE_CHECKING:  # the packer imports this, and a warm start has no use for NumPy
     import numpy as np

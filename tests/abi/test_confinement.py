@@ -9,7 +9,7 @@ from tests.support.daemons import children_of
 
 PROBE = """
 import json, os, socket, sys
-from laneway_abi.confinement import confine
+from laneway_abi.processes.confinement import confine
 
 folder, port = sys.argv[1], int(sys.argv[2])
 given = open(f"{folder}/secret")

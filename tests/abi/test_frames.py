@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from laneway_abi.answers import Text
 from laneway_abi.errors import Error, Overloaded, error_for
-from laneway_abi.frames import FrameDecoder, FrameError, encode
-from laneway_abi.wire import Wire
+from laneway_abi.protocol.answers import Text
+from laneway_abi.protocol.frames import FrameDecoder, FrameError, encode
+from laneway_abi.protocol.wire import Wire
 
 FIELDS = [{"type": "text", "id": n, "text": "é" * n} for n in (0, 1, 200)]
 STREAM = b"".join(encode(Text(fields["id"], fields["text"])) for fields in FIELDS)

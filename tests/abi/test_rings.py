@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from laneway_abi.errors import Overloaded
-from laneway_abi.memory import Region, create_segment
-from laneway_abi.references import RingRef
-from laneway_abi.rings import (
+from laneway_abi.shared_memory.references import RingRef
+from laneway_abi.shared_memory.regions import Region, create_segment
+from laneway_abi.shared_memory.rings import (
     OutOfBounds,
     RingFull,
     RingReader,
@@ -21,7 +21,7 @@ from laneway_abi.rings import (
     new_shape,
     ring_bytes,
 )
-from laneway_abi.signals import SIGNALS_BYTES, Signals
+from laneway_abi.shared_memory.signals import SIGNALS_BYTES, Signals
 
 
 def shared_pair(size):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from laneway_abi.requests import Chat, Generate, Message
+from laneway_abi.protocol.requests import Chat, Generate, Message
 from laneway_daemon.cluster.prefixes import Homes, prefixes_of
 from laneway_daemon.configuration import as_flags, load_settings, settings_from
 

@@ -6,8 +6,8 @@ from unittest.mock import MagicMock
 import pytest
 
 from laneway_abi.errors import WorkerFailed
-from laneway_abi.options import Options
-from laneway_abi.requests import Ticket
+from laneway_abi.protocol.options import Options
+from laneway_abi.protocol.requests import Ticket
 from laneway_daemon.controllers.branch import Bounds, Branch
 from laneway_daemon.controllers.lanes import Lanes
 from laneway_daemon.text.reply import ReplyText

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from laneway_abi.answers import Chunk
 from laneway_abi.errors import InvalidRequest, Unavailable, Unsupported
-from laneway_abi.options import FunctionSpec, Tool
-from laneway_abi.packer import TEXT_FILES
-from laneway_abi.requests import Function, Message, TextPart, ToolCall
+from laneway_abi.processes.packer import TEXT_FILES
+from laneway_abi.protocol.answers import Chunk
+from laneway_abi.protocol.options import FunctionSpec, Tool
+from laneway_abi.protocol.requests import Function, Message, TextPart, ToolCall
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.reasoning import ReasoningSplitter

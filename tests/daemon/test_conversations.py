@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import laneway
-from laneway_abi import requests as r
 from laneway_abi.errors import InvalidRequest
+from laneway_abi.protocol import requests as r
 from laneway_daemon.store.calls import answer_store_request
 from laneway_daemon.store.database import Database
 from tests.support.daemons import ENDLESS

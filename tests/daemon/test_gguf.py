@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import laneway
-from laneway_abi.requests import Message
+from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.codec import Codec
 from laneway_engine.checkpoint.hub import locate
 from tests.support import tiny

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import aiohttp
 import pytest
 
-from laneway_abi.processes import EXIT_BAD_SETTINGS
+from laneway_abi.processes.children import EXIT_BAD_SETTINGS
 from laneway_daemon.doors.keys import find_key, read_keys
 from laneway_daemon.settings import SettingsError
 from tests.support.daemons import ANY_PORT, ENDLESS, until

@@ -9,8 +9,8 @@ import pytest
 
 import laneway
 from laneway._ready import when_ready
-from laneway_abi.processes import EXIT_CANNOT_START
-from laneway_abi.requests import Tokenize
+from laneway_abi.processes.children import EXIT_CANNOT_START
+from laneway_abi.protocol.requests import Tokenize
 from laneway_daemon.backend import Caller
 from laneway_daemon.configuration import load_settings
 from laneway_daemon.packer import Packer

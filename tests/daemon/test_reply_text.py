@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from laneway_abi.answers import Chunk
+from laneway_abi.protocol.answers import Chunk
 from laneway_daemon.text.reasoning import ReasoningSplitter
 from laneway_daemon.text.reply import ReplyText
 

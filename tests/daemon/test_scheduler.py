@@ -2,7 +2,7 @@
 
 import pytest
 
-from laneway_abi.rings import new_shape
+from laneway_abi.shared_memory.rings import new_shape
 from laneway_daemon.scheduler.job import MaskRing
 from laneway_daemon.scheduler.ranking import AGING_S
 from tests.support.simulation import POISON, World

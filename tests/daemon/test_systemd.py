@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import laneway
-from laneway_abi.processes import EXIT_BAD_SETTINGS
+from laneway_abi.processes.children import EXIT_BAD_SETTINGS
 from tests.support.daemons import LANEWAY, clean_environment, until
 
 

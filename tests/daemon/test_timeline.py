@@ -10,8 +10,8 @@ from http.client import HTTPConnection
 import pytest
 
 from laneway_abi.errors import ShuttingDown
-from laneway_abi.plans import LaneSettings
-from laneway_abi.records import Totals
+from laneway_abi.processes.plans import LaneSettings
+from laneway_abi.protocol.records import Totals
 from laneway_daemon.observe.timeline import (
     BACKLOG_UPDATES,
     LISTED_WAITING,

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 import laneway
-from laneway_abi.answers import Chunk
+from laneway_abi.protocol.answers import Chunk
 from laneway_daemon.text.tool_calls import CallParser
 from laneway_daemon.text.tool_forms import HERMES, LLAMA_3
 from tests.support import tiny

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from laneway_abi.plans import GgufSettings, Load
-from laneway_abi.rings import new_shape
+from laneway_abi.processes.plans import GgufSettings, Load
+from laneway_abi.shared_memory.rings import new_shape
 from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.contract import LoadError, Span
 from laneway_engine.kernels.binding import Family

@@ -2,10 +2,10 @@
 
 import pytest
 
-from laneway_abi.memory import Region
-from laneway_abi.options import Temperature
-from laneway_abi.plans import EXTRA_ROWS, LaneSettings
-from laneway_abi.rings import RingWriter, new_shape, ring_bytes
+from laneway_abi.processes.plans import EXTRA_ROWS, LaneSettings
+from laneway_abi.protocol.options import Temperature
+from laneway_abi.shared_memory.regions import Region
+from laneway_abi.shared_memory.rings import RingWriter, new_shape, ring_bytes
 from laneway_engine.kernels.binding import Family
 from laneway_engine.worker.drafter import Drafter
 from laneway_engine.worker.hook import Hook, Proposal

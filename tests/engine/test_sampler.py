@@ -4,8 +4,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from laneway_abi import options as o
-from laneway_abi.plans import LaneSettings
+from laneway_abi.processes.plans import LaneSettings
+from laneway_abi.protocol import options as o
 from laneway_engine.kernels.binding import Family
 from laneway_engine.sampling.sampler import Sampler, uniform
 from laneway_engine.sampling.vocabulary import largest, nucleus, score_words, softmax

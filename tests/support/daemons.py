@@ -16,7 +16,7 @@ from pathlib import Path
 import msgpack
 
 import laneway
-from laneway_abi.wire import Wire
+from laneway_abi.protocol.wire import Wire
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LANEWAY = str(Path(sys.executable).with_name("laneway"))

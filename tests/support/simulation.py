@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from laneway_abi.memory import Region
-from laneway_abi.options import Temperature
-from laneway_abi.plans import EngineInfo, LaneSettings, TickEnded
-from laneway_abi.records import Totals
-from laneway_abi.rings import RingReader, RingWriter, new_shape, ring_bytes
-from laneway_abi.signals import SIGNALS_BYTES, Signals
+from laneway_abi.processes.plans import EngineInfo, LaneSettings, TickEnded
+from laneway_abi.protocol.options import Temperature
+from laneway_abi.protocol.records import Totals
+from laneway_abi.shared_memory.regions import Region
+from laneway_abi.shared_memory.rings import RingReader, RingWriter, new_shape, ring_bytes
+from laneway_abi.shared_memory.signals import SIGNALS_BYTES, Signals
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.placement import place, steal
 from laneway_daemon.scheduler.scheduler import Scheduler

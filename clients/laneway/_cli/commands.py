@@ -19,8 +19,8 @@ from laneway._cli.serve import become
 from laneway._cli.session import client_for
 from laneway._requests import Options
 from laneway_abi import defaults
-from laneway_abi.packer import packer_command, read_packer_output
-from laneway_abi.processes import child_environment
+from laneway_abi.processes.children import child_environment
+from laneway_abi.processes.packer import packer_command, read_packer_output
 
 app = typer.Typer(
     add_completion=False,

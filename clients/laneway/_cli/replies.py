@@ -6,7 +6,7 @@ from typing import TextIO
 
 import laneway
 from laneway._requests import Options
-from laneway_abi.frames import REQUEST_LIMIT_BYTES
+from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

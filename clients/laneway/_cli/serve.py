@@ -3,7 +3,7 @@
 import os
 from typing import NoReturn
 
-from laneway_abi.processes import environment, module_command
+from laneway_abi.processes.children import environment, module_command
 
 
 def become(module: str, flags: list[str]) -> NoReturn:

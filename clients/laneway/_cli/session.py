@@ -11,8 +11,8 @@ from pathlib import Path
 import laneway
 from laneway._dial import NoDaemon
 from laneway._ready import when_ready
-from laneway_abi.packer import local_path
-from laneway_abi.processes import child_environment, module_command
+from laneway_abi.processes.children import child_environment, module_command
+from laneway_abi.processes.packer import local_path
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import sys
 
 from laneway_abi.errors import Error
 from laneway_abi.extras import missing_extra
-from laneway_abi.processes import EXIT_BAD_SETTINGS, EXIT_CANNOT_START
+from laneway_abi.processes.children import EXIT_BAD_SETTINGS, EXIT_CANNOT_START
 from laneway_daemon.cluster.launch import launch
 from laneway_daemon.configuration import load_settings
 from laneway_daemon.observe.logs import start_logging

@@ -11,11 +11,11 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from laneway._replies import Pending, Reply
-from laneway_abi.answers import Answer, Failed, Vocabulary, is_last
 from laneway_abi.errors import ShuttingDown, Unavailable, Unsupported
-from laneway_abi.frames import encode
-from laneway_abi.records import Status, Totals
-from laneway_abi.requests import Call, GetVocabulary, Hello, StreamRequest
+from laneway_abi.protocol.answers import Answer, Failed, Vocabulary, is_last
+from laneway_abi.protocol.frames import encode
+from laneway_abi.protocol.records import Status, Totals
+from laneway_abi.protocol.requests import Call, GetVocabulary, Hello, StreamRequest
 from laneway_abi.versions import RELEASE, SOCKET_PROTOCOL
 from laneway_daemon.backend import Caller, Handle, Sink
 from laneway_daemon.cluster.prefixes import prefixes_of

@@ -12,7 +12,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from laneway_abi.frames import REQUEST_LIMIT_BYTES
+from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES
 from laneway_daemon.cluster.backend import Replicas
 from laneway_daemon.doors.http.server import HttpDoor
 from laneway_daemon.doors.keys import Key

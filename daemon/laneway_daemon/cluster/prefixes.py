@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from laneway_abi.requests import Chat, Generate, Request
+from laneway_abi.protocol.requests import Chat, Generate, Request
 
 R = TypeVar("R", bound=Hashable)
 

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 import laneway
 from laneway._ready import when_ready
-from laneway_abi.answers import Answer, AnyAnswer, Chunk, Goodbye, Welcome, is_last
-from laneway_abi.frames import TRUSTED_LIMIT_BYTES, FrameDecoder, reader
-from laneway_abi.processes import child_environment, module_command
-from laneway_abi.records import Status
+from laneway_abi.processes.children import child_environment, module_command
+from laneway_abi.protocol.answers import Answer, AnyAnswer, Chunk, Goodbye, Welcome, is_last
+from laneway_abi.protocol.frames import TRUSTED_LIMIT_BYTES, FrameDecoder, reader
+from laneway_abi.protocol.records import Status
 from laneway_daemon.configuration import as_flags
 from laneway_daemon.settings import Settings
 

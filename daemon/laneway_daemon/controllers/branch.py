@@ -4,9 +4,9 @@ import copy
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from laneway_abi.answers import Chunk, Steering
-from laneway_abi.controllers import Change, Choice
-from laneway_abi.records import FinishReason, StorageWrite
+from laneway_abi.processes.controllers import Change, Choice
+from laneway_abi.protocol.answers import Chunk, Steering
+from laneway_abi.protocol.records import FinishReason, StorageWrite
 from laneway_daemon.text.reply import ReplyText
 
 _KEPT_LOG_CHARACTERS = 4000

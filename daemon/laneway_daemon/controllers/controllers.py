@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from laneway_abi.answers import Finished, Started, Uploaded
-from laneway_abi.controllers import BuildTrie, Compile, Limits
 from laneway_abi.errors import ControllerFailed, InvalidRequest, Overloaded, Unsupported
 from laneway_abi.extras import missing_extra
-from laneway_abi.requests import StreamRequest, Ticket, UploadController
+from laneway_abi.processes.controllers import BuildTrie, Compile, Limits
+from laneway_abi.protocol.answers import Finished, Started, Uploaded
+from laneway_abi.protocol.requests import StreamRequest, Ticket, UploadController
 from laneway_daemon.controllers.branch import Bounds
 from laneway_daemon.controllers.lanes import Lanes
 from laneway_daemon.controllers.modules import Shelf, Uploads

@@ -11,10 +11,10 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from laneway_abi.errors import ControllerFailed, Error
-from laneway_abi.options import Options
-from laneway_abi.records import Usage
-from laneway_abi.references import RingRef, RingShape
-from laneway_abi.requests import Ticket
+from laneway_abi.protocol.options import Options
+from laneway_abi.protocol.records import Usage
+from laneway_abi.protocol.requests import Ticket
+from laneway_abi.shared_memory.references import RingRef, RingShape
 from laneway_daemon.controllers.branch import Branch, Misstep
 from laneway_daemon.scheduler.job import Draw, Job, MaskRing
 from laneway_daemon.serving import admission

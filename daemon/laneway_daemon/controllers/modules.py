@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from laneway_abi.errors import InvalidRequest, Overloaded, Unavailable
-from laneway_abi.requests import UploadController
+from laneway_abi.protocol.requests import UploadController
 
 _MOST_UPLOADS = 8
 _UPLOAD_TIMEOUT_S = 60.0

@@ -5,8 +5,8 @@ import zlib
 
 import msgspec
 
-from laneway_abi.answers import Chunk
 from laneway_abi.errors import Unavailable
+from laneway_abi.protocol.answers import Chunk
 from laneway_daemon.backend import Sink
 
 _SUM_BITS = 32

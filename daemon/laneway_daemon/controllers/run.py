@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from laneway_abi import controllers as c
-from laneway_abi.answers import Chunk, Finished
 from laneway_abi.errors import ControllerFailed
-from laneway_abi.memory import create_segment
-from laneway_abi.options import Priority
-from laneway_abi.records import FinishReason
-from laneway_abi.requests import Ticket
-from laneway_abi.rings import new_shape, ring_bytes
+from laneway_abi.processes import controllers as c
+from laneway_abi.protocol.answers import Chunk, Finished
+from laneway_abi.protocol.options import Priority
+from laneway_abi.protocol.records import FinishReason
+from laneway_abi.protocol.requests import Ticket
+from laneway_abi.shared_memory.regions import create_segment
+from laneway_abi.shared_memory.rings import new_shape, ring_bytes
 from laneway_daemon.controllers.branch import Bounds, Branch, Misstep
 from laneway_daemon.controllers.lanes import Lanes
 from laneway_daemon.controllers.outbox import Outbox, diverged

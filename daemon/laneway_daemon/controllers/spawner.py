@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from laneway_abi.controllers import (
+from laneway_abi.errors import ControllerFailed
+from laneway_abi.processes.controllers import (
     REPORT_LIMIT_BYTES,
     BuildTrie,
     Compile,
@@ -18,10 +19,9 @@ from laneway_abi.controllers import (
     Report,
     Spawn,
 )
-from laneway_abi.errors import ControllerFailed
-from laneway_abi.frames import reader
+from laneway_abi.protocol.frames import reader
+from laneway_abi.protocol.wire import Wire
 from laneway_abi.versions import WORKER_PROTOCOL
-from laneway_abi.wire import Wire
 from laneway_daemon.child import Child
 from laneway_daemon.link import Link
 from laneway_daemon.watchdog import Watchdog

@@ -5,7 +5,7 @@ import hmac
 from dataclasses import dataclass
 from pathlib import Path
 
-from laneway_abi.options import PRIORITIES, Priority
+from laneway_abi.protocol.options import PRIORITIES, Priority
 from laneway_daemon.settings import Settings, SettingsError
 
 _PRIORITIES: dict[str, Priority] = {priority: priority for priority in PRIORITIES}

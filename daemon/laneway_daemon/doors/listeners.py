@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from laneway_abi import defaults
-from laneway_abi.answers import Goodbye
 from laneway_abi.errors import Unavailable
-from laneway_abi.frames import encode
+from laneway_abi.protocol.answers import Goodbye
+from laneway_abi.protocol.frames import encode
 from laneway_daemon.doors.address import claim
 from laneway_daemon.settings import Settings, SettingsError
 

@@ -6,13 +6,13 @@ import socket
 import struct
 from collections.abc import Callable, Sequence
 
-from laneway_abi.answers import Answer, Failed, Goodbye, Welcome, is_last
 from laneway_abi.errors import Error, InvalidRequest, Overloaded, Unsupported
-from laneway_abi.frames import REQUEST_LIMIT_BYTES, Fields
-from laneway_abi.options import validate
-from laneway_abi.requests import AnyRequest, Cancel, GetStatus, Hello, ReleaseRows
+from laneway_abi.protocol.answers import Answer, Failed, Goodbye, Welcome, is_last
+from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES, Fields
+from laneway_abi.protocol.options import validate
+from laneway_abi.protocol.requests import AnyRequest, Cancel, GetStatus, Hello, ReleaseRows
+from laneway_abi.protocol.wire import Wire
 from laneway_abi.versions import RELEASE, SOCKET_PROTOCOL
-from laneway_abi.wire import Wire
 from laneway_daemon.backend import Backend, Caller, Handle
 from laneway_daemon.link import Link
 

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from laneway_abi.options import PRIORITIES, Priority
-from laneway_abi.records import Status
+from laneway_abi.protocol.options import PRIORITIES, Priority
+from laneway_abi.protocol.records import Status
 from laneway_daemon.observe.timeline import Timeline
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

@@ -10,7 +10,7 @@ from itertools import count, islice
 from msgspec.structs import replace
 
 from laneway_abi.errors import Overloaded, ShuttingDown
-from laneway_abi.plans import LaneStep, Stepped
+from laneway_abi.processes.plans import LaneStep, Stepped
 from laneway_daemon.observe.updates import RequestUpdate, Stay, Steps, Update, Work, WorkerLanes
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.scheduler import Scheduler

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from laneway_abi.options import Priority
+from laneway_abi.protocol.options import Priority
 
 Place = Literal["queued", "lane", "preempted"]
 Work = Literal["prefill", "decode"]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laneway_abi.options import Priority
-from laneway_abi.plans import LaneSettings
-from laneway_abi.references import RingRef, RingShape
+from laneway_abi.processes.plans import LaneSettings
+from laneway_abi.protocol.options import Priority
+from laneway_abi.shared_memory.references import RingRef, RingShape
 
 Tokens = NDArray[np.uint32]
 

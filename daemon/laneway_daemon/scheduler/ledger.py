@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from laneway_abi.plans import Cut, Drop, EngineInfo, Fork
+from laneway_abi.processes.plans import Cut, Drop, EngineInfo, Fork
 from laneway_daemon.scheduler.job import Tokens, common_prefix
 
 # For an engine whose forks copy, as shares of the source's length:

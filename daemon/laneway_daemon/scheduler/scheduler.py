@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from laneway_abi.plans import Close, Cut, Drop, EngineInfo, Fork, LaneStep, Run
-from laneway_abi.records import Totals
+from laneway_abi.processes.plans import Close, Cut, Drop, EngineInfo, Fork, LaneStep, Run
+from laneway_abi.protocol.records import Totals
 from laneway_daemon.scheduler.blame import blame, is_suspect, record_progress, safe_length
 from laneway_daemon.scheduler.job import Job, common_prefix
 from laneway_daemon.scheduler.ledger import Sequence

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from laneway_abi.plans import Close, Cut, Drop, EngineInfo, Fork
+from laneway_abi.processes.plans import Close, Cut, Drop, EngineInfo, Fork
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.ledger import Ledger, Sequence
 

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from laneway_abi import options as o
 from laneway_abi.errors import ContextExceeded, InvalidRequest, Unavailable, Unsupported
-from laneway_abi.plans import LaneSettings
-from laneway_abi.requests import Resume, Ticket
+from laneway_abi.processes.plans import LaneSettings
+from laneway_abi.protocol import options as o
+from laneway_abi.protocol.requests import Resume, Ticket
 from laneway_daemon.serving.model import Model
 from laneway_daemon.text.messages import Encoded, SamplingDefaults
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Literal
 
 from laneway_abi.errors import Overloaded
-from laneway_abi.options import Priority
-from laneway_abi.rings import WORD_BYTES
+from laneway_abi.protocol.options import Priority
+from laneway_abi.shared_memory.rings import WORD_BYTES
 
 LOGITS_SLOTS = 8
 LOGITS_BUDGET_BYTES = 32 * 2**20

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
-from laneway_abi.answers import Answer, Chunk, Failed, Finished
 from laneway_abi.errors import Error, Unavailable
-from laneway_abi.records import FinishReason, Resources, Usage
+from laneway_abi.protocol.answers import Answer, Chunk, Failed, Finished
+from laneway_abi.protocol.records import FinishReason, Resources, Usage
 from laneway_daemon.backend import Caller, Sink
 from laneway_daemon.serving.model import Model
 

@@ -4,7 +4,9 @@ from array import array
 from collections.abc import Hashable
 from contextlib import ExitStack
 
-from laneway_abi.answers import (
+from laneway_abi.errors import InvalidRequest
+from laneway_abi.processes.plans import LaneSettings
+from laneway_abi.protocol.answers import (
     Answer,
     Finished,
     Scores,
@@ -14,10 +16,8 @@ from laneway_abi.answers import (
     Tokens,
     Vocabulary,
 )
-from laneway_abi.errors import InvalidRequest
-from laneway_abi.options import Options
-from laneway_abi.plans import LaneSettings
-from laneway_abi.requests import (
+from laneway_abi.protocol.options import Options
+from laneway_abi.protocol.requests import (
     Chat,
     CountTokens,
     Detokenize,

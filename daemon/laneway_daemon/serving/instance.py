@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 
-from laneway_abi.packer import names_gguf
+from laneway_abi.processes.packer import names_gguf
 from laneway_abi.versions import RELEASE
 from laneway_daemon.packer import Packer
 from laneway_daemon.serving.model import Model

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from laneway_abi.plans import EngineInfo, Spellings
+from laneway_abi.processes.plans import EngineInfo, Spellings
 from laneway_daemon.text.messages import TextInfo
 
 

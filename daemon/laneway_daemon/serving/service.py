@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, Awaitable
 from pathlib import Path
 
 from laneway_abi import defaults
-from laneway_abi.answers import Answer, Failed, Finished, StatusReport
 from laneway_abi.errors import Error, ShuttingDown, Unavailable
-from laneway_abi.records import Status
-from laneway_abi.requests import (
+from laneway_abi.protocol.answers import Answer, Failed, Finished, StatusReport
+from laneway_abi.protocol.records import Status
+from laneway_abi.protocol.requests import (
     Call,
     Chat,
     CountTokens,

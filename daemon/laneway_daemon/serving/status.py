@@ -2,8 +2,8 @@
 
 import os
 
-from laneway_abi.packer import names_gguf
-from laneway_abi.records import (
+from laneway_abi.processes.packer import names_gguf
+from laneway_abi.protocol.records import (
     LaneStatus,
     ModelState,
     ModelStatus,

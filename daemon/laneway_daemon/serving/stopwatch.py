@@ -2,7 +2,7 @@
 
 import time
 
-from laneway_abi.records import Resources, Usage, WorkerUse
+from laneway_abi.protocol.records import Resources, Usage, WorkerUse
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.workers.crew import Crew
 

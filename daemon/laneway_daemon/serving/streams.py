@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Sequence
 
-from laneway_abi.answers import Chunk, Finished, LogitsRing
 from laneway_abi.errors import Error, InvalidRequest
-from laneway_abi.records import FinishReason
-from laneway_abi.references import RingShape
+from laneway_abi.protocol.answers import Chunk, Finished, LogitsRing
+from laneway_abi.protocol.records import FinishReason
+from laneway_abi.shared_memory.references import RingShape
 from laneway_daemon.backend import Sink
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.serving.stopwatch import Stopwatch

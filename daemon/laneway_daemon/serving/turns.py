@@ -5,9 +5,9 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from laneway_abi.answers import Chunk, Finished, Started
 from laneway_abi.errors import Unsupported
-from laneway_abi.requests import Message, Resume, Turn
+from laneway_abi.protocol.answers import Chunk, Finished, Started
+from laneway_abi.protocol.requests import Message, Resume, Turn
 from laneway_daemon.serving.exchange import Exchange
 from laneway_daemon.serving.inference import Inference
 from laneway_daemon.serving.streams import Stream

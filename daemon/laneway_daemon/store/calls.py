@@ -2,8 +2,8 @@
 
 import sqlite3
 
-from laneway_abi import requests as r
-from laneway_abi.answers import Answer, Done, History, Names
+from laneway_abi.protocol import requests as r
+from laneway_abi.protocol.answers import Answer, Done, History, Names
 from laneway_daemon.store.conversations import Conversations
 from laneway_daemon.store.database import Database
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from laneway_abi.answers import Finished
 from laneway_abi.errors import InvalidRequest
-from laneway_abi.requests import Message, Ticket
+from laneway_abi.protocol.answers import Finished
+from laneway_abi.protocol.requests import Message, Ticket
 
 
 class StoredTurn(msgspec.Struct, frozen=True):

@@ -5,8 +5,8 @@ import sys
 from contextlib import suppress
 
 import laneway_daemon
-from laneway_abi.confinement import confine
-from laneway_abi.processes import die_with_parent, importing
+from laneway_abi.processes.children import die_with_parent, importing
+from laneway_abi.processes.confinement import confine
 
 _MEMORY_LIMIT_BYTES = 2 * 2**30  # a template that builds a huge string fails, and not the machine
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from laneway_abi.options import Options, Tool
-from laneway_abi.requests import Message
+from laneway_abi.protocol.options import Options, Tool
+from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.messages import Built, TextInfo
 from laneway_daemon.text.reasoning import Phase, reasoning_tags
 from laneway_daemon.text.template import ChatTemplate

@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from laneway_abi.errors import InvalidRequest, Unsupported
-from laneway_abi.options import FunctionSpec, Options, Tool
+from laneway_abi.protocol.options import FunctionSpec, Options, Tool
 from laneway_daemon.text.reasoning import Phase, Tags
 from laneway_daemon.text.tool_forms import ToolForm
 

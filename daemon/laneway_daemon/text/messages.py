@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from laneway_abi.options import Count, Divisor, Fraction, Heat, Options, Tool
-from laneway_abi.requests import Message
+from laneway_abi.protocol.options import Count, Divisor, Fraction, Heat, Options, Tool
+from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.reasoning import Phase
 from laneway_daemon.text.tool_forms import ToolForm
 

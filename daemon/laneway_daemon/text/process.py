@@ -6,8 +6,8 @@ import logging
 from typing import TypeVar
 
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
-from laneway_abi.frames import Fields, reader
-from laneway_abi.options import PRIORITIES, Priority
+from laneway_abi.protocol.frames import Fields, reader
+from laneway_abi.protocol.options import PRIORITIES, Priority
 from laneway_daemon.child import TEXT_PROCESS, Child
 from laneway_daemon.text.messages import (
     Built,

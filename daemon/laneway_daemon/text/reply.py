@@ -4,7 +4,7 @@ import codecs
 import copy
 from collections.abc import Sequence
 
-from laneway_abi.answers import Chunk
+from laneway_abi.protocol.answers import Chunk
 from laneway_daemon.text.holding import possible_start
 from laneway_daemon.text.reasoning import ReasoningSplitter
 from laneway_daemon.text.tool_calls import CallParser

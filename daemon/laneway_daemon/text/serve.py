@@ -12,8 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from laneway_abi.errors import Error, InvalidRequest
-from laneway_abi.requests import Message
-from laneway_abi.wire import Wire
+from laneway_abi.protocol.requests import Message
+from laneway_abi.protocol.wire import Wire
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.fragments import Fragments

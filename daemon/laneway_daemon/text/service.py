@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from laneway_abi.options import Priority
-from laneway_abi.packer import TEXT_FILES, PackedModel
+from laneway_abi.processes.packer import TEXT_FILES, PackedModel
+from laneway_abi.protocol.options import Priority
 from laneway_daemon.text.messages import BuildGrammar, Setup, Task, TextInfo
 from laneway_daemon.text.process import T, TextProcess
 

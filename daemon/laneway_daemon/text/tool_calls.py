@@ -4,8 +4,8 @@ import hashlib
 import re
 from enum import Enum, auto
 
-from laneway_abi.answers import Chunk
-from laneway_abi.records import ToolCallDelta
+from laneway_abi.protocol.answers import Chunk
+from laneway_abi.protocol.records import ToolCallDelta
 from laneway_daemon.text.holding import possible_start
 from laneway_daemon.text.tool_forms import ToolForm
 

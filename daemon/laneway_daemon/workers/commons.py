@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from laneway_abi.records import Totals
+from laneway_abi.protocol.records import Totals
 from laneway_daemon.machine import Machine
 from laneway_daemon.observe.metrics import Metrics
 from laneway_daemon.observe.trace import Trace

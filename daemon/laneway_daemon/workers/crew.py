@@ -7,11 +7,11 @@ from functools import partial
 from typing import Protocol
 
 from laneway_abi.errors import Error, Unavailable, WorkerFailed
-from laneway_abi.packer import PackedModel
-from laneway_abi.plans import EngineInfo, GgufSettings, Load, Spellings
-from laneway_abi.processes import UNCONFINED
-from laneway_abi.records import WorkerUse
-from laneway_abi.references import RingShape
+from laneway_abi.processes.children import UNCONFINED
+from laneway_abi.processes.packer import PackedModel
+from laneway_abi.processes.plans import EngineInfo, GgufSettings, Load, Spellings
+from laneway_abi.protocol.records import WorkerUse
+from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.versions import WORKER_PROTOCOL
 from laneway_daemon.machine import process_use
 from laneway_daemon.observe.telemetry import Telemetry

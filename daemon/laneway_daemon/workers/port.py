@@ -4,12 +4,12 @@ from array import array
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from laneway_abi.memory import Region
-from laneway_abi.plans import LaneEnd, LaneStep, Open, Plan, Spellings, step_slots
-from laneway_abi.records import TokenLogprob
-from laneway_abi.references import RingRef, RingShape, TokenRef
-from laneway_abi.rings import RingReader, RingWriter, new_shape
-from laneway_abi.signals import Signals
+from laneway_abi.processes.plans import LaneEnd, LaneStep, Open, Plan, Spellings, step_slots
+from laneway_abi.protocol.records import TokenLogprob
+from laneway_abi.shared_memory.references import RingRef, RingShape, TokenRef
+from laneway_abi.shared_memory.regions import Region
+from laneway_abi.shared_memory.rings import RingReader, RingWriter, new_shape
+from laneway_abi.shared_memory.signals import Signals
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.scheduler import OPEN_LIMIT_TOKENS, Decision
 

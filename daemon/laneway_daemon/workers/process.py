@@ -6,9 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
-from laneway_abi.frames import Fields, reader
-from laneway_abi.memory import Region, create_segment
-from laneway_abi.plans import (
+from laneway_abi.processes.plans import (
     AttachMasks,
     EngineInfo,
     Load,
@@ -22,9 +20,11 @@ from laneway_abi.plans import (
     TickEnded,
     WorkerEvent,
 )
-from laneway_abi.references import RingShape
-from laneway_abi.rings import ring_bytes
-from laneway_abi.signals import SIGNALS_BYTES
+from laneway_abi.protocol.frames import Fields, reader
+from laneway_abi.shared_memory.references import RingShape
+from laneway_abi.shared_memory.regions import Region, create_segment
+from laneway_abi.shared_memory.rings import ring_bytes
+from laneway_abi.shared_memory.signals import SIGNALS_BYTES
 from laneway_daemon.child import WORKER, Child
 from laneway_daemon.watchdog import Watchdog
 from laneway_daemon.workers.port import Port, token_ring_shapes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from laneway_abi.packer import PackedModel
+from laneway_abi.processes.packer import PackedModel
 from laneway_daemon.machine import Machine
 from laneway_daemon.settings import Settings
 

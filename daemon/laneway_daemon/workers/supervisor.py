@@ -9,9 +9,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from laneway_abi.errors import Error, Unavailable, WorkerFailed
-from laneway_abi.memory import create_segment
-from laneway_abi.options import PRIORITIES
-from laneway_abi.plans import (
+from laneway_abi.processes.plans import (
     AttachMasks,
     EngineInfo,
     RingRefused,
@@ -20,8 +18,10 @@ from laneway_abi.plans import (
     Stepped,
     TickEnded,
 )
-from laneway_abi.references import RingShape
-from laneway_abi.rings import RingError, new_shape, ring_bytes
+from laneway_abi.protocol.options import PRIORITIES
+from laneway_abi.shared_memory.references import RingShape
+from laneway_abi.shared_memory.regions import create_segment
+from laneway_abi.shared_memory.rings import RingError, new_shape, ring_bytes
 from laneway_daemon.observe.telemetry import Telemetry
 from laneway_daemon.scheduler.blame import SOLO_DEATHS_TO_FAIL
 from laneway_daemon.scheduler.job import Job

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import msgspec
 
-from laneway_abi.packer import GGUF_CONTEXT, PackedModel, names_gguf
-from laneway_abi.plans import WeightType
-from laneway_abi.processes import die_with_parent
+from laneway_abi.processes.children import die_with_parent
+from laneway_abi.processes.packer import GGUF_CONTEXT, PackedModel, names_gguf
+from laneway_abi.processes.plans import WeightType
 from laneway_engine.checkpoint.cache import Progress, ensure_packed
 from laneway_engine.checkpoint.folder import read_json
 from laneway_engine.checkpoint.gguf import locate_gguf

@@ -3,8 +3,8 @@
 import sys
 
 import laneway_engine
-from laneway_abi.confinement import confine
-from laneway_abi.processes import die_with_parent
+from laneway_abi.processes.children import die_with_parent
+from laneway_abi.processes.confinement import confine
 
 if __name__ == "__main__":
     die_with_parent()

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import wasmtime
 
-from laneway_abi.controllers import Limits
+from laneway_abi.processes.controllers import Limits
 from laneway_engine.controllers.fault import Fault
 from laneway_engine.controllers.linking import link
 from laneway_engine.controllers.runtime import new_engine

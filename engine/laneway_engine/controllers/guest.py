@@ -6,7 +6,7 @@ from typing import Any
 
 import wasmtime
 
-from laneway_abi.controllers import Limits
+from laneway_abi.processes.controllers import Limits
 from laneway_engine.controllers import runtime
 from laneway_engine.controllers.fault import Fault
 from laneway_engine.controllers.sections import STATE_PREFIX

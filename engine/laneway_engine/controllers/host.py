@@ -5,7 +5,7 @@ import time
 from array import array
 from collections.abc import Callable
 
-from laneway_abi.controllers import Start
+from laneway_abi.processes.controllers import Start
 from laneway_engine.controllers.fault import Fault
 from laneway_engine.controllers.guest import Guest
 from laneway_engine.controllers.linking import BAD_DESCRIPTOR

@@ -6,9 +6,9 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from laneway_abi.controllers import Choice, Splice
-from laneway_abi.options import Count, Heat, TokenId
-from laneway_abi.rings import RingWriter
+from laneway_abi.processes.controllers import Choice, Splice
+from laneway_abi.protocol.options import Count, Heat, TokenId
+from laneway_abi.shared_memory.rings import RingWriter
 from laneway_engine.controllers.fault import Fault
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 import msgspec
 import wasmtime
 
-from laneway_abi import controllers as c
-from laneway_abi.rings import RingWriter
-from laneway_abi.wire import Wire
+from laneway_abi.processes import controllers as c
+from laneway_abi.protocol.wire import Wire
+from laneway_abi.shared_memory.rings import RingWriter
 from laneway_engine.controllers.fault import Fault
 from laneway_engine.controllers.guest import PAGE_BYTES, Guest
 from laneway_engine.controllers.host import Host

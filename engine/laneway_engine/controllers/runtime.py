@@ -11,7 +11,7 @@ from typing import Any
 import wasmtime
 from wasmtime import _ffi
 
-from laneway_abi.controllers import Limits
+from laneway_abi.processes.controllers import Limits
 
 _c: Any = _ffi
 _Callback = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, POINTER(c_uint32), c_size_t)

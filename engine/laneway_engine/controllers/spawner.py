@@ -8,13 +8,13 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 
-from laneway_abi.controllers import BuildTrie, Compile, Failure, Order, Start, Written
-from laneway_abi.frames import reader
-from laneway_abi.memory import Region
-from laneway_abi.processes import die_with
-from laneway_abi.rings import RingWriter
+from laneway_abi.processes.children import die_with
+from laneway_abi.processes.controllers import BuildTrie, Compile, Failure, Order, Start, Written
+from laneway_abi.protocol.frames import reader
+from laneway_abi.protocol.wire import Wire
+from laneway_abi.shared_memory.regions import Region
+from laneway_abi.shared_memory.rings import RingWriter
 from laneway_abi.versions import WORKER_PROTOCOL
-from laneway_abi.wire import Wire
 from laneway_engine.controllers.compiling import compile_module
 from laneway_engine.controllers.fault import Fault
 from laneway_engine.controllers.rounds import Rounds

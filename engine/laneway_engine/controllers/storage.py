@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from laneway_abi.records import StorageWrite
+from laneway_abi.protocol.records import StorageWrite
 from laneway_engine.controllers.fault import Fault
 
 _ENTRY_BYTES = 64  # what a variable or a write counts for, beyond its name and value

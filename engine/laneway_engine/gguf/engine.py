@@ -7,9 +7,9 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
-from laneway_abi import atomics
 from laneway_abi.llama import LlamaError
-from laneway_abi.plans import EngineInfo
+from laneway_abi.processes.plans import EngineInfo
+from laneway_abi.shared_memory import atomics
 from laneway_engine.contract import Logits, Span
 from laneway_engine.gguf.sequences import Sequences
 

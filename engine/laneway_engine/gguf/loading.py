@@ -8,8 +8,8 @@ from typing import Any, BinaryIO, NamedTuple
 import llama_cpp
 
 from laneway_abi.llama import LlamaError, metadata, open_model
-from laneway_abi.packer import GGUF_CONTEXT
-from laneway_abi.plans import EXTRA_ROWS, EngineInfo, GgufSettings, Load
+from laneway_abi.processes.packer import GGUF_CONTEXT
+from laneway_abi.processes.plans import EXTRA_ROWS, EngineInfo, GgufSettings, Load
 from laneway_engine.contract import LoadError, check_context
 from laneway_engine.gguf.engine import GgufEngine
 from laneway_engine.huge_pages import ask_for_huge_pages

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from laneway_abi.plans import Spellings
+from laneway_abi.processes.plans import Spellings
 from laneway_engine.grammar.speller import Speller
 from laneway_engine.sampling.vocabulary import Mask
 from laneway_engine.worker.hook import Hook, Proposal

@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from laneway_abi.plans import Spellings
+from laneway_abi.processes.plans import Spellings
 
 _WORD = re.compile(r".{1,64}?(?= [^ ]|\Z)|.{64}", re.DOTALL)  # merging is quadratic, so it is short
 

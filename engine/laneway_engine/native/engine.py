@@ -5,7 +5,7 @@ import os
 from array import array
 from collections.abc import Collection, Sequence
 
-from laneway_abi.plans import EngineInfo
+from laneway_abi.processes.plans import EngineInfo
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import Logits, Span
 from laneway_engine.kernels.binding import PAGE_TOKENS, CSpan, CStep, Family, build_digest

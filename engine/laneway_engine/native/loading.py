@@ -2,7 +2,7 @@
 
 import logging
 
-from laneway_abi.plans import Load
+from laneway_abi.processes.plans import Load
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError, check_context
 from laneway_engine.kernels.binding import KV_CODES, PAGE_TOKENS, Family

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from laneway_abi import options
-from laneway_abi.plans import LaneSettings
+from laneway_abi.processes.plans import LaneSettings
+from laneway_abi.protocol import options
 from laneway_engine.contract import Logits
 from laneway_engine.kernels.binding import Family
 from laneway_engine.sampling.vocabulary import (

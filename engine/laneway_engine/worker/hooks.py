@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from laneway_abi.plans import LaneSettings, Spellings
+from laneway_abi.processes.plans import LaneSettings, Spellings
 from laneway_engine.worker.drafter import Drafter
 from laneway_engine.worker.hook import Hook
 from laneway_engine.worker.steered import Steered

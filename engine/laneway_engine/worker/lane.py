@@ -2,8 +2,8 @@
 
 from itertools import takewhile
 
-from laneway_abi.plans import LaneEnd, LaneSettings, LaneStep
-from laneway_abi.rings import RingWriter
+from laneway_abi.processes.plans import LaneEnd, LaneSettings, LaneStep
+from laneway_abi.shared_memory.rings import RingWriter
 from laneway_engine.contract import Logits, Span
 from laneway_engine.kernels.binding import Family
 from laneway_engine.sampling.sampler import Sampler

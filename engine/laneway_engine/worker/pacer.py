@@ -6,7 +6,7 @@ work. A unit is one token at depth 0; attention makes deeper tokens cost more. B
 
 from collections.abc import Sequence
 
-from laneway_abi.plans import EXTRA_ROWS
+from laneway_abi.processes.plans import EXTRA_ROWS
 from laneway_engine.contract import Span
 from laneway_engine.worker.lane import Lane
 

@@ -8,13 +8,21 @@ from typing import BinaryIO
 
 import msgspec
 
-from laneway_abi.frames import encode, reader
-from laneway_abi.memory import Region
-from laneway_abi.plans import Load, Loaded, LoadFailed, LogLine, Plan, RingRefused, WorkerOrder
-from laneway_abi.rings import RingError, RingReader, RingWriter
-from laneway_abi.signals import Signals
+from laneway_abi.processes.plans import (
+    Load,
+    Loaded,
+    LoadFailed,
+    LogLine,
+    Plan,
+    RingRefused,
+    WorkerOrder,
+)
+from laneway_abi.protocol.frames import encode, reader
+from laneway_abi.protocol.wire import Wire
+from laneway_abi.shared_memory.regions import Region
+from laneway_abi.shared_memory.rings import RingError, RingReader, RingWriter
+from laneway_abi.shared_memory.signals import Signals
 from laneway_abi.versions import WORKER_PROTOCOL
-from laneway_abi.wire import Wire
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import Engine, LoadError
 from laneway_engine.kernels.binding import Family

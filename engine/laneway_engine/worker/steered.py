@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from laneway_abi.plans import Steer
-from laneway_abi.rings import RingError, RingReader
+from laneway_abi.processes.plans import Steer
+from laneway_abi.shared_memory.rings import RingError, RingReader
 from laneway_engine.sampling.vocabulary import Mask
 from laneway_engine.worker.hook import Hook
 

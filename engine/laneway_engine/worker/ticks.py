@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from laneway_abi.memory import Region
-from laneway_abi.plans import (
+from laneway_abi.processes.plans import (
     AttachMasks,
     Close,
     Cut,
@@ -17,8 +16,9 @@ from laneway_abi.plans import (
     TickEnded,
     step_slots,
 )
-from laneway_abi.rings import RingReader, RingWriter
-from laneway_abi.signals import Signals
+from laneway_abi.shared_memory.regions import Region
+from laneway_abi.shared_memory.rings import RingReader, RingWriter
+from laneway_abi.shared_memory.signals import Signals
 from laneway_engine.contract import Engine, Span
 from laneway_engine.kernels.binding import Family
 from laneway_engine.worker.hooks import Hooks

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from laneway_abi.errors import InvalidRequest, error_for
-from laneway_abi.options import PRIORITIES, Priority
+from laneway_abi.protocol.options import PRIORITIES, Priority
 from laneway_daemon.backend import Caller
 from laneway_daemon.doors.keys import Key, find_key
 from laneway_daemon.doors.listeners import is_loopback

@@ -9,8 +9,8 @@ import numpy as np
 from aiohttp import web
 
 from laneway_abi.errors import InvalidRequest, error_for
-from laneway_abi.frames import REQUEST_LIMIT_BYTES
-from laneway_abi.options import plain
+from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES
+from laneway_abi.protocol.options import plain
 
 MAX_NESTING = 64
 _BODY_TIMEOUT_S = 30

@@ -3,10 +3,10 @@
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from laneway_abi.answers import Text, Tokens
 from laneway_abi.errors import InvalidRequest
-from laneway_abi.options import validate
-from laneway_abi.requests import Detokenize, Tokenize
+from laneway_abi.protocol.answers import Text, Tokens
+from laneway_abi.protocol.options import validate
+from laneway_abi.protocol.requests import Detokenize, Tokenize
 from laneway_daemon.doors.http.access import Visitor
 from laneway_daemon.doors.http.relay import Relay
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from laneway_abi.answers import Answer
-from laneway_abi.requests import Call, StreamRequest
+from laneway_abi.protocol.answers import Answer
+from laneway_abi.protocol.requests import Call, StreamRequest
 from laneway_daemon.backend import Backend
 from laneway_daemon.doors.http.access import Visitor
 from laneway_daemon.doors.http.bodies import read_object

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from laneway_abi.answers import Answer, Failed, Started, is_last
 from laneway_abi.errors import error_for
-from laneway_abi.requests import Call, StreamRequest, Ticket
+from laneway_abi.protocol.answers import Answer, Failed, Started, is_last
+from laneway_abi.protocol.requests import Call, StreamRequest, Ticket
 from laneway_daemon.backend import Backend, Caller, Handle
 
 _CONGESTED_ANSWERS = 512  # unsent, because the client is not reading

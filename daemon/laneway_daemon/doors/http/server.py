@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from laneway_abi.errors import Error, Overloaded, Unavailable, error_for
-from laneway_abi.frames import REQUEST_LIMIT_BYTES
+from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES
 from laneway_daemon.backend import Backend
 from laneway_daemon.doors.http.access import Access, Route, Visitor
 from laneway_daemon.doors.http.anthropic.errors import anthropic_error

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from laneway_abi.requests import Message, TextPart
+from laneway_abi.protocol.requests import Message, TextPart
 from laneway_daemon.doors.http.translation.chats import past_call
 from laneway_daemon.doors.http.translation.fields import Json
 

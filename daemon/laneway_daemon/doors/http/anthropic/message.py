@@ -3,10 +3,10 @@
 import secrets
 from collections.abc import Iterator
 
-from laneway_abi.answers import Answer, Finished
 from laneway_abi.errors import Error
-from laneway_abi.records import Usage
-from laneway_abi.requests import Chat
+from laneway_abi.protocol.answers import Answer, Finished
+from laneway_abi.protocol.records import Usage
+from laneway_abi.protocol.requests import Chat
 from laneway_daemon.doors.http.anthropic.errors import anthropic_error
 from laneway_daemon.doors.http.replies import Replies
 from laneway_daemon.doors.http.translation.blocks import Block, Blocks

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from laneway_abi.errors import InvalidRequest, Unsupported
-from laneway_abi.options import Priority
-from laneway_abi.requests import MAX_MESSAGES, Chat, Message, TextPart
+from laneway_abi.protocol.options import Priority
+from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Message, TextPart
 from laneway_daemon.doors.http.anthropic.content import Entry, entry_messages, referenced_tools
 from laneway_daemon.doors.http.translation.chats import (
     as_turns,

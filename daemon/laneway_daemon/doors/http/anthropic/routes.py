@@ -5,8 +5,8 @@ from functools import partial
 
 from aiohttp import web
 
-from laneway_abi.answers import TokenCount
-from laneway_abi.requests import CountTokens
+from laneway_abi.protocol.answers import TokenCount
+from laneway_abi.protocol.requests import CountTokens
 from laneway_daemon.doors.http.access import Visitor
 from laneway_daemon.doors.http.anthropic.message import MessageWriter
 from laneway_daemon.doors.http.anthropic.requests import NAMES, message_request

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from laneway_abi.records import ModelStatus
+from laneway_abi.protocol.records import ModelStatus
 from laneway_daemon.doors.http.translation.fields import Json
 
 _FAMILY = "laneway"  # clients only need it to find the context's length, which is filed under it

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from laneway_abi.answers import Answer, Chunk, Finished
 from laneway_abi.errors import Error
-from laneway_abi.records import Usage
+from laneway_abi.protocol.answers import Answer, Chunk, Finished
+from laneway_abi.protocol.records import Usage
 from laneway_daemon.doors.http.ollama.errors import ollama_error
 from laneway_daemon.doors.http.ollama.requests import Order
 from laneway_daemon.doors.http.replies import Replies

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from laneway_abi.errors import InvalidRequest, Unsupported
-from laneway_abi.options import Priority, Tool
-from laneway_abi.requests import MAX_MESSAGES, Chat, Generate, Message, TextPart
+from laneway_abi.protocol.options import Priority, Tool
+from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Generate, Message, TextPart
 from laneway_daemon.doors.http.ollama.options import translate_options
 from laneway_daemon.doors.http.translation.chats import (
     ANY_OBJECT,

@@ -6,9 +6,9 @@ from functools import partial
 
 from aiohttp import web
 
-from laneway_abi.answers import Tokens
-from laneway_abi.options import Priority
-from laneway_abi.requests import Tokenize
+from laneway_abi.protocol.answers import Tokens
+from laneway_abi.protocol.options import Priority
+from laneway_abi.protocol.requests import Tokenize
 from laneway_abi.versions import RELEASE
 from laneway_daemon.doors.http.access import Visitor
 from laneway_daemon.doors.http.bodies import read_object

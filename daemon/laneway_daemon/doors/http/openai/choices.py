@@ -3,9 +3,9 @@
 import codecs
 from typing import Protocol
 
-from laneway_abi.answers import Chunk
-from laneway_abi.records import TokenLogprob, ToolCallDelta
-from laneway_abi.requests import Prompt
+from laneway_abi.protocol.answers import Chunk
+from laneway_abi.protocol.records import TokenLogprob, ToolCallDelta
+from laneway_abi.protocol.requests import Prompt
 from laneway_daemon.doors.http.translation.fields import Json
 from laneway_daemon.doors.http.translation.logprobs import Spell, entries, label
 

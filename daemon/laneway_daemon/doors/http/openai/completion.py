@@ -4,10 +4,10 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from laneway_abi.answers import Answer, Chunk, Finished
 from laneway_abi.errors import Error
-from laneway_abi.records import Usage
-from laneway_abi.requests import Chat
+from laneway_abi.protocol.answers import Answer, Chunk, Finished
+from laneway_abi.protocol.records import Usage
+from laneway_abi.protocol.requests import Chat
 from laneway_daemon.doors.http.openai.choices import ChatChoice, Choice, TextChoice
 from laneway_daemon.doors.http.openai.errors import openai_error
 from laneway_daemon.doors.http.openai.requests import Order

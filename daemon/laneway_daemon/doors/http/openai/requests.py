@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from laneway_abi.errors import InvalidRequest
-from laneway_abi.options import Count, Priority, Tool
-from laneway_abi.requests import MAX_MESSAGES, Chat, Generate
+from laneway_abi.protocol.options import Count, Priority, Tool
+from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Generate
 from laneway_daemon.doors.http.openai.conventions import (
     METADATA,
     Format,

@@ -7,7 +7,7 @@ from functools import partial
 from aiohttp import web
 
 from laneway_abi.errors import InvalidRequest
-from laneway_abi.options import Priority
+from laneway_abi.protocol.options import Priority
 from laneway_daemon.doors.http.access import Visitor
 from laneway_daemon.doors.http.models import served_model
 from laneway_daemon.doors.http.openai.completion import Completion

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from laneway_abi.requests import Message, TextPart
+from laneway_abi.protocol.requests import Message, TextPart
 from laneway_daemon.doors.http.responses.tools import full_name
 from laneway_daemon.doors.http.translation.chats import past_call
 from laneway_daemon.doors.http.translation.fields import Json, typed

@@ -6,8 +6,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from laneway_abi.errors import Unsupported
-from laneway_abi.options import Priority
-from laneway_abi.requests import MAX_MESSAGES, Chat, Message
+from laneway_abi.protocol.options import Priority
+from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Message
 from laneway_daemon.doors.http.openai.conventions import METADATA, Format, schema_for
 from laneway_daemon.doors.http.responses.items import input_messages
 from laneway_daemon.doors.http.responses.tools import Tools

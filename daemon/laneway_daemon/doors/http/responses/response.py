@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from laneway_abi.answers import Answer, Finished
 from laneway_abi.errors import Error
+from laneway_abi.protocol.answers import Answer, Finished
 from laneway_daemon.doors.http.errors import status_of
 from laneway_daemon.doors.http.responses.requests import Order
 from laneway_daemon.doors.http.translation.blocks import Block, Blocks

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from laneway_abi.answers import Answer, Chunk, Finished
+from laneway_abi.protocol.answers import Answer, Chunk, Finished
 from laneway_daemon.doors.http.translation.fields import Json
 
 Kind = Literal["reasoning", "text", "call"]

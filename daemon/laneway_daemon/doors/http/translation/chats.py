@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from laneway_abi.errors import Unsupported
-from laneway_abi.requests import Chat, Function, Message, TextPart, ToolCall
+from laneway_abi.protocol.requests import Chat, Function, Message, TextPart, ToolCall
 from laneway_daemon.doors.http.translation.fields import Json, typed
 
 ANY_OBJECT = {"type": "object"}  # the schema of every API's "JSON mode"

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct
 
 from laneway_abi.errors import Error, InvalidRequest, Unsupported, error_for
-from laneway_abi.options import MAX_LOGPROBS, unsupported_option, validate
+from laneway_abi.protocol.options import MAX_LOGPROBS, unsupported_option, validate
 
 Json = dict[str, Any]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from laneway_abi.records import TokenLogprob
+from laneway_abi.protocol.records import TokenLogprob
 from laneway_daemon.doors.http.translation.fields import Json
 
 Spell = Callable[[int], bytes]

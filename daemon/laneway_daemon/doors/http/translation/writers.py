@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from msgspec.json import encode
 
-from laneway_abi.answers import Answer
 from laneway_abi.errors import Error
+from laneway_abi.protocol.answers import Answer
 from laneway_daemon.doors.http.translation.fields import Json
 
 

@@ -12,9 +12,9 @@ from ctypes import c_size_t
 import numpy as np
 from numpy.typing import NDArray
 
-from laneway_abi import atomics
-from laneway_abi.memory import Region
-from laneway_abi.references import RingRef, RingShape, TokenRef
+from laneway_abi.shared_memory import atomics
+from laneway_abi.shared_memory.references import RingRef, RingShape, TokenRef
+from laneway_abi.shared_memory.regions import Region
 
 WORD_BYTES = 4
 _LINE_BYTES = 64  # a slot is a header line and then whole lines of data

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from laneway_abi.errors import Unavailable
-from laneway_abi.processes import describe_exit, module_command
+from laneway_abi.processes.children import describe_exit, module_command
 
 TEXT_FILES = (
     "chat_template.jinja",

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from laneway_abi.frames import TRUSTED_LIMIT_BYTES, Fields, FrameDecoder, encode
+from laneway_abi.protocol.frames import TRUSTED_LIMIT_BYTES, Fields, FrameDecoder, encode
 
 _READ_BYTES = 2**16
 _MAX_FDS = 253  # the kernel's limit for one message

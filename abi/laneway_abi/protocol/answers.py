@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from laneway_abi.records import (
+from laneway_abi.protocol.records import (
     FinishReason,
     Resources,
     Status,
@@ -12,8 +12,8 @@ from laneway_abi.records import (
     ToolCallDelta,
     Usage,
 )
-from laneway_abi.references import RingRef, RingShape
-from laneway_abi.requests import Message, Ticket
+from laneway_abi.protocol.requests import Message, Ticket
+from laneway_abi.shared_memory.references import RingRef, RingShape
 
 
 class Welcome(Struct, tag="welcome"):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from laneway_abi.options import ControllerId, Count, Options, Priority, TokenId
+from laneway_abi.protocol.options import ControllerId, Count, Options, Priority, TokenId
 
 MAX_TOKENS = 2**20  # in a list; with these, no frame holds up the daemon's loop for long
 MAX_MESSAGES = 4096

@@ -5,7 +5,7 @@ from ctypes import POINTER, c_size_t, c_uint64, c_void_p
 from importlib.resources import files
 
 # These calls take nanoseconds, so they keep the GIL.
-_library = ctypes.PyDLL(str(files("laneway_abi") / "liblaneway_atomics.so"))
+_library = ctypes.PyDLL(str(files("laneway_abi.shared_memory") / "liblaneway_atomics.so"))
 
 load = _library.lw_load
 load.argtypes, load.restype = [c_void_p], c_uint64

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from laneway_abi.options import Priority
+from laneway_abi.protocol.options import Priority
 
 ModelState = Literal["unloaded", "loading", "ready", "failed"]
 FinishReason = Literal["eos", "length", "stop_token", "stop_string", "cancelled"]

@@ -1,7 +1,7 @@
 """The two words that a daemon writes and a busy worker reads between steps."""
 
-from laneway_abi import atomics
-from laneway_abi.memory import Region
+from laneway_abi.shared_memory import atomics
+from laneway_abi.shared_memory.regions import Region
 
 SIGNALS_BYTES = 16
 

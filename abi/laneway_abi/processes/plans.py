@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from laneway_abi.options import Stage
-from laneway_abi.references import RingRef, RingShape, TokenRef
+from laneway_abi.protocol.options import Stage
+from laneway_abi.shared_memory.references import RingRef, RingShape, TokenRef
 
 WeightType = Literal["q8", "q4", "bf16"]
 KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]  # the last four for GGUF alone

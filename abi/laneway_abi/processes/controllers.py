@@ -5,9 +5,9 @@ The daemon hands the spawner one end of a socket pair for each task, and the spa
 
 from msgspec import Struct
 
-from laneway_abi.options import Count, Heat, TokenId
-from laneway_abi.records import StorageWrite
-from laneway_abi.references import RingRef, RingShape
+from laneway_abi.protocol.options import Count, Heat, TokenId
+from laneway_abi.protocol.records import StorageWrite
+from laneway_abi.shared_memory.references import RingRef, RingShape
 
 REPORT_LIMIT_BYTES = 2**26  # of a frame from a controller's process
 

@@ -1,0 +1,1 @@
+"""The shared memory that carries tokens, logits, masks and signals between processes."""
