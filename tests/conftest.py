@@ -29,7 +29,7 @@ def pytest_generate_tests(metafunc):
     if "family" in metafunc.fixturenames:
         only = metafunc.config.getoption("--family")
         names = [only] if only else binding.runnable_families()
-        metafunc.parametrize("family", [binding.Family(name) for name in names], ids=names)
+        metafunc.parametrize("family", [binding.KernelFamily(name) for name in names], ids=names)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from laneway_abi.defaults import DEFAULT_MODEL
-from laneway_abi.processes.plans import KernelFamily, KVType, Switch, WeightType
+from laneway_abi.processes.plans import KernelFamilyName, KVType, Switch, WeightType
 
 
 class SettingsError(Exception):
@@ -63,7 +63,7 @@ class Settings(Struct, frozen=True):
         KVType, _about("the KV cache: f16, f32 or q8; for GGUF also q5_1, q5_0, q4_1 or q4_0")
     ] = "f16"
     kernels: Annotated[
-        KernelFamily | None, _about("force avx512, avx512bw, avx2, neon or portable")
+        KernelFamilyName | None, _about("force avx512, avx512bw, avx2, neon or portable")
     ] = None
     gpu_layers: Annotated[
         int, Meta(ge=-1, le=2**16), _about("a GGUF's layers to put on the GPU; -1 for all")

@@ -123,10 +123,10 @@ def test_the_private_daemon_ends_with_a_killed_run(environment):
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as run:
         run.stdout.read(1)
         (daemon,) = children_of(run.pid)
-        family = [daemon, *children_of(daemon)]
+        processes = [daemon, *children_of(daemon)]
         run.kill()
-    assert len(family) == 3
-    until(lambda: not any(map(is_running, family)))
+    assert len(processes) == 3
+    until(lambda: not any(map(is_running, processes)))
 
 
 def test_status(laneway, real_daemon):

@@ -40,9 +40,9 @@ def cluster(real_daemon, cache_dir, tmp_path_factory):
     keys.write_text("one\ntwo background\n")
     with clusters.cluster(REAL_MODEL, cache_dir, replicas=2, api_key_file=keys) as cluster:
         yield cluster.wait_ready()
-        family = clusters.descendants(cluster.process.pid)
+        processes = clusters.descendants(cluster.process.pid)
         assert cluster.stop() == 0
-        until(lambda: not any(map(is_running, family)))
+        until(lambda: not any(map(is_running, processes)))
 
 
 def api(server, key="one"):
@@ -73,9 +73,9 @@ def test_the_official_packages_get_what_one_daemon_gives(cluster, real_daemon):
 
 
 def test_no_process_runs_at_a_lower_priority_than_the_command(cluster):
-    family = clusters.descendants(cluster.process.pid)
-    assert len(family) > 10
-    assert clusters.niceness(family) == {os.nice(0)}
+    processes = clusters.descendants(cluster.process.pid)
+    assert len(processes) > 10
+    assert clusters.niceness(processes) == {os.nice(0)}
 
 
 def test_keys_limits_and_browser_checks_hold(cluster):

@@ -1,4 +1,4 @@
-"""A branch's job, between the crew's events and its controller's rounds."""
+"""A branch's job, between the workers's events and its controller's rounds."""
 
 import asyncio
 from unittest.mock import MagicMock
@@ -11,18 +11,18 @@ from laneway_abi.protocol.requests import Ticket
 from laneway_daemon.controllers.branch import Bounds, Branch
 from laneway_daemon.controllers.lanes import Lanes
 from laneway_daemon.text.reply import ReplyText
-from laneway_daemon.workers.port import Output
+from laneway_daemon.workers.rings import LaneOutput
 
 
 def test_a_failure_is_not_lost_behind_a_token_that_waits_for_another_branch():
     async def main():
-        crew, ticket = MagicMock(), Ticket("", [5], 1, 0, 9)
+        workers, ticket = MagicMock(), Ticket("", [5], 1, 0, 9)
         model, exchange = MagicMock(vocabulary=9), MagicMock(arrived_s=0.0)
-        lanes = Lanes(crew, model, ticket, Options(samplers=[]), exchange, "domain")
+        lanes = Lanes(workers, model, ticket, Options(samplers=[]), exchange, "domain")
         lanes.masks = MagicMock()
         lanes.place(branch := Branch([5], ReplyText([], []), Bounds(9, 99, [2], [])))
-        _, listener = crew.add.call_args.args
-        listener.on_output(Output([7], [], [], [], None, ""))
+        _, listener = workers.add.call_args.args
+        listener.on_output(LaneOutput([7], [], [], [], None, ""))
         listener.on_failure(WorkerFailed("it kills workers"))
         assert await lanes.drawn(branch) == 7
         with pytest.raises(WorkerFailed):

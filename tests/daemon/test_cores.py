@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from laneway_daemon.scheduler.ranking import AGING_S
-from laneway_daemon.workers.cores import PEER_PATIENCE_S, Cores, Grant
+from laneway_daemon.workers.time_sharing import PEER_PATIENCE_S, Grant, TimeSharing
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Worker:
 
 
 def sharing(*workers):
-    cores = Cores()
+    cores = TimeSharing()
     for worker in workers:
         cores.join(worker)
     return cores

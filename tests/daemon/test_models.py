@@ -26,8 +26,8 @@ HELD = SAMPLED | {"logits": True}  # it stays open until it is read
 
 @pytest.fixture(scope="module")
 def names(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("families")
-    return [str(tiny.copy_family(name, folder / name)) for name in tiny.FAMILY_NAMES]
+    folder = tmp_path_factory.mktemp("architectures")
+    return [str(tiny.copy_architecture(name, folder / name)) for name in tiny.ARCHITECTURE_NAMES]
 
 
 def states(client):
@@ -64,7 +64,9 @@ def test_each_model_loads_on_first_use_and_only_listed_ones_can(daemons, names):
 
 @pytest.mark.parametrize("kv", ["f32", "f16", "q8"])
 @pytest.mark.long
-def test_every_family_gives_the_same_reply_alone_and_in_a_crowd_with_a_kill(daemons, names, kv):
+def test_every_architecture_gives_the_same_reply_alone_and_in_a_crowd_with_a_kill(
+    daemons, names, kv
+):
     daemon = daemons.start(model=names, kv=kv, lanes=2, kv_tokens=256)
     asks = [(name, [9] * 50 + [10 + n] * 9) for name in names for n in range(3)]
     with daemon.connect() as client:

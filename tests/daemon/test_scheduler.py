@@ -19,8 +19,8 @@ def finish(world):
     world.check()
 
 
-def test_chat_takes_a_lane_and_blocks_at_the_next_step_and_the_rest_resume():
-    world = World(lanes=4, blocks=4 * 30)
+def test_chat_takes_a_lane_and_pages_at_the_next_step_and_the_rest_resume():
+    world = World(lanes=4, pages=4 * 30)
     agents = [world.submit(world.words(200), 8, "background") for _ in range(4)]
     world.run(until=lambda: agents[0].furthest)
     chat = world.submit(world.words(20), 100, "interactive")
@@ -69,7 +69,7 @@ def test_clients_share_the_lanes():
     world.run(until=lambda: greedy[0].generated)
     modest = [world.submit(world.words(5), 100, client="modest") for _ in range(3)]
     world.run(until=lambda: modest[0].generated > 5)
-    assert world.schedulers[0].seating.held == {"greedy": 2, "modest": 2}
+    assert world.schedulers[0].lane_table.held == {"greedy": 2, "modest": 2}
     finish(world)
 
 
@@ -102,7 +102,7 @@ def test_a_long_queue_of_aged_work_does_not_hold_up_a_chat():
 
 
 def test_a_prefill_that_chat_has_starved_does_not_hold_up_the_next_chat():
-    world = World(blocks=2000, token_s=0.01)
+    world = World(pages=2000, token_s=0.01)
     world.submit([1, *world.words(4000)], 1, "background")
     long_chat = world.submit([2, *world.words(3000)], 1, "interactive")
     world.run(until=lambda: long_chat.generated)
@@ -156,7 +156,7 @@ def test_prefixes_are_not_shared_between_owners():
 
 
 def test_the_least_recently_used_prefix_goes_first():
-    world = World(blocks=21)
+    world = World(pages=21)
     a, b, c = ([first, *world.words(79)] for first in (1, 2, 3))
     assert [cached_tokens(world, prompt) for prompt in (a, b, a, c, a)] == [0, 0, 79, 0, 79]
     assert cached_tokens(world, b) <= 8
@@ -178,7 +178,7 @@ def test_a_paused_lane_keeps_its_seat_until_another_waits():
 
 
 def test_requests_that_need_eight_times_the_pool_all_finish():
-    world = World(lanes=16, blocks=100)
+    world = World(lanes=16, pages=100)
     for _ in range(64):
         world.submit(world.words(20), 80)
     finish(world)

@@ -10,7 +10,7 @@ def pytest_generate_tests(metafunc):
 
 
 def arrive(world, openings):
-    rng, context = world.rng, min(world.blocks * world.block_tokens, 300)
+    rng, context = world.rng, min(world.pages * world.page_tokens, 300)
     earlier = rng.choice([*openings, *(r.prompt + r.reply for r in world.requests.values())])
     prompt = earlier[: rng.choice([0, rng.randrange(200), 200])] + world.words(
         rng.choice([0, 1, 9, 90])
@@ -41,8 +41,8 @@ def test_every_request_ends_once_with_the_tokens_that_it_gets_alone(seed):
         seed,
         workers=pick([1, 1, 2, 3]),
         lanes=pick([1, 2, 4, 8]),
-        blocks=pick([3, 12, 40, 300]),
-        block_tokens=pick([4, 16]),
+        pages=pick([3, 12, 40, 300]),
+        page_tokens=pick([4, 16]),
         chunk=pick([3, 32, 256]),
         kept=pick([2, 16]),
         token_s=pick([0.0005, 0.2]),

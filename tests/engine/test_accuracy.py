@@ -6,7 +6,7 @@ import pytest
 from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.contract import Span
-from laneway_engine.kernels.binding import Family
+from laneway_engine.kernels.binding import KernelFamily
 from tests.support import oracle, tiny
 from tests.support.daemons import REAL_MODEL
 
@@ -17,7 +17,7 @@ Q4_0_FILE_BYTES = 91_726_464  # llama.cpp's
 def logprobs(reference, cache_dir):
     def compute(weights):
         tokens = reference["tokens"]
-        engine = tiny.load_engine(locate(REAL_MODEL), cache_dir, Family(), weights)
+        engine = tiny.load_engine(locate(REAL_MODEL), cache_dir, KernelFamily(), weights)
         rows = engine.step([Span(1, tokens[:-1], len(tokens) - 1)])
         return np.array(
             [oracle.log_softmax(row)[t] for row, t in zip(rows, tokens[1:], strict=True)]

@@ -12,7 +12,7 @@ from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError
-from laneway_engine.kernels.binding import Family, OpKind, runnable_families
+from laneway_engine.kernels.binding import KernelFamily, OpKind, runnable_families
 from laneway_engine.models import graph_for
 from tests.support import tiny
 
@@ -171,4 +171,4 @@ def test_a_name_that_is_no_checkpoint_is_refused():
 def test_a_family_that_the_cpu_lacks_is_refused():
     absent = "avx2" if "neon" in runnable_families() else "neon"
     with pytest.raises(LoadError, match=f"cannot run the {absent} kernels; it can run .*portable"):
-        Family(absent)
+        KernelFamily(absent)

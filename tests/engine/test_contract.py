@@ -12,7 +12,7 @@ from laneway_abi.processes.plans import GgufSettings, Load
 from laneway_abi.shared_memory.rings import new_shape
 from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.contract import LoadError, Span
-from laneway_engine.kernels.binding import Family
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.worker.serve import load_engine
 from tests.support import oracle, tiny
 
@@ -41,7 +41,7 @@ def load(request, cache_dir):
 
     def load(**changes):
         with path.open("rb") as file:
-            return load_engine(file, replace(settings, **changes), Family())[0]
+            return load_engine(file, replace(settings, **changes), KernelFamily())[0]
 
     return load
 
@@ -106,13 +106,11 @@ def test_any_order_of_forks_cuts_drops_and_steps_gives_the_logits_of_the_tokens(
                 assert_close(row, alone(tokens[span.sequence])[-1])
         engine.audit()
         assert {s: engine.length(s) for s in tokens} == {s: len(t) for s, t in tokens.items()}
-        apart = sum(-(-len(each) // engine.info.block_tokens) for each in tokens.values())
-        assert (
-            engine.blocks_used <= apart if engine.info.forks_share else engine.blocks_used == apart
-        )
+        apart = sum(-(-len(each) // engine.info.page_tokens) for each in tokens.values())
+        assert engine.pages_used <= apart if engine.info.forks_share else engine.pages_used == apart
     for sequence in tokens:
         engine.drop(sequence)
-    assert engine.blocks_used == 0
+    assert engine.pages_used == 0
 
 
 def test_an_interrupted_step_is_dropped_whole_or_else_finished(load, alone):
@@ -131,10 +129,10 @@ def test_an_interrupted_step_is_dropped_whole_or_else_finished(load, alone):
 
 def test_the_whole_pool_can_be_used(load):
     engine = load(kv_tokens=512)
-    assert engine.info.blocks * engine.info.block_tokens == 512
+    assert engine.info.pages * engine.info.page_tokens == 512
     for _ in range(2):
         engine.step([Span(lane, [7 + lane] * 64, 1) for lane in range(4)])
-    assert engine.blocks_used == engine.info.blocks
+    assert engine.pages_used == engine.info.pages
 
 
 def test_a_context_beyond_the_models_is_refused(load):

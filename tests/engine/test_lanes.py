@@ -6,9 +6,9 @@ from laneway_abi.processes.plans import EXTRA_ROWS, LaneSettings
 from laneway_abi.protocol.options import Temperature
 from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingWriter, new_shape, ring_bytes
-from laneway_engine.kernels.binding import Family
-from laneway_engine.worker.drafter import Drafter
-from laneway_engine.worker.hook import Hook, Proposal
+from laneway_engine.hooks.base import Hook, Proposal
+from laneway_engine.hooks.speculation import SpeculationHook
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.worker.lane import Lane
 from laneway_engine.worker.pacer import Pacer
 from tests.support import tiny
@@ -31,11 +31,11 @@ class Scripted(Hook):
 def generate(tiny_model, cache_dir):
     def run(hook=None, prompt=PROMPT, max_tokens=24, temperature=0.1, **settings):
         """The reply, the number of steps, and why it ended."""
-        engine = tiny.load_engine(tiny_model, cache_dir, Family())
+        engine = tiny.load_engine(tiny_model, cache_dir, KernelFamily())
         shape = new_shape(256, 48)
         out = RingWriter(shape, Region.private(ring_bytes(shape)))
         settings = LaneSettings(len(prompt), max_tokens, [Temperature(temperature)], **settings)
-        lane = Lane(1, list(prompt), 0, settings, Family(), hook=hook)
+        lane = Lane(1, list(prompt), 0, settings, KernelFamily(), hook=hook)
         lane.until, steps = len(prompt) + max_tokens - 1, 0
         while lane.owed:
             span, _ = lane.span(lane.owed, EXTRA_ROWS, EXTRA_ROWS)
@@ -80,7 +80,7 @@ def test_a_mask_limits_every_draw(generate):
 
 def lane(number, computed, owed, *, urgent=False, **extras):
     length = computed + owed
-    made = Lane(number, [0] * length, computed, LaneSettings(length, 100), Family(), **extras)
+    made = Lane(number, [0] * length, computed, LaneSettings(length, 100), KernelFamily(), **extras)
     made.until, made.urgent = length + 50, urgent
     return made
 
@@ -140,17 +140,19 @@ def test_scoring_is_held_to_a_bounded_number_of_rows(pacer):
     ids=["too short a match", "a match", "the latest match", "a loop, up to the limit"],
 )
 def test_the_drafter_goes_on_from_an_earlier_match(tokens, draft):
-    stepwise = Drafter()
+    stepwise = SpeculationHook()
     for end in range(len(tokens)):
         stepwise.propose(tokens[:end], 6)
     assert (
-        list(stepwise.propose(tokens, 6).draft) == list(Drafter().propose(tokens, 6).draft) == draft
+        list(stepwise.propose(tokens, 6).draft)
+        == list(SpeculationHook().propose(tokens, 6).draft)
+        == draft
     )
 
 
 def test_drafts_back_off_under_load(pacer):
     def drafted(decoding, prefilling=0):
-        lanes = [lane(n, 50, 1, hook=Drafter()) for n in range(decoding)] + [
+        lanes = [lane(n, 50, 1, hook=SpeculationHook()) for n in range(decoding)] + [
             lane(99, 0, 9)
         ] * prefilling
         return counts(pacer, lanes, short=False)[0] - 1

@@ -41,9 +41,9 @@ def test_batch_mates_chunks_threads_and_forks_change_nothing(family, tmp_path, w
 
 
 @pytest.mark.parametrize("kv", ["f32", "f16", "q8"])
-@pytest.mark.parametrize("name", tiny.FAMILY_NAMES)
+@pytest.mark.parametrize("name", tiny.ARCHITECTURE_NAMES)
 def test_that_holds_for_every_architecture_and_kv_type(family, cache_dir, name, kv):
-    load = partial(tiny.load_engine, tiny.FAMILIES / name, cache_dir, family, kv=kv)
+    load = partial(tiny.load_engine, tiny.ARCHITECTURES / name, cache_dir, family, kv=kv)
     check_same_logits(load, f"{name} {kv}")
 
 
@@ -88,9 +88,9 @@ def test_a_dropped_step_leaves_no_trace(family, tiny_model, cache_dir):
     tokens = list(range(100))
     wanted = engine.step([Span(1, tokens, 1)]).copy()
     engine.step([Span(2, tokens[:10], 0)])
-    used, interrupt = engine.blocks_used, ctypes.c_uint64(1)
+    used, interrupt = engine.pages_used, ctypes.c_uint64(1)
     assert engine.step([Span(2, [9] * 90, 1)], ctypes.addressof(interrupt)) is None
-    assert (engine.length(2), engine.blocks_used) == (10, used)
+    assert (engine.length(2), engine.pages_used) == (10, used)
     interrupt.value = 0
     np.testing.assert_array_equal(
         engine.step([Span(2, tokens[10:], 1)], ctypes.addressof(interrupt)), wanted

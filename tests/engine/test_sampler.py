@@ -6,7 +6,7 @@ import pytest
 
 from laneway_abi.processes.plans import LaneSettings
 from laneway_abi.protocol import options as o
-from laneway_engine.kernels.binding import Family
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.sampling.sampler import Sampler, uniform
 from laneway_engine.sampling.vocabulary import largest, nucleus, score_words, softmax
 from tests.support.oracle import log_softmax
@@ -15,7 +15,7 @@ GREEDY = o.Temperature(0)
 
 
 def draw(chain, logits, prompt=(), reply=(), seed=0, mask=None):
-    sampler = Sampler(Family(), LaneSettings(len(prompt), 100, chain, seed))
+    sampler = Sampler(KernelFamily(), LaneSettings(len(prompt), 100, chain, seed))
     return sampler.draw(np.array(logits, np.float32), [*prompt, *reply], mask)
 
 
@@ -74,11 +74,11 @@ def test_draws_follow_the_chain_in_the_given_order(seed):
 def test_a_lane_that_moves_draws_as_one_that_stayed():
     rng = np.random.default_rng(0)
     settings = LaneSettings(3, 100, [o.RepetitionPenalty(1.3), o.FrequencyPenalty(0.2)], seed=5)
-    stayed, tokens = Sampler(Family(), settings), [1, 1, 2]
+    stayed, tokens = Sampler(KernelFamily(), settings), [1, 1, 2]
     for row in rng.standard_normal((80, 40), np.float32):
         before = row.copy()
         token = stayed.draw(row, tokens)
-        assert token == Sampler(Family(), settings).draw(row, tokens)
+        assert token == Sampler(KernelFamily(), settings).draw(row, tokens)
         assert (row == before).all()
         tokens.append(token)
 
@@ -127,7 +127,7 @@ def test_largest_is_a_stable_sort_cut_short(k):
 @pytest.mark.parametrize("p", [0.1001, 0.9001, 0.9991])
 def test_the_nucleus_is_what_a_full_sort_gives(spread, p):
     logits = np.random.default_rng(3).standard_normal(4000, np.float32) * np.float32(spread)
-    weights = softmax(Family(), logits)
+    weights = softmax(KernelFamily(), logits)
     order = np.argsort(-weights.weights, kind="stable")
     count = np.searchsorted(weights.weights[order].cumsum(dtype=np.float64), p * weights.total) + 1
     assert sorted(nucleus(weights, p)) == sorted(order[:count])
@@ -135,7 +135,7 @@ def test_the_nucleus_is_what_a_full_sort_gives(spread, p):
 
 def test_log_probabilities_are_finite_even_for_a_hopeless_token():
     logits = np.array([0, 5, -300, 4], np.float32)
-    words = np.array(score_words(Family(), logits, 2, 2), np.uint32)
+    words = np.array(score_words(KernelFamily(), logits, 2, 2), np.uint32)
     np.testing.assert_allclose(
         words[:3].view(np.float32), log_softmax(logits)[[2, 1, 3]], rtol=1e-6
     )

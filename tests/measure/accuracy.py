@@ -8,7 +8,7 @@ import numpy as np
 
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.contract import Span
-from laneway_engine.kernels.binding import Family
+from laneway_engine.kernels.binding import KernelFamily
 from tests.support import oracle, tiny
 from tests.support.daemons import REAL_MODEL
 
@@ -29,7 +29,9 @@ def print_row(*cells):
 def print_errors(label, folder, reference_file):
     reference = json.loads(reference_file.read_text())
     with tempfile.TemporaryDirectory() as cache:
-        engines = (tiny.load_engine(folder, Path(cache), Family(), w, kv=kv) for w, kv in TYPES)
+        engines = (
+            tiny.load_engine(folder, Path(cache), KernelFamily(), w, kv=kv) for w, kv in TYPES
+        )
         errors = [mean_error(engine, reference) for engine in engines]
     print_row(label, *(np.format_float_positional(e, 2, False, fractional=False) for e in errors))
 
@@ -37,10 +39,12 @@ def print_errors(label, folder, reference_file):
 def main():
     print_row("Weights, KV", *(f"`{weights}`, `{kv}`" for weights, kv in TYPES))
     print("|---" * (1 + len(TYPES)) + "|")
-    print_errors("SmolLM2-135M", locate(REAL_MODEL), tiny.FAMILIES.parent / "reference.json")
-    for name in tiny.FAMILY_NAMES:
+    print_errors("SmolLM2-135M", locate(REAL_MODEL), tiny.ARCHITECTURES.parent / "reference.json")
+    for name in tiny.ARCHITECTURE_NAMES:
         print_errors(
-            f"Tiny `{name}`", tiny.FAMILIES / name, tiny.FAMILIES / name / "reference.json"
+            f"Tiny `{name}`",
+            tiny.ARCHITECTURES / name,
+            tiny.ARCHITECTURES / name / "reference.json",
         )
 
 

@@ -5,7 +5,7 @@ import time
 
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.contract import Span
-from laneway_engine.kernels.binding import Family
+from laneway_engine.kernels.binding import KernelFamily
 from tests.support import tiny
 from tests.support.daemons import REAL_MODEL
 
@@ -14,7 +14,7 @@ ROUNDS, TOKENS = 60, 64
 
 def measure(daemons):
     daemon = daemons.start(speculate="off", threads=2)
-    engine = tiny.load_engine(locate(REAL_MODEL), daemon.flags["cache_dir"], Family())
+    engine = tiny.load_engine(locate(REAL_MODEL), daemon.flags["cache_dir"], KernelFamily())
     program, run = engine._program, engine._program.run
 
     def repeat(step):

@@ -16,10 +16,10 @@ def descendants(pid):
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             found[int(process.name)] = parent_of(int(process.name))
-    family = {pid}
-    while more := {child for child, parent in found.items() if parent in family} - family:
-        family |= more
-    return family - {pid}
+    processes = {pid}
+    while more := {child for child, parent in found.items() if parent in processes} - processes:
+        processes |= more
+    return processes - {pid}
 
 
 def parent_of(pid):

@@ -16,11 +16,11 @@ from laneway_abi.shared_memory.signals import SIGNALS_BYTES, Signals
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.placement import place, steal
 from laneway_daemon.scheduler.scheduler import Scheduler
-from laneway_daemon.workers.port import Port, token_ring_shapes
-from laneway_engine.kernels.binding import Family
+from laneway_daemon.workers.rings import WorkerRings, token_ring_shapes
+from laneway_engine.hooks.factory import HookFactory
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.native.pages import PagePool
 from laneway_engine.sampling.sampler import Sampler
-from laneway_engine.worker.hooks import Hooks
 from laneway_engine.worker.pacer import Pacer
 from laneway_engine.worker.ticks import Worker
 from tests.support.oracle import log_softmax
@@ -28,7 +28,7 @@ from tests.support.oracle import log_softmax
 VOCABULARY = 32
 EOS = 0
 POISON = VOCABULARY  # computing it kills the worker
-FAMILY = Family()
+FAMILY = KernelFamily()
 
 
 def fake_logits(tokens):
@@ -51,10 +51,10 @@ class FakeEngine:
     attention_parity = 200
 
     def __init__(self, world):
-        self._world, size = world, world.block_tokens
-        self._cells = np.full((world.blocks, size), 999, np.uint32)
+        self._world, size = world, world.page_tokens
+        self._cells = np.full((world.pages, size), 999, np.uint32)
         self.pool = PagePool(
-            world.blocks,
+            world.pages,
             size,
             lambda source, target: np.copyto(self._cells[target], self._cells[source]),
         )
@@ -66,7 +66,7 @@ class FakeEngine:
             VOCABULARY,
             4096,
             size,
-            world.blocks,
+            world.pages,
             world.lanes,
             world.lanes + world.kept,
             0,
@@ -90,11 +90,11 @@ class FakeEngine:
             self._cells[pages] = self._cells[list(self.pool.extend(source, 0).pages)[: len(pages)]]
 
     @property
-    def blocks_used(self):
+    def pages_used(self):
         return self.pool.used
 
     def step(self, spans, interrupt_address=None, spare_core_s=0):
-        world, size, rows = self._world, self._world.block_tokens, []
+        world, size, rows = self._world, self._world.page_tokens, []
         if interrupt_address and world.rng.random() < world.drop_rate:
             return None
         world.now_s += 0.004 + world.token_s * sum(len(span.tokens) for span in spans)
@@ -161,7 +161,11 @@ class Seat:
         world = self.world
         shapes = token_ring_shapes(world.lanes, 0)
         regions = [Region.private(size) for size in (*map(ring_bytes, shapes), SIGNALS_BYTES)]
-        self.port, self.engine, self.logits = Port(shapes, regions), FakeEngine(world), deque()
+        self.rings, self.engine, self.logits = (
+            WorkerRings(shapes, regions),
+            FakeEngine(world),
+            deque(),
+        )
         self.worker = Worker(
             self.engine,
             FAMILY,
@@ -170,7 +174,7 @@ class Seat:
             RingReader(shapes[0], regions[0]),
             RingWriter(shapes[1], regions[1]),
             lambda writable: self.logits.popleft(),
-            Hooks(VOCABULARY, speculate=world.speculate and self.engine.info.can_cut),
+            HookFactory(VOCABULARY, speculate=world.speculate and self.engine.info.can_cut),
             clock=lambda: world.now_s,
         )
         self.scheduler.worker_started(self.engine.info)
@@ -182,13 +186,13 @@ class Seat:
 
     def wake(self):
         if self.tick:
-            self.port.signals.request_yield()
+            self.rings.signals.request_yield()
 
     def advance(self):
         """To the next step boundary."""
         if not self.worker:
             self.start()
-        self.port.signals.latency_wanted = any(
+        self.rings.signals.latency_wanted = any(
             job.priority == "interactive" for job in self.world.live
         )
         if not self.tick and not self._plan():
@@ -199,12 +203,12 @@ class Seat:
             self.kill()
             return
         if isinstance(event, TickEnded):
-            self.scheduler.tick_ended(event.blocks_used)
+            self.scheduler.tick_ended(event.pages_used)
             self.tick = None
         else:
             self._record(event)
-        assert self.scheduler.seating.ledger.used == self.engine.pool.used
-        assert len(self.scheduler.seating.lanes) <= self.world.lanes
+        assert self.scheduler.lane_table.ledger.used == self.engine.pool.used
+        assert len(self.scheduler.lane_table.lanes) <= self.world.lanes
         self.engine.audit()
 
     def _plan(self):
@@ -218,13 +222,13 @@ class Seat:
             rings[job] = shape = new_shape(job.logits_slots, VOCABULARY)
             self.logits.append(Region.private(ring_bytes(shape)))
             world.requests[job].ring = RingReader(shape, self.logits[-1])
-        self.tick = self.worker.tick(self.port.plan(decision, rings))
+        self.tick = self.worker.tick(self.rings.plan(decision, rings))
         return True
 
     def _record(self, event):
         self.steps.append([self.scheduler.running(step.lane).job for step in event.lanes])
         for job, step in zip(self.steps[-1], event.lanes, strict=True):
-            output, request = self.port.read(step, job), self.world.requests[job]
+            output, request = self.rings.read(step, job), self.world.requests[job]
             self.scheduler.stepped(step, output.tokens, self.world.now_s)
             if not request.ends:
                 request.reply += output.tokens
@@ -241,8 +245,8 @@ class World:
         *,
         workers=1,
         lanes=4,
-        blocks=400,
-        block_tokens=8,
+        pages=400,
+        page_tokens=8,
         chunk=64,
         kept=16,
         token_s=0.0005,
@@ -250,10 +254,10 @@ class World:
         state="paged",  # or "copied", or "recurrent", which cannot be cut either
     ):
         self.rng = random.Random(seed)
-        self.lanes, self.blocks, self.block_tokens, self.chunk, self.kept = (
+        self.lanes, self.pages, self.page_tokens, self.chunk, self.kept = (
             lanes,
-            blocks,
-            block_tokens,
+            pages,
+            page_tokens,
             chunk,
             kept,
         )

@@ -15,8 +15,8 @@ from laneway_engine.native.kv import KVStore
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]"
 )
-FAMILIES = Path(__file__).parents[1] / "fixtures/families"
-FAMILY_NAMES = sorted(path.name for path in FAMILIES.iterdir())
+ARCHITECTURES = Path(__file__).parents[1] / "fixtures/architectures"
+ARCHITECTURE_NAMES = sorted(path.name for path in ARCHITECTURES.iterdir())
 SPECIAL = ["<unk>", "<s>", "</s>"]
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 FIRST_BYTE = len(SPECIAL)  # the token of byte 0
@@ -144,9 +144,9 @@ def write_checkpoint(folder, *, template=TEMPLATE, tags=(), seed=0, **changes):
     return write_text_files(folder, template, tags)
 
 
-def copy_family(name, folder):
+def copy_architecture(name, folder):
     """One of the checkpoints that transformers wrote, with the tiny tokenizer."""
-    return write_text_files(shutil.copytree(FAMILIES / name, folder))
+    return write_text_files(shutil.copytree(ARCHITECTURES / name, folder))
 
 
 def load_engine(

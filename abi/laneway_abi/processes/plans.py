@@ -9,7 +9,7 @@ from laneway_abi.shared_memory.references import RingRef, RingShape, TokenRef
 
 WeightType = Literal["q8", "q4", "bf16"]
 KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]  # the last four for GGUF alone
-KernelFamily = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
+KernelFamilyName = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
 Switch = Literal["auto", "on", "off"]
 LaneEnd = Literal["eos", "length", "stop_token", "failed"]
 
@@ -33,7 +33,7 @@ class Load(Struct, frozen=True, tag="load"):
     """Comes with descriptors: the token-in ring, the token-out ring, the signals, the weights."""
 
     protocol: int
-    kernels: KernelFamily | None
+    kernels: KernelFamilyName | None
     threads: int
     decode_threads: int
     lanes: int
@@ -59,18 +59,18 @@ class EngineInfo(Struct, frozen=True):
     weights: str
     vocabulary: int
     context: int
-    block_tokens: int
-    blocks: int
+    page_tokens: int
+    pages: int
     lanes: int  # may be fewer than were asked for
     max_sequences: int
     kv_bytes: int  # when the pool is full
     can_cut: bool = True  # or a sequence is only ever extended, forked whole, or dropped
-    forks_share: bool = True  # or a fork takes blocks of its own
+    forks_share: bool = True  # or a fork takes pages of its own
     reproducible: bool = True  # logits are equal bit for bit, whatever else is in a step
 
 
 class Fork(Struct, frozen=True, tag="fork"):
-    """An engine whose forks share copies only a last partial block."""
+    """An engine whose forks share copies only a last partial page."""
 
     source: int
     target: int
@@ -98,7 +98,7 @@ class LaneSettings(Struct, frozen=True):
     stop_tokens: list[int] = []
     logprobs: int | None = None
     grammar: str | None = None  # in llguidance's JSON form
-    steered: bool = False  # each draw waits for a Steer
+    external_masks: bool = False  # each draw waits for a AllowDraw
 
 
 class Open(Struct, frozen=True, tag="open"):
@@ -149,7 +149,7 @@ class AttachMasks(Struct, frozen=True, tag="attach_masks"):
     shape: RingShape
 
 
-class Steer(Struct, frozen=True, tag="steer"):
+class AllowDraw(Struct, frozen=True, tag="steer"):
     """Allows a lane's next draw. It may come in the middle of a tick."""
 
     lane: int
@@ -186,7 +186,7 @@ class Stepped(Struct, frozen=True, tag="stepped"):
 
 
 class TickEnded(Struct, frozen=True, tag="tick_ended"):
-    blocks_used: int
+    pages_used: int
 
 
 class RingRefused(Struct, frozen=True, tag="ring_refused"):
@@ -198,5 +198,5 @@ class LogLine(Struct, frozen=True, tag="log"):
     text: str
 
 
-WorkerOrder = Plan | AttachMasks | Steer
+WorkerOrder = Plan | AttachMasks | AllowDraw
 WorkerEvent = Loaded | LoadFailed | Stepped | TickEnded | RingRefused | LogLine

@@ -72,7 +72,7 @@ class Controllers:
         assert model
         if not model.eos_tokens:
             raise Unsupported("this model has no end-of-turn token, which a controller needs")
-        lanes = Lanes(instance.crew, model, ticket, options, exchange, domain)
+        lanes = Lanes(instance.workers, model, ticket, options, exchange, domain)
         if self._running >= settings.controller_requests:
             raise Overloaded(
                 f"{self._running} requests are under controllers, which is the limit "

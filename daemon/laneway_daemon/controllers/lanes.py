@@ -16,13 +16,13 @@ from laneway_abi.protocol.records import Usage
 from laneway_abi.protocol.requests import Ticket
 from laneway_abi.shared_memory.references import RingRef, RingShape
 from laneway_daemon.controllers.branch import Branch, Misstep
-from laneway_daemon.scheduler.job import Draw, Job, MaskRing
+from laneway_daemon.scheduler.job import AllowedDraw, Job, MaskRing
 from laneway_daemon.serving import admission
 from laneway_daemon.serving.exchange import Exchange
 from laneway_daemon.serving.model import Model
-from laneway_daemon.serving.stopwatch import Stopwatch
-from laneway_daemon.workers.crew import Crew
-from laneway_daemon.workers.port import Output
+from laneway_daemon.serving.timer import RequestTimer
+from laneway_daemon.workers.pool import WorkerPool
+from laneway_daemon.workers.rings import LaneOutput
 
 _BRANCH_SHIFT = 40  # keeps a fork's draws apart from those of the option `branch`
 
@@ -35,7 +35,7 @@ class _Seat:
         self.failure: Error | None = None  # it may come while a token still waits to be taken
         self.drawn: asyncio.Future[int | Error] = asyncio.get_running_loop().create_future()
 
-    def on_output(self, output: Output) -> None:
+    def on_output(self, output: LaneOutput) -> None:
         if output.end == "failed":
             self.on_failure(ControllerFailed(f"its mask could not be read: {output.failure}"))
         elif output.tokens and not self.drawn.done():
@@ -55,15 +55,15 @@ class Lanes:
 
     def __init__(
         self,
-        crew: Crew,
+        workers: WorkerPool,
         model: Model,
         ticket: Ticket,
         options: Options,
         exchange: Exchange,
         domain: Hashable,
     ) -> None:
-        self.watch = Stopwatch(crew)
-        self._crew, self._model, self._ticket, self._options = crew, model, ticket, options
+        self.watch = RequestTimer(workers)
+        self._workers, self._model, self._ticket, self._options = workers, model, ticket, options
         self._exchange, self._domain = exchange, domain
         self._settings = admission.lane_settings(ticket, options, model, None)
         self._seats: dict[int, _Seat] = {}
@@ -75,13 +75,13 @@ class Lanes:
         if not branch.tokens:
             return
         job, first = self._job(branch), self._first
-        if first and first.seated_s is not None:  # so the queue and the cache count it once
-            job.seated_s, job.cached_tokens = first.seated_s, first.cached_tokens
+        if first and first.lane_given_s is not None:  # so the queue and the cache count it once
+            job.lane_given_s, job.cached_tokens = first.lane_given_s, first.cached_tokens
         else:
             self._first = job
         seat = self._seats[branch.number] = _Seat(job)
-        self._crew.check_can_serve()
-        self._crew.add(job, seat, new_request=not first)
+        self._workers.check_can_serve()
+        self._workers.add(job, seat, new_request=not first)
         if not first:
             self.watch.start(job)
 
@@ -90,7 +90,7 @@ class Lanes:
             raise Misstep("it asked for a draw with no token before it")
         if seat.failure:
             raise seat.failure
-        self._crew.steer(seat.job, Draw(branch.draws, mask))
+        self._workers.steer(seat.job, AllowedDraw(branch.draws, mask))
 
     async def drawn(self, branch: Branch) -> int:
         seat = self._seats[branch.number]
@@ -102,7 +102,7 @@ class Lanes:
 
     def leave(self, number: int) -> None:
         if seat := self._seats.pop(number, None):
-            self._crew.remove(seat.job)
+            self._workers.remove(seat.job)
 
     def finish(self, number: int) -> None:
         if seat := self._seats.get(number):
@@ -131,7 +131,7 @@ class Lanes:
             branch=options.branch ^ branch.number << _BRANCH_SHIFT,
             eos_tokens=[],
             stop_tokens=[],
-            steered=True,
+            external_masks=True,
         )
         client, arrived_s = exchange.caller.client, exchange.arrived_s
         job = Job(settings, options.priority, client, self._domain, arrived_s, masks=self.masks)

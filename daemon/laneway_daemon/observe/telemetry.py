@@ -5,7 +5,7 @@ import time
 from laneway_abi.processes.plans import LaneStep, Stepped
 from laneway_daemon.observe.metrics import Metrics
 from laneway_daemon.observe.trace import Trace
-from laneway_daemon.scheduler.seating import Lane
+from laneway_daemon.scheduler.lane_table import Lane
 
 
 class Telemetry:

@@ -13,8 +13,8 @@ from laneway_abi.errors import Overloaded, ShuttingDown
 from laneway_abi.processes.plans import LaneStep, Stepped
 from laneway_daemon.observe.updates import RequestUpdate, Stay, Steps, Update, Work, WorkerLanes
 from laneway_daemon.scheduler.job import Job
+from laneway_daemon.scheduler.lane_table import Lane
 from laneway_daemon.scheduler.scheduler import Scheduler
-from laneway_daemon.scheduler.seating import Lane
 
 MAX_WATCHERS = 16
 BACKLOG_UPDATES = 32  # that a slow watcher is owed; older ones are dropped
@@ -129,7 +129,7 @@ class Timeline:
             self._seat(self._workers[scheduler][0], lanes, now_ms)
             for job in islice(scheduler.waiting, LISTED_WAITING):
                 if not (track := self._track(job)).stays:
-                    track.move(Stay("queued" if job.seated_s is None else "preempted", now_ms))
+                    track.move(Stay("queued" if job.lane_given_s is None else "preempted", now_ms))
 
     def _release(self, lanes: dict[Job, Lane], now_ms: float) -> None:
         for job, track in list(self._tracks.items()):

@@ -19,7 +19,7 @@ class MaskRing(NamedTuple):
     read_fd: int
 
 
-class Draw(NamedTuple):
+class AllowedDraw(NamedTuple):
     number: int
     mask: RingRef
 
@@ -36,14 +36,14 @@ class Job:
     released_rows: int = 0
     paused: bool = False  # its client is not reading
     masks: MaskRing | None = None  # under a controller
-    draw: Draw | None = None  # the next, once its controller has allowed it
+    draw: AllowedDraw | None = None  # the next, once its controller has allowed it
 
     length: int = 0
     furthest: int = 0  # the most tokens that any worker has computed for it
     progress_s: float = 0.0  # when it arrived, or last had a step
     strikes: int = 0  # worker deaths that it may have caused, since `furthest` grew
     solo_deaths: int = 0  # those of them in which it ran alone
-    seated_s: float | None = None  # when it first got a lane
+    lane_given_s: float | None = None  # when it first got a lane
     cached_tokens: int = 0
     _tokens: Tokens = field(default_factory=lambda: np.empty(0, np.uint32))
 

@@ -1,4 +1,4 @@
-"""The daemon's copy of an engine's sequences, from which it counts blocks and finds prefixes."""
+"""The daemon's copy of an engine's sequences, from which it counts pages and finds prefixes."""
 
 import itertools
 from collections import Counter
@@ -18,7 +18,7 @@ class Sequence:
     number: int
     domain: Hashable
     tokens: Tokens  # all computed
-    blocks: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
 
 
 class Ledger:
@@ -28,8 +28,8 @@ class Ledger:
     """
 
     def __init__(self, info: EngineInfo) -> None:
-        self.capacity = info.blocks
-        self.block_tokens = info.block_tokens
+        self.capacity = info.pages
+        self.page_tokens = info.page_tokens
         self.edits: list[Fork | Cut | Drop] = []
         self._info = info
         self._least_share = 1 if not info.can_cut else 0 if info.forks_share else _WORTH_COPYING
@@ -42,8 +42,8 @@ class Ledger:
     def used(self) -> int:
         return len(self._holders)
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_tokens)
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
 
     def longest_prefix(self, tokens: Tokens, domain: Hashable) -> tuple[Sequence | None, int]:
         best, longest = None, 0
@@ -59,17 +59,17 @@ class Ledger:
         return best, longest
 
     def borrowed(self, source: Sequence | None, shared: int) -> list[int]:
-        """The blocks of `source` that a fork of that length would hold too."""
+        """The pages of `source` that a fork of that length would hold too."""
         if not (source and self._info.forks_share):
             return []
-        return source.blocks[: shared // self.block_tokens]
+        return source.pages[: shared // self.page_tokens]
 
     def seat(
         self, tokens: Tokens, domain: Hashable, source: Sequence | None, shared: int
     ) -> Sequence:
         """A sequence for a lane, which starts with `shared` tokens of `source` if there is room."""
         borrowed = self.borrowed(source, shared)
-        to_copy = self.blocks_for(shared) - len(borrowed)
+        to_copy = self.pages_for(shared) - len(borrowed)
         if source and source.number in self._kept:
             self._kept[source.number] = self._kept.pop(source.number)
             if not self._info.forks_share and (
@@ -78,7 +78,7 @@ class Ledger:
             ):
                 return self._take_over(source, tokens[:shared])
         if not self.make_room(to_copy, spare=source):
-            shared = len(borrowed) * self.block_tokens
+            shared = len(borrowed) * self.page_tokens
         if len(self._seated) + len(self._kept) >= self._info.max_sequences:
             self._drop(next(kept for kept in self._kept.values() if kept is not source))
         sequence = Sequence(next(self._numbers), domain, tokens[:0], borrowed)
@@ -93,16 +93,16 @@ class Ledger:
         self._seated[sequence.number] = self._kept.pop(sequence.number)
         if len(tokens) < len(sequence.tokens):
             self.edits.append(Cut(sequence.number, len(tokens)))
-        while len(sequence.blocks) > self.blocks_for(len(tokens)):
-            self._release([sequence.blocks.pop()])
+        while len(sequence.pages) > self.pages_for(len(tokens)):
+            self._release([sequence.pages.pop()])
         sequence.tokens = tokens
         return sequence
 
     def grow(self, sequence: Sequence, tokens: Tokens) -> None:
         sequence.tokens = tokens
-        while len(sequence.blocks) < self.blocks_for(len(tokens)):
-            sequence.blocks.append(next(self._numbers))
-            self._holders[sequence.blocks[-1]] = 1
+        while len(sequence.pages) < self.pages_for(len(tokens)):
+            sequence.pages.append(next(self._numbers))
+            self._holders[sequence.pages[-1]] = 1
 
     def keep(self, sequence: Sequence) -> None:
         """Moves a lane's sequence to the cache, in place of any that it can stand in for."""
@@ -117,32 +117,32 @@ class Ledger:
             ):
                 self._drop(kept)
         self._kept[sequence.number] = sequence
-        if not sequence.blocks:
+        if not sequence.pages:
             self._drop(sequence)
 
-    def make_room(self, blocks: int, spare: Sequence | None = None) -> bool:
-        """Evicts until that many blocks are free; where forks share, from sequences' ends."""
+    def make_room(self, pages: int, spare: Sequence | None = None) -> bool:
+        """Evicts until that many pages are free; where forks share, from sequences' ends."""
         for sequence in list(self._kept.values()):
-            if self.capacity - self.used >= blocks:
+            if self.capacity - self.used >= pages:
                 break
             if sequence is spare:
                 continue
-            while self._info.forks_share and sequence.blocks and self.capacity - self.used < blocks:
-                self._release([sequence.blocks.pop()])
-            if self._info.forks_share and sequence.blocks:
-                sequence.tokens = sequence.tokens[: len(sequence.blocks) * self.block_tokens]
+            while self._info.forks_share and sequence.pages and self.capacity - self.used < pages:
+                self._release([sequence.pages.pop()])
+            if self._info.forks_share and sequence.pages:
+                sequence.tokens = sequence.tokens[: len(sequence.pages) * self.page_tokens]
                 self.edits.append(Cut(sequence.number, len(sequence.tokens)))
             else:
                 self._drop(sequence)
-        return self.capacity - self.used >= blocks
+        return self.capacity - self.used >= pages
 
     def _drop(self, sequence: Sequence) -> None:
         del self._kept[sequence.number]
-        self._release(sequence.blocks)
+        self._release(sequence.pages)
         self.edits.append(Drop(sequence.number))
 
-    def _release(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
+    def _release(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]

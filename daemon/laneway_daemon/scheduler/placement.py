@@ -13,33 +13,33 @@ def place(job: Job, schedulers: list[Scheduler]) -> Scheduler:
         return schedulers[0]
 
     def merit(scheduler: Scheduler) -> tuple[bool, int]:
-        jobs, seating = scheduler.jobs, scheduler.seating
+        jobs, lane_table = scheduler.jobs, scheduler.lane_table
         kin = [other for other in jobs[-_RECENT_JOBS:] if other.cache_domain == job.cache_domain]
         shared = [common_prefix(other.tokens, job.reusable) for other in kin]
-        if seating:
-            shared.append(seating.ledger.longest_prefix(job.reusable, job.cache_domain)[1])
+        if lane_table:
+            shared.append(lane_table.ledger.longest_prefix(job.reusable, job.cache_domain)[1])
         rivals = [
             other
             for other in jobs
             if job.priority != "interactive" or other.priority == job.priority
         ]
-        return seating is not None, max(shared, default=0) - _TOKENS_PER_RIVAL * len(rivals)
+        return lane_table is not None, max(shared, default=0) - _TOKENS_PER_RIVAL * len(rivals)
 
     return max(schedulers, key=merit)
 
 
 def surplus(scheduler: Scheduler) -> list[Job]:
     """The waiting jobs that it has no lane for: all of them, while its worker is down."""
-    free_lanes = scheduler.max_lanes - len(scheduler.lanes) if scheduler.seating else 0
+    free_lanes = scheduler.max_lanes - len(scheduler.lanes) if scheduler.lane_table else 0
     return [job for job in scheduler.waiting if not job.blocked][free_lanes:]
 
 
 def steal(thief: Scheduler, schedulers: list[Scheduler]) -> list[Job]:
     """Takes all the jobs of a worker that is down, and fills free lanes from others' surplus."""
     offers = [(other, job) for other in schedulers if other is not thief for job in surplus(other)]
-    taken = [offer for offer in offers if not offer[0].seating]
+    taken = [offer for offer in offers if not offer[0].lane_table]
     room = max(0, thief.max_lanes - len(thief.jobs) - len(taken))
-    taken += [offer for offer in offers if offer[0].seating][:room]
+    taken += [offer for offer in offers if offer[0].lane_table][:room]
     for other, job in taken:
         other.remove(job)
         thief.add(job)

@@ -13,7 +13,7 @@ _HANDICAP_S_PER_TOKEN = 0.005  # a prompt 1,000 tokens longer counts as arriving
 
 
 class Rank(IntEnum):
-    """A lower rank takes a lane and blocks from a higher one."""
+    """A lower rank takes a lane and pages from a higher one."""
 
     STARVED = 0
     INTERACTIVE = 1

@@ -6,11 +6,16 @@ from dataclasses import dataclass
 
 from laneway_abi.processes.plans import Close, Cut, Drop, EngineInfo, Fork, LaneStep, Run
 from laneway_abi.protocol.records import Totals
-from laneway_daemon.scheduler.blame import blame, is_suspect, record_progress, safe_length
+from laneway_daemon.scheduler.crash_isolation import (
+    is_suspect,
+    record_death,
+    record_progress,
+    safe_length,
+)
 from laneway_daemon.scheduler.job import Job, common_prefix
+from laneway_daemon.scheduler.lane_table import Lane, LaneTable, reach
 from laneway_daemon.scheduler.ledger import Sequence
 from laneway_daemon.scheduler.ranking import Rank, Ranking
-from laneway_daemon.scheduler.seating import Lane, Seating, reach
 
 LOOKAHEAD_TOKENS = 64  # how far a lane may decode on one plan
 OPEN_LIMIT_TOKENS = 2**17  # that one plan brings through the token-in ring, unless a lane has more
@@ -33,7 +38,7 @@ class Scheduler:
     def __init__(self, totals: Totals) -> None:
         self.max_lanes = 0  # until a worker says
         self.waiting: dict[Job, None] = {}
-        self.seating: Seating | None = None  # None while there is no worker
+        self.lane_table: LaneTable | None = None  # None while there is no worker
         self._totals = totals
         self._ranking = Ranking()
         self._leaving: list[Job] = []
@@ -43,7 +48,7 @@ class Scheduler:
 
     @property
     def lanes(self) -> list[Lane]:
-        seated = self.seating.lanes.values() if self.seating else ()
+        seated = self.lane_table.lanes.values() if self.lane_table else ()
         return [lane for lane in seated if lane.job not in self._leaving]
 
     @property
@@ -57,20 +62,20 @@ class Scheduler:
         self._following.pop(job, None)
         if job in self.waiting:
             del self.waiting[job]
-        elif self.seating and job in self.seating.lanes:
+        elif self.lane_table and job in self.lane_table.lanes:
             self._leaving.append(job)
 
     def worker_started(self, info: EngineInfo) -> None:
-        self.seating, self.max_lanes = Seating(info), info.lanes
+        self.lane_table, self.max_lanes = LaneTable(info), info.lanes
 
     def worker_died(self) -> list[Job]:
         """Its lanes go back to waiting, but for those that keep killing it, which are returned."""
         lanes = self.lanes
         running = [lane for lane in self._running.values() if lane in lanes]
-        culprits = blame(running, alone=len(self._running) == 1)
+        culprits = record_death(running, alone=len(self._running) == 1)
         survivors = dict.fromkeys(lane.job for lane in lanes if lane.job not in culprits)
         self.waiting = survivors | self.waiting
-        self.seating, self._leaving, self._running, self._following = None, [], {}, {}
+        self.lane_table, self._leaving, self._running, self._following = None, [], {}, {}
         return culprits
 
     def running(self, lane: int) -> Lane:
@@ -78,7 +83,7 @@ class Scheduler:
 
     def stepped(self, step: LaneStep, tokens: list[int], now_s: float) -> None:
         """Also for a job that was removed during the tick, since its sequence grew all the same."""
-        assert self.seating
+        assert self.lane_table
         lane = self._running[step.lane]
         self._totals.computed_tokens += step.computed - lane.computed
         self._totals.generated_tokens += len(tokens)
@@ -86,34 +91,36 @@ class Scheduler:
         if tokens:
             lane.job.draw = None
         lane.job.scored(len(step.prompt_scores))
-        self.seating.ledger.grow(lane.sequence, lane.job.tokens[: step.computed])
+        self.lane_table.ledger.grow(lane.sequence, lane.job.tokens[: step.computed])
         record_progress(lane, now_s)
 
-    def tick_ended(self, blocks_used: int) -> None:
-        assert self.seating
+    def tick_ended(self, pages_used: int) -> None:
+        assert self.lane_table
         self._running = {}
-        if blocks_used != self.seating.ledger.used:
+        if pages_used != self.lane_table.ledger.used:
             raise AssertionError(
-                f"the worker uses {blocks_used} blocks, not {self.seating.ledger.used}"
+                f"the worker uses {pages_used} pages, not {self.lane_table.ledger.used}"
             )
 
     def plan(self, now_s: float) -> Decision | None:
         """None means that there is nothing to tell the worker."""
-        seating = self.seating
-        assert seating
+        lane_table = self.lane_table
+        assert lane_table
         while self._leaving:
-            seating.unseat(self._leaving.pop())
+            lane_table.unseat(self._leaving.pop())
         self._ranking.age([job for job in self.jobs if job not in self._following], now_s)
-        while seating.demand(seating.lanes.values(), 0) > seating.ledger.capacity:
-            self._preempt(seating, self._most_expendable(list(seating.lanes), seating.held))
-        more_to_open = self._admit(seating, now_s)
-        lanes, one_step = self._lanes_to_run(seating)
-        runs = self._runs(seating, lanes)
+        while lane_table.demand(lane_table.lanes.values(), 0) > lane_table.ledger.capacity:
+            self._preempt(
+                lane_table, self._most_expendable(list(lane_table.lanes), lane_table.held)
+            )
+        more_to_open = self._admit(lane_table, now_s)
+        lanes, one_step = self._lanes_to_run(lane_table)
+        runs = self._runs(lane_table, lanes)
         self._running = {lane.number: lane for lane in lanes}
-        edits, opened = seating.take_changes()
+        edits, opened = lane_table.take_changes()
         return Decision(edits, opened, runs, one_step or more_to_open) if edits or runs else None
 
-    def _admit(self, seating: Seating, now_s: float) -> bool:
+    def _admit(self, lane_table: LaneTable, now_s: float) -> bool:
         """Stops at the first job that does not fit, so that small ones cannot starve it.
 
         True if more could be admitted on the next plan.
@@ -121,66 +128,67 @@ class Scheduler:
         self._following = {
             job: (leader, length)
             for job, (leader, length) in self._following.items()
-            if leader.computed < length and self._may_follow(seating, job, leader)
+            if leader.computed < length and self._may_follow(lane_table, job, leader)
         }
         ready = [job for job in self.waiting if not job.blocked and job not in self._following]
         opened_tokens = 0
-        for job in self._ranking.order(ready, seating.held):
-            source, shared = seating.ledger.longest_prefix(job.reusable, job.cache_domain)
-            if self._follow(seating, job, shared):
+        for job in self._ranking.order(ready, lane_table.held):
+            source, shared = lane_table.ledger.longest_prefix(job.reusable, job.cache_domain)
+            if self._follow(lane_table, job, shared):
                 continue
-            if (victims := self._victims(seating, job, source, shared)) is None:
+            if (victims := self._victims(lane_table, job, source, shared)) is None:
                 break
             if opened_tokens and opened_tokens + job.length > OPEN_LIMIT_TOKENS:
                 return True
             opened_tokens += job.length
             for victim in victims:
-                self._preempt(seating, victim)
+                self._preempt(lane_table, victim)
             if victims:  # a victim's sequence may have replaced the source in the cache
-                source, shared = seating.ledger.longest_prefix(job.reusable, job.cache_domain)
+                source, shared = lane_table.ledger.longest_prefix(job.reusable, job.cache_domain)
             del self.waiting[job]
-            lane = seating.seat(job, source, shared)
-            if job.seated_s is None:
-                job.seated_s = now_s
+            lane = lane_table.seat(job, source, shared)
+            if job.lane_given_s is None:
+                job.lane_given_s = now_s
                 job.cached_tokens = min(lane.computed, job.settings.prompt_tokens)
                 self._totals.cached_tokens += job.cached_tokens
                 self._totals.cache_hits += bool(job.cached_tokens)
         return False
 
-    def _follow(self, seating: Seating, job: Job, shared: int) -> bool:
+    def _follow(self, lane_table: LaneTable, job: Job, shared: int) -> bool:
         """Makes it wait for a lane that is about to compute a good part of its prompt.
 
         A request's branches step together, so one loses nothing by waiting for another.
         """
         longest = shared
-        for leader in seating.lanes.values():
-            if not leader.decoding and self._may_follow(seating, job, leader):
+        for leader in lane_table.lanes.values():
+            if not leader.decoding and self._may_follow(lane_table, job, leader):
                 length = min(common_prefix(leader.job.tokens, job.reusable), leader.job.last_length)
                 sibling = job.masks and job.masks is leader.job.masks
-                worthwhile = sibling or length >= shared + seating.ledger.block_tokens
+                worthwhile = sibling or length >= shared + lane_table.ledger.page_tokens
                 if worthwhile and length > max(longest, leader.computed):
                     self._following[job], longest = (leader, length), length
         return job in self._following
 
-    def _may_follow(self, seating: Seating, job: Job, leader: Lane) -> bool:
+    def _may_follow(self, lane_table: LaneTable, job: Job, leader: Lane) -> bool:
         return (
-            seating.lanes.get(leader.job) is leader
+            lane_table.lanes.get(leader.job) is leader
             and leader.job.cache_domain == job.cache_domain
             and not leader.job.blocked
             and self._ranking.rank(leader.job) <= self._ranking.rank(job)
         )
 
     def _victims(
-        self, seating: Seating, job: Job, source: Sequence | None, shared: int
+        self, lane_table: LaneTable, job: Job, source: Sequence | None, shared: int
     ) -> list[Job] | None:
         """Who must give up a lane for it to fit. None if that would still not be enough."""
-        ledger = seating.ledger
+        ledger = lane_table.ledger
         borrowed = ledger.borrowed(source, shared)
-        own = ledger.blocks_for(reach(job, _HEADROOM_TOKENS)) - len(borrowed)
-        staying, held, victims = dict(seating.lanes), seating.held.copy(), []
+        own = ledger.pages_for(reach(job, _HEADROOM_TOKENS)) - len(borrowed)
+        staying, held, victims = dict(lane_table.lanes), lane_table.held.copy(), []
         while (
             len(staying) >= self.max_lanes
-            or seating.demand(staying.values(), _HEADROOM_TOKENS, borrowed) + own > ledger.capacity
+            or lane_table.demand(staying.values(), _HEADROOM_TOKENS, borrowed) + own
+            > ledger.capacity
         ):
             lower = [other for other in staying if self._ranking.outranks(job, other, held)]
             if not lower:
@@ -193,36 +201,38 @@ class Scheduler:
     def _most_expendable(self, jobs: list[Job], held: Counter[Hashable]) -> Job:
         return max(jobs, key=lambda job: self._ranking.expendability(job, held))
 
-    def _preempt(self, seating: Seating, job: Job) -> None:
-        seating.unseat(job)
+    def _preempt(self, lane_table: LaneTable, job: Job) -> None:
+        lane_table.unseat(job)
         self.waiting[job] = None
         self._totals.preemptions += 1
 
-    def _lanes_to_run(self, seating: Seating) -> tuple[list[Lane], bool]:
+    def _lanes_to_run(self, lane_table: LaneTable) -> tuple[list[Lane], bool]:
         """In order. While there are suspects, every other plan is one step of one of them."""
         counted: Counter[Hashable] = Counter()
         suspects: list[Lane] = []
         others: list[Lane] = []
-        for job in self._ranking.order((job for job in seating.lanes if not job.blocked), counted):
-            lane = seating.lanes[job]
+        for job in self._ranking.order(
+            (job for job in lane_table.lanes if not job.blocked), counted
+        ):
+            lane = lane_table.lanes[job]
             counted[job.client] += not lane.decoding
             (suspects if is_suspect(lane) else others).append(lane)
         self._suspect_ran_last = bool(suspects) and not (self._suspect_ran_last and others)
         return (suspects[:1] if self._suspect_ran_last else others), bool(suspects)
 
-    def _runs(self, seating: Seating, lanes: list[Lane]) -> list[Run]:
-        """Frees every block that the runs could take, so a tick never finds the pool empty."""
-        ledger = seating.ledger
-        spare = ledger.capacity - seating.demand(seating.lanes.values(), 0)
+    def _runs(self, lane_table: LaneTable, lanes: list[Lane]) -> list[Run]:
+        """Frees every page that the runs could take, so a tick never finds the pool empty."""
+        ledger = lane_table.ledger
+        spare = ledger.capacity - lane_table.demand(lane_table.lanes.values(), 0)
         runs, owed = [], 0
         for lane in lanes:
             job = lane.job
-            least = ledger.blocks_for(reach(job, 0))
-            until = min(reach(job, LOOKAHEAD_TOKENS), (least + spare) * ledger.block_tokens)
-            spare -= ledger.blocks_for(until) - least
+            least = ledger.pages_for(reach(job, 0))
+            until = min(reach(job, LOOKAHEAD_TOKENS), (least + spare) * ledger.page_tokens)
+            spare -= ledger.pages_for(until) - least
             awaited = (length for leader, length in self._following.values() if leader is lane)
             until = min(until, safe_length(lane, until), *awaited)
-            owed += seating.owed(lane, until)
+            owed += lane_table.owed(lane, until)
             urgent = self._ranking.rank(job) <= Rank.INTERACTIVE
             held_rows = job.generated - job.released_rows if job.logits_slots else 0
             runs.append(Run(lane.number, until, urgent, held_rows))

@@ -66,7 +66,7 @@ class Inference:
         assert instance.model
         self.model = instance.model
         self._sharing = settings.share_prefixes
-        self._text, self._crew = instance.text, instance.crew
+        self._text, self._workers = instance.text, instance.workers
         self._logits_budget, self._controllers = logits_budget, controllers
         self._instance = instance
 
@@ -111,7 +111,7 @@ class Inference:
         reasoning = None if isinstance(request, Generate) else self._reasoning(ticket.prompt)
         if admission.is_controlled(options):
             text = ReplyText(self.model.text.token_bytes, options.stop_strings, reasoning)
-            self._crew.check_can_serve()
+            self._workers.check_can_serve()
             return await self._controllers.run(
                 request, ticket, exchange, self._instance, text, self._domain(exchange)
             )
@@ -154,7 +154,7 @@ class Inference:
         reasoning: ReasoningSplitter | None = None,
         calls: CallParser | None = None,
     ) -> Stream:
-        self._crew.check_can_serve()
+        self._workers.check_can_serve()
         job = Job(
             settings,
             options.priority,
@@ -166,7 +166,7 @@ class Inference:
         job.append(prompt)
         text = ReplyText(self.model.text.token_bytes, options.stop_strings, reasoning, calls)
         exchange.stream = Stream(
-            exchange.id, job, text, options.buffer_tokens, self._crew, exchange.sink
+            exchange.id, job, text, options.buffer_tokens, self._workers, exchange.sink
         )
         return exchange.stream
 

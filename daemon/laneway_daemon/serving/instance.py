@@ -11,17 +11,17 @@ from laneway_daemon.packer import Packer
 from laneway_daemon.serving.model import Model
 from laneway_daemon.settings import Settings
 from laneway_daemon.text.service import TextService
-from laneway_daemon.workers.commons import Commons
-from laneway_daemon.workers.crew import Crew
+from laneway_daemon.workers.pool import WorkerPool
+from laneway_daemon.workers.shared import SharedResources
 from laneway_daemon.workers.sizing import fixed_bytes, kv_budget_bytes
 
 log = logging.getLogger(__name__)
 
 
 class Instance:
-    def __init__(self, settings: Settings, commons: Commons, index: int) -> None:
+    def __init__(self, settings: Settings, shared: SharedResources, index: int) -> None:
         self.text = TextService(settings.template_timeout)
-        self.crew = Crew(settings, commons, index)
+        self.workers = WorkerPool(settings, shared, index)
         self.model: Model | None = None
         self.fixed_bytes = self.kv_bytes = 0  # the memory that it has been promised
         self._settings, self._name = settings, settings.model[index]
@@ -31,7 +31,7 @@ class Instance:
         settings = self._settings
         if not names_gguf(self._name):  # a GGUF's processes must know its path as they start
             self.text.spawn()
-            for supervisor in self.crew.supervisors:
+            for supervisor in self.workers.supervisors:
                 supervisor.spawn()
         packed = await packer.result()
         needed_bytes = fixed_bytes(settings, packed)
@@ -40,7 +40,9 @@ class Instance:
 
         # Both run to their end, so neither is left half started. The engine's reason comes first.
         engines, text = await asyncio.gather(
-            self.crew.start(packed, budget_bytes), self.text.start(packed), return_exceptions=True
+            self.workers.start(packed, budget_bytes),
+            self.text.start(packed),
+            return_exceptions=True,
         )
         if isinstance(engines, BaseException):
             raise engines
@@ -50,7 +52,7 @@ class Instance:
         context = min(
             engine.context,
             settings.kv_tokens or engine.context,
-            *(e.blocks * e.block_tokens for e in engines),
+            *(e.pages * e.page_tokens for e in engines),
         )
         if context < engine.context:
             log.warning(
@@ -64,8 +66,8 @@ class Instance:
             )
         identity = hashlib.sha256(f"{RELEASE} {engine.fingerprint} {text.fingerprint}".encode())
         self.model = Model(identity.hexdigest()[:32], context, engine, text)
-        self.crew.spellings = self.model.spellings
+        self.workers.spellings = self.model.spellings
         return self.model
 
     async def stop(self) -> None:
-        await asyncio.gather(self.crew.stop(), self.text.stop())
+        await asyncio.gather(self.workers.stop(), self.text.stop())

@@ -28,16 +28,16 @@ from laneway_daemon.observe.trace import Trace
 from laneway_daemon.observe.updates import Update
 from laneway_daemon.packer import Packer
 from laneway_daemon.serving.budgets import LogitsBudget, Queue, QueueBudget
-from laneway_daemon.serving.catalogue import Catalogue, Listing
 from laneway_daemon.serving.exchange import Exchange
 from laneway_daemon.serving.inference import Inference
 from laneway_daemon.serving.instance import Instance
+from laneway_daemon.serving.registry import Listing, ModelRegistry
 from laneway_daemon.serving.status import report
 from laneway_daemon.serving.turns import Turns
 from laneway_daemon.settings import Settings, SettingsError
 from laneway_daemon.store.calls import answer_store_request
 from laneway_daemon.store.database import Database
-from laneway_daemon.workers.commons import Commons
+from laneway_daemon.workers.shared import SharedResources
 
 
 class Service:
@@ -45,10 +45,10 @@ class Service:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, machine = settings, Machine()
-        self._commons = Commons(
+        self._shared = SharedResources(
             settings, machine, _open_trace(settings.trace) if settings.trace else None
         )
-        self._catalogue = Catalogue(settings, self._commons, machine)
+        self._registry = ModelRegistry(settings, self._shared, machine)
         state_dir = Path(settings.state_dir) if settings.state_dir else defaults.state_dir()
         self._database = Database(state_dir / "conversations.sqlite3")
         self._controllers = Controllers(settings, state_dir / "controllers")
@@ -66,20 +66,20 @@ class Service:
             if not load.cancelled() and isinstance(outcome := load.result(), Error):
                 self._fatal = str(outcome)
 
-        load = self._catalogue.begin_load(self._catalogue.find(None), packer)
+        load = self._registry.begin_load(self._registry.find(None), packer)
         load.add_done_callback(note)
         return asyncio.shield(load)
 
     async def drain(self) -> None:
         """Takes no more requests, and gives those whose model is loaded until the deadline."""
         self._draining = True
-        listings = self._catalogue.listings.values()
+        listings = self._registry.listings.values()
         settled = any(x.failure or (x.instance and x.instance.model) for x in listings)
         if settled and (tasks := [exchange.task for exchange in self._exchanges]):
             await asyncio.wait(tasks, timeout=self._settings.drain_timeout)
 
     def abort(self) -> None:
-        self._commons.metrics.timeline.close()
+        self._shared.metrics.timeline.close()
         for exchange in self._exchanges:
             exchange.abort(
                 ShuttingDown("the daemon stopped before this request was done; send it again")
@@ -87,10 +87,10 @@ class Service:
 
     async def stop(self) -> None:
         await asyncio.gather(
-            self._catalogue.stop(), self._database.close(), self._controllers.stop()
+            self._registry.stop(), self._database.close(), self._controllers.stop()
         )
-        if self._commons.trace:
-            self._commons.trace.close()
+        if self._shared.trace:
+            self._shared.trace.close()
 
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
         exchange = Exchange(request.id, caller, sink)
@@ -110,13 +110,13 @@ class Service:
         try:
             self._queue.take(queue, resumed=resumed)
         except Error as error:
-            self._commons.metrics.outcomes.labels(error.code).inc()
+            self._shared.metrics.outcomes.labels(error.code).inc()
             raise
 
         def on_end(answer: Answer) -> None:
             if isinstance(answer, Finished | Failed):
                 outcome = answer.code if isinstance(answer, Failed) else answer.finish_reason
-                self._commons.metrics.outcomes.labels(outcome).inc()
+                self._shared.metrics.outcomes.labels(outcome).inc()
             self._queue.give_back(queue)
             self._exchanges.remove(exchange)
 
@@ -131,7 +131,7 @@ class Service:
             return await answer_store_request(request, exchange.caller.owner, self._database)
         if isinstance(request, UploadController):
             return await self._controllers.upload(request, exchange.caller.owner)
-        async with self._catalogue.use(self._listing_for(request)) as instance:
+        async with self._registry.use(self._listing_for(request)) as instance:
             inference = Inference(self._settings, instance, self._logits, self._controllers)
             exchange.model = inference.model
             if isinstance(request, Turn):
@@ -141,20 +141,20 @@ class Service:
 
     def _listing_for(self, request: StreamRequest | ModelCall) -> Listing:
         naming = request.options if isinstance(request, StreamRequest | CountTokens) else request
-        return self._catalogue.find(naming.model)
+        return self._registry.find(naming.model)
 
     async def render_metrics(self) -> bytes:
-        return self._commons.metrics.render(await self.status())
+        return self._shared.metrics.render(await self.status())
 
     def watch_lanes(self) -> AsyncGenerator[Update]:
-        return self._commons.metrics.timeline.watch()
+        return self._shared.metrics.timeline.watch()
 
     async def status(self) -> Status:
-        listings = list(self._catalogue.listings.values())
+        listings = list(self._registry.listings.values())
         return report(
             self._settings,
             listings,
-            self._commons.totals,
+            self._shared.totals,
             len(self._exchanges),
             draining=self._draining,
         )

@@ -14,8 +14,8 @@ from laneway_abi.protocol.records import (
 )
 from laneway_abi.versions import RELEASE
 from laneway_daemon.machine import process_use
-from laneway_daemon.scheduler.seating import Lane
-from laneway_daemon.serving.catalogue import Listing
+from laneway_daemon.scheduler.lane_table import Lane
+from laneway_daemon.serving.registry import Listing
 from laneway_daemon.settings import Settings
 from laneway_daemon.workers.sizing import CpuShare
 from laneway_daemon.workers.supervisor import Supervisor
@@ -28,7 +28,9 @@ def report(
     supervisors = [
         (name, supervisor, share)
         for name, instance in instances.items()
-        for supervisor, share in zip(instance.crew.supervisors, instance.crew.shares, strict=True)
+        for supervisor, share in zip(
+            instance.workers.supervisors, instance.workers.shares, strict=True
+        )
     ]
     models = [_model(settings, listing) for listing in listings]
     workers = [_worker(*each) for each in supervisors]
@@ -70,11 +72,11 @@ def _model(settings: Settings, listing: Listing) -> ModelStatus:
         return ModelStatus(
             name, state, listing.failure, "llama.cpp" if names_gguf(name) else "native"
         )
-    running = any(supervisor.ready for supervisor in instance.crew.supervisors)
+    running = any(supervisor.ready for supervisor in instance.workers.supervisors)
     return ModelStatus(
         name,
-        "failed" if instance.crew.failure else "ready",
-        "" if running else instance.crew.failure or "restarting a worker",
+        "failed" if instance.workers.failure else "ready",
+        "" if running else instance.workers.failure or "restarting a worker",
         "llama.cpp" if model.engine.kernels == "llama.cpp" else "native",
         model.engine.weights,
         settings.kv,
@@ -97,7 +99,7 @@ def _lane(worker: int, lane: Lane) -> LaneStatus:
 
 
 def _worker(model: str, supervisor: Supervisor, share: CpuShare) -> WorkerStatus:
-    info, seating, process = supervisor.info, supervisor.scheduler.seating, supervisor.process
+    info, lane_table, process = supervisor.info, supervisor.scheduler.lane_table, supervisor.process
     use = process_use(process.pid) if process else WorkerUse()
     return WorkerStatus(
         pid=process.pid if process else None,
@@ -107,8 +109,8 @@ def _worker(model: str, supervisor: Supervisor, share: CpuShare) -> WorkerStatus
         kernels=info.kernels if info else None,
         threads=share.threads,
         decode_threads=share.decode_threads,
-        kv_tokens=info.blocks * info.block_tokens if info else 0,
-        kv_tokens_used=seating.ledger.used * seating.ledger.block_tokens if seating else 0,
+        kv_tokens=info.pages * info.page_tokens if info else 0,
+        kv_tokens_used=lane_table.ledger.used * lane_table.ledger.page_tokens if lane_table else 0,
         cpu_ms=use.cpu_ms,
         memory_bytes=use.memory_bytes,
         model=model,

@@ -9,25 +9,31 @@ from laneway_abi.protocol.records import FinishReason
 from laneway_abi.shared_memory.references import RingShape
 from laneway_daemon.backend import Sink
 from laneway_daemon.scheduler.job import Job
-from laneway_daemon.serving.stopwatch import Stopwatch
+from laneway_daemon.serving.timer import RequestTimer
 from laneway_daemon.text.reply import ReplyText
-from laneway_daemon.workers.crew import Crew
-from laneway_daemon.workers.port import Output
+from laneway_daemon.workers.pool import WorkerPool
+from laneway_daemon.workers.rings import LaneOutput
 
 
 class Stream:
     """It keeps the whole reply, and sends the part that the client does not have yet."""
 
     def __init__(
-        self, request_id: int, job: Job, text: ReplyText, buffer_tokens: int, crew: Crew, sink: Sink
+        self,
+        request_id: int,
+        job: Job,
+        text: ReplyText,
+        buffer_tokens: int,
+        workers: WorkerPool,
+        sink: Sink,
     ) -> None:
         self.job = job
         self.whole = Chunk(request_id, "", [])
-        self._text, self._crew, self._sink = text, crew, sink
+        self._text, self._workers, self._sink = text, workers, sink
         self._buffer_tokens = buffer_tokens
         self._unsent = Chunk(request_id, "", [])
         self._ended: asyncio.Future[FinishReason] = asyncio.get_running_loop().create_future()
-        self._watch = Stopwatch(crew)
+        self._watch = RequestTimer(workers)
 
     def replay(self, reply: Sequence[int]) -> None:
         """Restores the state after tokens that the client already has."""
@@ -45,12 +51,12 @@ class Stream:
         elif job.generated >= job.settings.max_tokens and job.score_from is None:
             self.end("length")
         else:
-            self._crew.add(job, self)
+            self._workers.add(job, self)
             self._watch.start(job)
         try:
             reason = await self._ended
         finally:
-            self._crew.remove(job)
+            self._workers.remove(job)
         self._text.finish(self._unsent)
         last = self._take_unsent()
         return Finished(
@@ -68,21 +74,21 @@ class Stream:
         """Frees the lane now, before the next plan is made."""
         if not self._ended.done():
             self._watch.stop(self.job)
-            self._crew.remove(self.job, cancelled=reason == "cancelled")
+            self._workers.remove(self.job, cancelled=reason == "cancelled")
             self._ended.set_result(reason)
 
     def pause(self, paused: bool) -> None:
         self.job.paused = paused
-        self._crew.wake(self.job)
+        self._workers.wake(self.job)
 
     def release_rows(self, count: int) -> None:
         job = self.job
         was_blocked = job.blocked
         job.released_rows = max(job.released_rows, min(count, job.generated))
         if was_blocked:
-            self._crew.wake(job)
+            self._workers.wake(job)
 
-    def on_output(self, output: Output) -> None:
+    def on_output(self, output: LaneOutput) -> None:
         self._unsent.prompt_logprobs += output.prompt_logprobs
         if output.tokens or output.end:
             self._watch.token(self.job)
@@ -98,7 +104,7 @@ class Stream:
         if output.end != "length":
             self._flush_if_due()
         if output.end == "failed":
-            self._crew.fail(
+            self._workers.fail(
                 self.job, InvalidRequest(f"the grammar could not go on: {output.failure}")
             )
         elif output.end:

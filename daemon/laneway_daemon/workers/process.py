@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 from laneway_abi.processes.plans import (
+    AllowDraw,
     AttachMasks,
     EngineInfo,
     Load,
@@ -15,7 +16,6 @@ from laneway_abi.processes.plans import (
     LogLine,
     Plan,
     RingRefused,
-    Steer,
     Stepped,
     TickEnded,
     WorkerEvent,
@@ -27,7 +27,7 @@ from laneway_abi.shared_memory.rings import ring_bytes
 from laneway_abi.shared_memory.signals import SIGNALS_BYTES
 from laneway_daemon.child import WORKER, Child
 from laneway_daemon.watchdog import Watchdog
-from laneway_daemon.workers.port import Port, token_ring_shapes
+from laneway_daemon.workers.rings import WorkerRings, token_ring_shapes
 
 _read_event = reader(WorkerEvent)
 _LOAD_TIMEOUT_FACTOR = 20  # a cold start reads all the weights from disk
@@ -77,7 +77,7 @@ class WorkerProcess:
                 Region.shared(s.write_fd, writable=s is not token_out)
                 for s in (token_in, token_out, signals)
             ]
-            self.port = Port(shapes, regions)
+            self.rings = WorkerRings(shapes, regions)
             self._child.link.send(
                 describe(*shapes),
                 [token_in.read_fd, token_out.write_fd, signals.read_fd, weights_fd],
@@ -95,7 +95,7 @@ class WorkerProcess:
         self.ticking = True
         self._watchdog.asked()
 
-    def steer(self, order: AttachMasks | Steer, fds: Sequence[int] = ()) -> None:
+    def steer(self, order: AttachMasks | AllowDraw, fds: Sequence[int] = ()) -> None:
         self._child.link.send(order, fds)
 
     async def gone(self) -> None:
@@ -105,7 +105,7 @@ class WorkerProcess:
         self._child.kill()
 
     async def reap(self) -> str:
-        vars(self).pop("port", None)  # unmaps the rings now, not at the next garbage collection
+        vars(self).pop("rings", None)  # unmaps the rings now, not at the next garbage collection
         how = await self._child.reap()
         return "stopped answering and was killed" if self._hung else how
 

@@ -10,11 +10,11 @@ from typing import Protocol
 
 from laneway_abi.errors import Error, Unavailable, WorkerFailed
 from laneway_abi.processes.plans import (
+    AllowDraw,
     AttachMasks,
     EngineInfo,
     RingRefused,
     Spellings,
-    Steer,
     Stepped,
     TickEnded,
 )
@@ -23,13 +23,13 @@ from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.shared_memory.regions import create_segment
 from laneway_abi.shared_memory.rings import RingError, new_shape, ring_bytes
 from laneway_daemon.observe.telemetry import Telemetry
-from laneway_daemon.scheduler.blame import SOLO_DEATHS_TO_FAIL
+from laneway_daemon.scheduler.crash_isolation import SOLO_DEATHS_TO_FAIL
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.scheduler import Scheduler
-from laneway_daemon.workers.commons import Latency
-from laneway_daemon.workers.cores import Cores
-from laneway_daemon.workers.port import Output
 from laneway_daemon.workers.process import WorkerProcess
+from laneway_daemon.workers.rings import LaneOutput
+from laneway_daemon.workers.shared import LatencyDemand
+from laneway_daemon.workers.time_sharing import TimeSharing
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +40,13 @@ _STARTS_TO_GIVE_UP = 5  # that end with no reason given, as when a worker is kil
 
 
 class Owner(Protocol):
-    """What a supervisor needs of the crew that it is part of."""
+    """What a supervisor needs of the workers that it is part of."""
 
     spellings: Spellings | None
 
     def before_plan(self, supervisor: "Supervisor") -> None: ...
     def worker_changed(self) -> None: ...
-    def deliver(self, job: Job, output: Output) -> None: ...
+    def deliver(self, job: Job, output: LaneOutput) -> None: ...
     def attach_logits(self, job: Job, shape: RingShape, read_fd: int) -> None: ...
     def fail(self, job: Job, error: Error) -> None: ...
 
@@ -63,8 +63,8 @@ class Supervisor:
         owner: Owner,
         spawn: Spawn,
         telemetry: Telemetry,
-        cores: Cores,
-        latency: Latency,
+        cores: TimeSharing,
+        latency: LatencyDemand,
     ) -> None:
         self.scheduler, self.telemetry = scheduler, telemetry
         self.process: WorkerProcess | None = None
@@ -91,7 +91,7 @@ class Supervisor:
 
     @property
     def ready(self) -> bool:
-        return self.scheduler.seating is not None
+        return self.scheduler.lane_table is not None
 
     def spawn(self) -> WorkerProcess:
         """May be called before `run`, so that the worker's imports overlap other work."""
@@ -124,7 +124,7 @@ class Supervisor:
                 refusal = str(error)
             was_ready, culprits = self.ready, self.scheduler.worker_died()
             how = await self.stop(kill=refusal is not None)
-            self._mourn(was_ready, culprits, how, refusal)
+            self._report_death(was_ready, culprits, how, refusal)
             if self._deaths:
                 doublings = min(self._deaths - 1, 16)
                 await asyncio.sleep(min(_FIRST_BACKOFF_S * 2**doublings, _LONGEST_BACKOFF_S))
@@ -149,13 +149,13 @@ class Supervisor:
 
     def steer(self, job: Job) -> None:
         """Passes its next draw on, if it has a lane. Otherwise that goes with the lane."""
-        lane = self.scheduler.seating.lanes.get(job) if self.scheduler.seating else None
+        lane = self.scheduler.lane_table.lanes.get(job) if self.scheduler.lane_table else None
         if self.process and lane and job.draw:
-            self.process.steer(Steer(lane.number, *job.draw))
+            self.process.steer(AllowDraw(lane.number, *job.draw))
 
     def ask_yield(self) -> None:
         assert self.process
-        self.process.port.signals.request_yield()
+        self.process.rings.signals.request_yield()
         self.telemetry.yield_asked()
 
     def plan_soon(self) -> None:
@@ -166,7 +166,7 @@ class Supervisor:
 
     def _show_latency(self) -> None:
         if self.process and self.ready:
-            self.process.port.signals.latency_wanted = self._latency.wanted
+            self.process.rings.signals.latency_wanted = self._latency.wanted
 
     def _serve(self, info: EngineInfo) -> None:
         if self.info and info != self.info:
@@ -176,7 +176,9 @@ class Supervisor:
         self._show_latency()
         self._owner.worker_changed()
 
-    def _mourn(self, was_ready: bool, culprits: list[Job], how: str, refusal: str | None) -> None:
+    def _report_death(
+        self, was_ready: bool, culprits: list[Job], how: str, refusal: str | None
+    ) -> None:
         self._failed_starts += not was_ready
         if refusal or self._failed_starts >= _STARTS_TO_GIVE_UP:
             self.failure = refusal or f"it {how} while loading"
@@ -228,7 +230,7 @@ class Supervisor:
                 self._owner.attach_logits(job, shape, segment.read_fd)
                 rings[job] = shape
                 fds.append(segment.write_fd)
-            process.send(process.port.plan(decision, rings, self._owner.spellings), fds)
+            process.send(process.rings.plan(decision, rings, self._owner.spellings), fds)
         for lane in decision.opened:
             if masks := lane.job.masks:
                 process.steer(AttachMasks(lane.number, masks.shape), [masks.read_fd])
@@ -240,7 +242,7 @@ class Supervisor:
         match event:
             case TickEnded():
                 self.telemetry.tick_ended()
-                self.scheduler.tick_ended(event.blocks_used)
+                self.scheduler.tick_ended(event.pages_used)
                 self._plan()
                 self._cores.changed()
             case RingRefused():
@@ -258,7 +260,7 @@ class Supervisor:
         assert self.process
         for step in event.lanes:
             lane = self.scheduler.running(step.lane)
-            output = self.process.port.read(step, lane.job)
+            output = self.process.rings.read(step, lane.job)
             self.telemetry.stepped(event, step, lane)
             self.scheduler.stepped(step, output.tokens, event.ended_s)
             self._owner.deliver(lane.job, output)

@@ -42,8 +42,8 @@ class GgufEngine:
         )
 
     @property
-    def blocks_used(self) -> int:
-        return sum(-(-n // self.info.block_tokens) for n in self._sequences.lengths.values())
+    def pages_used(self) -> int:
+        return sum(-(-n // self.info.page_tokens) for n in self._sequences.lengths.values())
 
     def step(
         self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0

@@ -14,7 +14,7 @@ from laneway_engine.contract import LoadError, check_context
 from laneway_engine.gguf.engine import GgufEngine
 from laneway_engine.huge_pages import ask_for_huge_pages
 
-_BLOCK_TOKENS = 32  # llama.cpp has no blocks; the daemon counts in these
+_PAGE_TOKENS = 32  # llama.cpp has no pages; the daemon counts in these
 _CACHED_SEQUENCES = 256
 _CACHED_STATES = 4  # a recurrent state is large however short its sequence
 _ENOUGH_LANES = 8  # on a CPU, llama.cpp gains little from a larger batch
@@ -97,9 +97,9 @@ def _load(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, s
     values = 2 * layers * llama_cpp.llama_model_n_head_kv(model) * head_dim
     token_bytes = max(1, int(2 * values * _KV_TYPES[load.kv][1] / 8))  # in a slot, and parked
     pool = _plan_pool(load, window, token_bytes)
-    context, blocks = (
+    context, pages = (
         _new_context(model, load, gguf, pool, window),
-        -(-pool.tokens // _BLOCK_TOKENS),
+        -(-pool.tokens // _PAGE_TOKENS),
     )
 
     can_cut = not (
@@ -111,11 +111,11 @@ def _load(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, s
         weights=llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(model)).decode(),
         vocabulary=llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model)),
         context=window,
-        block_tokens=_BLOCK_TOKENS,
-        blocks=blocks,
+        page_tokens=_PAGE_TOKENS,
+        pages=pages,
         lanes=pool.lanes,
         max_sequences=pool.lanes + (_CACHED_SEQUENCES if can_cut else _CACHED_STATES),
-        kv_bytes=blocks * _BLOCK_TOKENS * token_bytes,
+        kv_bytes=pages * _PAGE_TOKENS * token_bytes,
         can_cut=can_cut,
         forks_share=False,
         reproducible=False,

@@ -19,7 +19,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import get_args
 
-from laneway_abi.processes.plans import KernelFamily, WeightType
+from laneway_abi.processes.plans import KernelFamilyName, WeightType
 from laneway_engine.contract import LoadError
 
 BLOCK = 32
@@ -127,15 +127,15 @@ def build_digest() -> str:
     return hashlib.sha256(_library_path().read_bytes()).hexdigest()
 
 
-def runnable_families() -> list[KernelFamily]:
+def runnable_families() -> list[KernelFamilyName]:
     """Fastest first."""
-    return [name for name in get_args(KernelFamily) if library().lw_family(name.encode())]
+    return [name for name in get_args(KernelFamilyName) if library().lw_family(name.encode())]
 
 
-class Family:
+class KernelFamily:
     """The kernels for one instruction set: the named one, or else the fastest."""
 
-    def __init__(self, name: KernelFamily | None = None) -> None:
+    def __init__(self, name: KernelFamilyName | None = None) -> None:
         runnable = runnable_families()
         self.name = name or runnable[0]
         if self.name not in runnable:

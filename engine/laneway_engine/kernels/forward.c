@@ -30,12 +30,12 @@ static void fill_angles(float *cos_sin, const float *frequencies, int half, int 
     }
 }
 
-static void remember_row(const pass *p, int row) {
+static void store_row_kv(const pass *p, int row) {
     const op *o = p->op;
     const place at = p->places[row];
     const float *key = row_of(o->in, row) + o->heads * o->head_dim;
     for (int head = 0; head < o->kv_heads; head++, key += o->head_dim)
-        p->runner->family->remember(page_of(o, head, at.pages[at.position / PAGE_TOKENS]),
+        p->runner->family->store_kv(page_of(o, head, at.pages[at.position / PAGE_TOKENS]),
                                     at.position % PAGE_TOKENS, key, key + o->kv_heads * o->head_dim,
                                     o->head_dim, o->kv_type);
 }
@@ -73,7 +73,7 @@ static void run_row(const pass *p, const op *o, int row) {
 typedef struct {
     const pass *pass;
     const op *first;
-    bool remembers;
+    bool stores_kv;
     product product;
 } stage;
 
@@ -83,8 +83,8 @@ static void rows_task(const void *context, int task) {
     for (int row = task * ROWS_A_TASK; row < MIN((task + 1) * ROWS_A_TASK, p->rows); row++) {
         for (const op *o = s->first; o < p->op; o++)
             run_row(p, o, row);
-        if (s->remembers)
-            remember_row(p, row);
+        if (s->stores_kv)
+            store_row_kv(p, row);
         if (s->product.quantised)
             p->runner->family->quantise(&s->product, row);
     }
@@ -92,7 +92,7 @@ static void rows_task(const void *context, int task) {
 
 static void run_rows(const stage *s) {
     const pass *p = s->pass;
-    if (s->first < p->op || s->remembers || s->product.quantised)
+    if (s->first < p->op || s->stores_kv || s->product.quantised)
         pool_run(p->runner->pool, p->step->threads, CEIL_DIV(p->rows, ROWS_A_TASK), rows_task, s);
 }
 
@@ -147,7 +147,7 @@ static bool run_stage(pass *p, const op *end) {
     bool done = true;
     if (p->op->kind == OP_MATMUL) {
         done = multiply_rows(&s);
-    } else if ((s.remembers = p->op->kind == OP_ATTENTION)) {
+    } else if ((s.stores_kv = p->op->kind == OP_ATTENTION)) {
         run_rows(&s);
         done = attend_rows(p);
     } else {

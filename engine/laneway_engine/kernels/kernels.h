@@ -109,7 +109,7 @@ typedef struct {
                  bool accumulate);
     void (*gate)(float *out, const float *gate, const float *up, int width, bool gelu);
     void (*rotate)(float *head, const float *cos_sin, int head_dim);
-    void (*remember)(char *page, int slot, const float *key, const float *value, int head_dim,
+    void (*store_kv)(char *page, int slot, const float *key, const float *value, int head_dim,
                      int kv_type);
     void (*attend)(const query_tile *, int stretch, partial *out);
     void (*merge)(const query_tile *, int stretch, partial *into, const partial *next);

@@ -1,4 +1,4 @@
-"""The config fields, and the tensor names, that the decoder families have in common."""
+"""The config fields, and the tensor names, that the decoder architectures have in common."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,7 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class DecoderConfig(Struct, kw_only=True):
-    """A family's subclass adds its own fields, with the defaults that transformers gives them."""
+    """Each architecture subclasses this to add its own fields, with transformers' defaults."""
 
     vocab_size: Size
     hidden_size: Size
@@ -42,7 +42,7 @@ class DecoderConfig(Struct, kw_only=True):
         )
 
     def slides(self, layer: int, *, unless_listed: bool) -> bool:
-        """Newer configs list each layer's type. Older ones leave it to the family's rule."""
+        """Newer configs list each layer's type. Older ones leave it to the architecture's rule."""
         return self.layer_types[layer] == "sliding_attention" if self.layer_types else unless_listed
 
     def table_and_head(self, prefix: str = "") -> tuple[Matrix, Matrix]:

@@ -1,4 +1,4 @@
-"""Llama, and the forward pass that several other families vary. Names mirror the checkpoint's."""
+"""Llama's forward pass, which several other architectures vary. Names mirror the checkpoint's."""
 
 from collections.abc import Callable
 from typing import Literal

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from laneway_abi.processes.plans import EngineInfo
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import Logits, Span
-from laneway_engine.kernels.binding import PAGE_TOKENS, CSpan, CStep, Family, build_digest
+from laneway_engine.kernels.binding import PAGE_TOKENS, CSpan, CStep, KernelFamily, build_digest
 from laneway_engine.native.kv import KVStore
 from laneway_engine.native.pages import PagePool
 from laneway_engine.native.program import Program
@@ -22,7 +22,7 @@ class NativeEngine:
         self,
         weights: PackedWeights,
         kv: KVStore,
-        family: Family,
+        family: KernelFamily,
         *,
         threads: int,
         decode_threads: int,
@@ -51,15 +51,15 @@ class NativeEngine:
             weights=weights.layout.weight_type,
             vocabulary=graph.vocabulary,
             context=context,
-            block_tokens=PAGE_TOKENS,
-            blocks=kv.pages,
+            page_tokens=PAGE_TOKENS,
+            pages=kv.pages,
             lanes=lanes,
             max_sequences=lanes + _CACHED_SEQUENCES,
             kv_bytes=kv.size,
         )
 
     @property
-    def blocks_used(self) -> int:
+    def pages_used(self) -> int:
         return self._pool.used
 
     def focus(self, sequences: Collection[int]) -> None:

@@ -5,7 +5,7 @@ import logging
 from laneway_abi.processes.plans import Load
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError, check_context
-from laneway_engine.kernels.binding import KV_CODES, PAGE_TOKENS, Family
+from laneway_engine.kernels.binding import KV_CODES, PAGE_TOKENS, KernelFamily
 from laneway_engine.models.graph import Graph
 from laneway_engine.native.engine import NativeEngine
 from laneway_engine.native.kv import KVStore, kv_bytes_per_token
@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 _SMALLEST_DEFAULT_PAGES = 16
 
 
-def load_engine(weights: PackedWeights, load: Load, family: Family) -> tuple[NativeEngine, str]:
+def load_engine(
+    weights: PackedWeights, load: Load, family: KernelFamily
+) -> tuple[NativeEngine, str]:
     """The engine, and its description for the log."""
     if load.kv not in KV_CODES:
         raise LoadError(f"--kv {load.kv} is for GGUF models; this one takes {', '.join(KV_CODES)}")

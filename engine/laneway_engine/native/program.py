@@ -17,7 +17,7 @@ from laneway_engine.kernels.binding import (
     CMatrix,
     COp,
     CStep,
-    Family,
+    KernelFamily,
     OpKind,
     Outcome,
     library,
@@ -55,7 +55,7 @@ def _assign_buffers(ops: list[Op], max_rows: int) -> dict[Rows, Buffer]:
 
 class Program:
     def __init__(
-        self, weights: PackedWeights, kv: KVStore, family: Family, threads: int, max_rows: int
+        self, weights: PackedWeights, kv: KVStore, family: KernelFamily, threads: int, max_rows: int
     ) -> None:
         ops = weights.layout.graph.ops
         self._weights, self._kv = weights, kv

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from laneway_abi.processes.plans import LaneSettings
 from laneway_abi.protocol import options
 from laneway_engine.contract import Logits
-from laneway_engine.kernels.binding import Family
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.sampling.vocabulary import (
     Indices,
     Mask,
@@ -39,7 +39,7 @@ class _Candidates:
     The division is never carried out, so it costs nothing and cannot overflow.
     """
 
-    def __init__(self, family: Family, row: Logits) -> None:
+    def __init__(self, family: KernelFamily, row: Logits) -> None:
         self._family = family
         self._row = row
         self.logits = row
@@ -92,7 +92,7 @@ class _Tally:
 
 
 class Sampler:
-    def __init__(self, family: Family, settings: LaneSettings) -> None:
+    def __init__(self, family: KernelFamily, settings: LaneSettings) -> None:
         self._family = family
         self._settings = settings
         self._stages, self._top = settings.chain, 0

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laneway_engine.contract import Logits
-from laneway_engine.kernels.binding import Family, library
+from laneway_engine.kernels.binding import KernelFamily, library
 
 Mask = bytes  # a bit for each token, the least significant first; 1 allows it
 Indices = NDArray[np.int32] | NDArray[np.intp]
@@ -39,7 +39,7 @@ def masked(logits: Logits, mask: Mask) -> Logits:
     return out
 
 
-def softmax(family: Family, logits: Logits, scale: float = 1.0) -> Softmax:
+def softmax(family: KernelFamily, logits: Logits, scale: float = 1.0) -> Softmax:
     weights, peak = np.empty(len(logits), np.float32), c_float()
     total = library().lw_exponentiate(
         family.address, _address(weights), _address(logits), len(logits), scale, peak
@@ -75,7 +75,7 @@ def nucleus(distribution: Softmax, p: float) -> Indices:
     return np.concatenate([indices[bands < last], indices[taken]])
 
 
-def draw(family: Family, logits: Logits, top: int, scale: float, uniform: float) -> int:
+def draw(family: KernelFamily, logits: Logits, top: int, scale: float, uniform: float) -> int:
     """From the softmax of the `top` largest, or of all for 0."""
     scratch = (c_float * (2 * top or len(logits)))()
     return int(
@@ -85,7 +85,7 @@ def draw(family: Family, logits: Logits, top: int, scale: float, uniform: float)
     )
 
 
-def score_words(family: Family, logits: Logits, token: int, top: int) -> list[int]:
+def score_words(family: KernelFamily, logits: Logits, token: int, top: int) -> list[int]:
     """A token's log-probability and the likeliest `top`, laid out as a LaneStep's scores slot."""
     ids = largest(logits, top)
     logprobs = logits[[token, *ids]] - np.float64(softmax(family, logits).log_normaliser)

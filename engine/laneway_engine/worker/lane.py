@@ -5,10 +5,10 @@ from itertools import takewhile
 from laneway_abi.processes.plans import LaneEnd, LaneSettings, LaneStep
 from laneway_abi.shared_memory.rings import RingWriter
 from laneway_engine.contract import Logits, Span
-from laneway_engine.kernels.binding import Family
+from laneway_engine.hooks.base import Hook, Proposal
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.sampling.sampler import Sampler
 from laneway_engine.sampling.vocabulary import score_words
-from laneway_engine.worker.hook import Hook, Proposal
 
 
 class Lane:
@@ -18,7 +18,7 @@ class Lane:
         tokens: list[int],
         computed: int,
         settings: LaneSettings,
-        family: Family,
+        family: KernelFamily,
         *,
         score_from: int | None = None,
         logits_ring: RingWriter | None = None,

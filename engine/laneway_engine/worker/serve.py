@@ -25,9 +25,9 @@ from laneway_abi.shared_memory.signals import Signals
 from laneway_abi.versions import WORKER_PROTOCOL
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import Engine, LoadError
-from laneway_engine.kernels.binding import Family
+from laneway_engine.hooks.factory import HookFactory
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.native import loading as native
-from laneway_engine.worker.hooks import Hooks
 from laneway_engine.worker.pacer import Pacer
 from laneway_engine.worker.ticks import Worker, measure_floor_s
 
@@ -45,7 +45,7 @@ class _LogToDaemon(logging.Handler):
         self._wire.send(LogLine(record.levelno, self.format(record)))
 
 
-def load_engine(weights: BinaryIO, load: Load, family: Family) -> tuple[Engine, str]:
+def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[Engine, str]:
     if not load.gguf:
         return native.load_engine(PackedWeights(weights), load, family)
     from laneway_engine.gguf import loading  # it needs an extra
@@ -65,7 +65,7 @@ def _start(wire: Wire, load: Load, confined: bool) -> Worker:
     token_in = RingReader(load.token_in, next_region(writable=False))
     token_out = RingWriter(load.token_out, next_region(writable=True))
     signals = Signals(next_region(writable=False))
-    family = Family(load.kernels)
+    family = KernelFamily(load.kernels)
     with os.fdopen(wire.take_fd(), "rb") as weights_file:
         engine, description = load_engine(weights_file, load, family)
     pacer = Pacer(engine.attention_parity, load.prefill_chunk, measure_floor_s(engine))
@@ -79,7 +79,7 @@ def _start(wire: Wire, load: Load, confined: bool) -> Worker:
         token_in,
         token_out,
         next_region,
-        Hooks(engine.info.vocabulary, speculate=load.speculate and engine.info.can_cut),
+        HookFactory(engine.info.vocabulary, speculate=load.speculate and engine.info.can_cut),
         wire.flush,
         lambda: map(_read_order, wire.arrived()),
     )

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from laneway_abi.processes.plans import (
+    AllowDraw,
     AttachMasks,
     Close,
     Cut,
@@ -11,7 +12,6 @@ from laneway_abi.processes.plans import (
     Fork,
     Open,
     Plan,
-    Steer,
     Stepped,
     TickEnded,
     step_slots,
@@ -20,11 +20,11 @@ from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingReader, RingWriter
 from laneway_abi.shared_memory.signals import Signals
 from laneway_engine.contract import Engine, Span
-from laneway_engine.kernels.binding import Family
-from laneway_engine.worker.hooks import Hooks
+from laneway_engine.hooks.controller import ControllerHook
+from laneway_engine.hooks.factory import HookFactory
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.worker.lane import Lane
 from laneway_engine.worker.pacer import Pacer
-from laneway_engine.worker.steered import Steered
 
 TICK_LIMIT_S = 1.0  # the daemon's priorities change with time alone, as waiting work ages
 _HOOK_POLL_S = 0.002
@@ -36,15 +36,15 @@ class Worker:
     def __init__(
         self,
         engine: Engine,
-        family: Family,
+        family: KernelFamily,
         pacer: Pacer,
         signals: Signals,
         token_in: RingReader,
         token_out: RingWriter,
         next_region: Callable[[bool], Region],
-        hooks: Hooks,
+        hooks: HookFactory,
         deliver: Callable[[], None] = lambda: None,
-        listen: Callable[[], Iterable[AttachMasks | Steer]] = tuple,
+        listen: Callable[[], Iterable[AttachMasks | AllowDraw]] = tuple,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`next_region` maps the next descriptor from the daemon, for writing or not.
@@ -94,14 +94,14 @@ class Worker:
                 or self._clock() > deadline
             ):
                 break
-        yield TickEnded(self._engine.blocks_used)
+        yield TickEnded(self._engine.pages_used)
         if not self._lanes:
             self._engine.audit()
 
-    def steer(self, order: AttachMasks | Steer) -> None:
+    def steer(self, order: AttachMasks | AllowDraw) -> None:
         hook = self._lanes[order.lane].hook
-        assert isinstance(hook, Steered)
-        if isinstance(order, Steer):
+        assert isinstance(hook, ControllerHook)
+        if isinstance(order, AllowDraw):
             hook.steer(order)
         else:
             hook.masks = RingReader(order.shape, self._next_region(False))

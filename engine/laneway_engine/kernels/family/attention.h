@@ -28,7 +28,7 @@ INLINE void score(const query_tile *tile, const char *keys, const char *upcoming
 }
 
 /* Turns the scores in [oldest, visible) into weights, and the rest up to `length` into zeros. */
-static void weigh(float *scores, int oldest, int visible, int length, float *peak, float *total) {
+static void softmax(float *scores, int oldest, int visible, int length, float *peak, float *total) {
     vf peaks = vf_splat(-INFINITY), totals = {0};
     for (int i = 0; i < MIN(oldest, length); i += LANES)
         vf_store(scores + i, vf_select(LANE_NUMBERS + i >= oldest, vf_load(scores + i), peaks));
@@ -47,9 +47,9 @@ static void weigh(float *scores, int oldest, int visible, int length, float *pea
 }
 
 /* Adds one page's values to `vectors` * LANES dimensions from `d`: a lane is a dimension. */
-INLINE void blend(partial *out, const char *values, const char *upcoming, int head_dim, int d,
-                  score_row weights[], int at, int count, const int queries, const int vectors,
-                  const int type) {
+INLINE void accumulate_values(partial *out, const char *values, const char *upcoming, int head_dim,
+                              int d, score_row weights[], int at, int count, const int queries,
+                              const int vectors, const int type) {
     vf sum[TILE_QUERIES][WIDE_VECTORS];
     UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sum[q][v] =
         at ? vf_load(out->sum[q] + d + v * LANES) : (vf){0};
@@ -92,8 +92,8 @@ INLINE void attend_queries(const query_tile *tile, int stretch, partial *out, co
               scores, at, queries, vectors, type);
     }
     for (int q = 0; q < queries; q++)
-        weigh(scores[q], tile->oldest[q] - first, tile->visible[q] - first, length, &out->peak[q],
-              &out->total[q]);
+        softmax(scores[q], tile->oldest[q] - first, tile->visible[q] - first, length, &out->peak[q],
+                &out->total[q]);
     for (int at = 0; at < length; at += PAGE_TOKENS) {
         const int next = at + PAGE_TOKENS, count = MIN(length - at, PAGE_TOKENS);
         const char *values = values_at(tile, first + at, type);
@@ -102,9 +102,11 @@ INLINE void attend_queries(const query_tile *tile, int stretch, partial *out, co
                                    : keys_at(tile, first + next < end ? first + next : 0, type);
         int d = 0;
         for (; d + span <= head_dim; d += span)
-            blend(out, values, upcoming, head_dim, d, scores, at, count, queries, vectors, type);
+            accumulate_values(out, values, upcoming, head_dim, d, scores, at, count, queries,
+                              vectors, type);
         for (; d < head_dim; d += LANES)
-            blend(out, values, upcoming, head_dim, d, scores, at, count, queries, 1, type);
+            accumulate_values(out, values, upcoming, head_dim, d, scores, at, count, queries, 1,
+                              type);
     }
 }
 

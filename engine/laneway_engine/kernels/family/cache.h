@@ -34,7 +34,7 @@ INLINE void narrow(void *out, char *half, int slot, const float *in, int head_di
                     MIN(head_dim - d, BLOCK));
 }
 
-INLINE void remember_as(char *keys, int slot, const float *key, const float *value, int head_dim,
+INLINE void store_kv_as(char *keys, int slot, const float *key, const float *value, int head_dim,
                         const int type) {
     const size_t size = item_bytes(type);
     char *values = keys + half_page_bytes(type, head_dim);
@@ -45,10 +45,10 @@ INLINE void remember_as(char *keys, int slot, const float *key, const float *val
         memcpy(keys + (d * PAGE_TOKENS + slot) * size, items + d * size, size);
 }
 
-static void remember(char *page, int slot, const float *key, const float *value, int head_dim,
+static void store_kv(char *page, int slot, const float *key, const float *value, int head_dim,
                      int kv_type) {
     UNROLL for (int type = KV_F16; type <= KV_Q8; type++) /* one copy for each type */
-        if (type == kv_type) remember_as(page, slot, key, value, head_dim, type);
+        if (type == kv_type) store_kv_as(page, slot, key, value, head_dim, type);
 }
 
 INLINE vf load_items(const char *half, int index, const int type) {

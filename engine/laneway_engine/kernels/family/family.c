@@ -5,4 +5,4 @@
 #include "rows.h"
 
 const family FAMILY = {quantise, multiply, norm,  gate,        rotate,
-                       remember, attend,   merge, exponentiate};
+                       store_kv, attend,   merge, exponentiate};

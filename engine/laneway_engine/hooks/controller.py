@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 
-from laneway_abi.processes.plans import Steer
+from laneway_abi.processes.plans import AllowDraw
 from laneway_abi.shared_memory.rings import RingError, RingReader
+from laneway_engine.hooks.base import Hook
 from laneway_engine.sampling.vocabulary import Mask
-from laneway_engine.worker.hook import Hook
 
 
-class Steered(Hook):
+class ControllerHook(Hook):
     """It only ever draws. For any other change, the daemon puts a new lane in this one's place."""
 
     undecided = True
     masks: RingReader
 
-    def steer(self, steer: Steer) -> None:
+    def steer(self, steer: AllowDraw) -> None:
         self.draw_number, self.undecided = steer.draw, False
         try:
             self._mask = self.masks.read_slot(steer.mask)

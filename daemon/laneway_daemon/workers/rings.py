@@ -18,7 +18,7 @@ _OUT_SLOT_WORDS = 48  # a token's scores, with the most alternatives, fit one sl
 _STEPS_OF_SLOTS = 16
 
 
-class Output(NamedTuple):
+class LaneOutput(NamedTuple):
     """What one step gave one lane."""
 
     tokens: list[int]
@@ -37,7 +37,7 @@ def token_ring_shapes(lanes: int, context: int) -> tuple[RingShape, RingShape]:
     )
 
 
-class Port:
+class WorkerRings:
     def __init__(self, shapes: tuple[RingShape, RingShape], regions: list[Region]) -> None:
         self._token_in = RingWriter(shapes[0], regions[0])
         self._token_out = RingReader(shapes[1], regions[1])
@@ -73,14 +73,14 @@ class Port:
             spellings if due else None,
         )
 
-    def read(self, step: LaneStep, job: Job) -> Output:
+    def read(self, step: LaneStep, job: Job) -> LaneOutput:
         tokens = self._token_out.read_tokens(step.tokens)
         scored = (
             job.tokens[job.score_from :][: len(step.prompt_scores)].tolist()
             if step.prompt_scores
             else []
         )
-        return Output(
+        return LaneOutput(
             tokens,
             self._scores(step.scores, tokens),
             self._scores(step.prompt_scores, scored),

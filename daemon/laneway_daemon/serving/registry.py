@@ -12,7 +12,7 @@ from laneway_daemon.machine import Machine
 from laneway_daemon.packer import Packer
 from laneway_daemon.serving.instance import Instance
 from laneway_daemon.settings import Settings
-from laneway_daemon.workers.commons import Commons
+from laneway_daemon.workers.shared import SharedResources
 
 log = logging.getLogger("laneway")
 
@@ -36,10 +36,10 @@ class Listing:
         return bool(self.instance and self.instance.model) and not self.users
 
 
-class Catalogue:
-    def __init__(self, settings: Settings, commons: Commons, machine: Machine) -> None:
+class ModelRegistry:
+    def __init__(self, settings: Settings, shared: SharedResources, machine: Machine) -> None:
         self.listings = {name: Listing(name, i) for i, name in enumerate(settings.model)}
-        self._settings, self._commons, self._machine = settings, commons, machine
+        self._settings, self._shared, self._machine = settings, shared, machine
         self._unload_after_s = settings.unload_after
         if settings.unload_after is None and len(self.listings) > 1:
             self._unload_after_s = DEFAULT_UNLOAD_AFTER_S
@@ -72,7 +72,7 @@ class Catalogue:
             self._touch(listing)
 
     def begin_load(self, listing: Listing, packer: Packer) -> asyncio.Task[Instance | Error]:
-        listing.instance = Instance(self._settings, self._commons, listing.index)
+        listing.instance = Instance(self._settings, self._shared, listing.index)
         listing.loading = asyncio.create_task(self._load(listing, listing.instance, packer))
         return listing.loading
 

@@ -1,4 +1,4 @@
-"""Each architecture against transformers, on the checkpoints that make_families.py wrote."""
+"""Each architecture against transformers, on the checkpoints that make_architectures.py wrote."""
 
 import ctypes
 import json
@@ -10,7 +10,7 @@ import pytest
 from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError, Span
-from laneway_engine.kernels.binding import Family
+from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.models import graph_for
 from laneway_engine.native.engine import NativeEngine
 from laneway_engine.native.kv import KVStore
@@ -22,19 +22,19 @@ def error(tmp_path):
     """The mean absolute error of log-probabilities, with changes to the config. None deletes."""
 
     def measure(name, weights="bf16", kv="f16", **changes):
-        folder = tiny.copy_family(name, tmp_path / name)
+        folder = tiny.copy_architecture(name, tmp_path / name)
         config = json.loads((folder / "config.json").read_text()) | changes
         tiny.write_json(folder / "config.json", {k: v for k, v in config.items() if v is not None})
         reference = json.loads((folder / "reference.json").read_text())
         *given, _ = tokens = reference["tokens"]
-        engine = tiny.load_engine(folder, tmp_path, Family(), weights, kv=kv)
+        engine = tiny.load_engine(folder, tmp_path, KernelFamily(), weights, kv=kv)
         rows = oracle.log_softmax(engine.step([Span(1, given, len(given))]))
         return np.abs(rows[range(len(given)), tokens[1:]] - reference["logprobs"]).mean()
 
     return measure
 
 
-@pytest.mark.parametrize("name", tiny.FAMILY_NAMES)
+@pytest.mark.parametrize("name", tiny.ARCHITECTURE_NAMES)
 @pytest.mark.parametrize(
     ("weights", "kv", "most"),
     [("bf16", "f32", 0.0002), ("bf16", "f16", 0.005), ("bf16", "q8", 0.05), ("q8", "f16", 0.15)],
@@ -93,7 +93,7 @@ def test_a_config_as_transformers_4_wrote_it_means_the_same(error, name, older):
     ],
 )
 def test_a_setting_that_would_change_the_logits_is_refused(changes, cause):
-    config = json.loads((tiny.FAMILIES / "gemma3_text/config.json").read_text())
+    config = json.loads((tiny.ARCHITECTURES / "gemma3_text/config.json").read_text())
     with pytest.raises(LoadError, match=cause):
         graph_for(config | changes)
 
@@ -115,7 +115,7 @@ def test_a_table_that_is_only_looked_up_stays_on_disk_until_a_row_is_used(tmp_pa
     weights.advise()
     store = KVStore(weights.layout.graph, 4, "f16")
     engine = NativeEngine(
-        weights, store, Family(), threads=1, decode_threads=1, lanes=1, max_rows=8, context=64
+        weights, store, KernelFamily(), threads=1, decode_threads=1, lanes=1, max_rows=8, context=64
     )
     engine.step([Span(1, [5], 1)])
     middle = slice(table.size // mmap.PAGESIZE // 3, table.size // mmap.PAGESIZE * 2 // 3)

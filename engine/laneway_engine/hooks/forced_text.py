@@ -8,7 +8,7 @@ from laneway_abi.processes.plans import Spellings
 _WORD = re.compile(r".{1,64}?(?= [^ ]|\Z)|.{64}", re.DOTALL)  # merging is quadratic, so it is short
 
 
-class Speller:
+class ForcedTextTokenizer:
     """A worker has no tokenizer. But ids follow the order in which a vocabulary's tokens were
     learnt, so merging the neighbours with the lowest id first is very nearly what it would do.
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from laneway_abi.processes.plans import Spellings
-from laneway_engine.grammar.speller import Speller
+from laneway_engine.hooks.base import Hook, Proposal
+from laneway_engine.hooks.forced_text import ForcedTextTokenizer
 from laneway_engine.sampling.vocabulary import Mask
-from laneway_engine.worker.hook import Hook, Proposal
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the reply
 
@@ -17,11 +17,11 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the rep
 def grammar_tokenizer(spellings: Spellings, vocabulary: int) -> LLTokenizer:
     """One serves all the grammars of a worker."""
     return LLTokenizer(
-        TokenizerWrapper(Speller(spellings, vocabulary)), eos_token=spellings.eos_tokens
+        TokenizerWrapper(ForcedTextTokenizer(spellings, vocabulary)), eos_token=spellings.eos_tokens
     )
 
 
-class Constraint(Hook):
+class GrammarHook(Hook):
     """Its state is rebuilt from the reply, a token at a time just as it was first made.
 
     So the forced tokens are the same wherever steps end, and on whichever worker.

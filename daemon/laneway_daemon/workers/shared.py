@@ -8,13 +8,13 @@ from laneway_daemon.machine import Machine
 from laneway_daemon.observe.metrics import Metrics
 from laneway_daemon.observe.trace import Trace
 from laneway_daemon.settings import Settings
-from laneway_daemon.workers.cores import Cores
 from laneway_daemon.workers.sizing import cpu_shares
+from laneway_daemon.workers.time_sharing import TimeSharing
 
 LATENCY_LINGER_S = 2.0  # after the last interactive request, in case another follows
 
 
-class Latency:
+class LatencyDemand:
     """It is wanted while an interactive request is live on any model."""
 
     def __init__(self) -> None:
@@ -40,11 +40,11 @@ class Latency:
             watcher()
 
 
-class Commons:
+class SharedResources:
     """Every model has one worker on each share of the CPUs."""
 
     def __init__(self, settings: Settings, machine: Machine, trace: Trace | None) -> None:
         self.totals, self.metrics, self.trace = Totals(), Metrics(), trace
-        self.latency = Latency()
+        self.latency = LatencyDemand()
         self.shares = cpu_shares(settings, machine)
-        self.cores = [Cores() for _ in self.shares]
+        self.cores = [TimeSharing() for _ in self.shares]

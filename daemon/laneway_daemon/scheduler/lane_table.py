@@ -1,4 +1,4 @@
-"""One worker's lanes, and the blocks that they hold and are owed."""
+"""One worker's lanes, and the pages that they hold and are owed."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -28,7 +28,7 @@ class Lane:
         return self.computed >= self.job.length - 1
 
 
-class Seating:
+class LaneTable:
     """It lasts as long as one worker process."""
 
     def __init__(self, info: EngineInfo) -> None:
@@ -56,15 +56,15 @@ class Seating:
         self.ledger.keep(lane.sequence)
 
     def demand(self, lanes: Iterable[Lane], lookahead: int, also: Iterable[int] = ()) -> int:
-        """The blocks that these lanes, and `also` those named, need once the lanes have grown."""
+        """The pages that these lanes, and `also` those named, need once the lanes have grown."""
         held, owed = set(also), 0
         for lane in lanes:
-            held.update(lane.sequence.blocks)
+            held.update(lane.sequence.pages)
             owed += self.owed(lane, reach(lane.job, lookahead))
         return len(held) + owed
 
     def owed(self, lane: Lane, length: int) -> int:
-        return max(0, self.ledger.blocks_for(length) - len(lane.sequence.blocks))
+        return max(0, self.ledger.pages_for(length) - len(lane.sequence.pages))
 
     def take_changes(self) -> tuple[list[Close | Fork | Cut | Drop], list[Lane]]:
         """The edits for the worker, and then the lanes for it to open."""

@@ -36,7 +36,7 @@ class _Account:
     waiting_since_s: float | None = None
 
 
-class Cores:
+class TimeSharing:
     """A higher priority starts at once, and equals take turns by the time that they have used.
 
     Work that is outranked gets one step every AGING_S.

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from laneway_engine.worker.hook import Hook, Proposal
+from laneway_engine.hooks.base import Hook, Proposal
 
 _GRAM = 3
 _LONGEST_MATCH = 16  # a longer one tells no more
 
 
-class Drafter(Hook):
+class SpeculationHook(Hook):
     def __init__(self) -> None:
         self._after: dict[tuple[int, ...], int] = {}  # where each n-gram last ended
         self._indexed = _GRAM

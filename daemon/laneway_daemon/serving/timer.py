@@ -4,12 +4,12 @@ import time
 
 from laneway_abi.protocol.records import Resources, Usage, WorkerUse
 from laneway_daemon.scheduler.job import Job
-from laneway_daemon.workers.crew import Crew
+from laneway_daemon.workers.pool import WorkerPool
 
 
-class Stopwatch:
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
+class RequestTimer:
+    def __init__(self, workers: WorkerPool) -> None:
+        self._workers = workers
         self._before = self._after = WorkerUse()
         self._first_token_s: float | None = None
         self._last_token_s = self._ended_s = 0.0
@@ -19,32 +19,32 @@ class Stopwatch:
         return Resources(self._before, self._after)
 
     def start(self, job: Job) -> None:
-        """Once the crew has the job."""
-        self._before = self._crew.use(job)
+        """Once the workers has the job."""
+        self._before = self._workers.use(job)
 
     def token(self, job: Job) -> None:
-        metrics, now_s = self._crew.metrics, time.monotonic()
+        metrics, now_s = self._workers.metrics, time.monotonic()
         if self._first_token_s is None:
             self._first_token_s = now_s
             metrics.first_token[job.priority].observe(now_s - job.arrived_s)
-            metrics.queue[job.priority].observe((job.seated_s or now_s) - job.arrived_s)
+            metrics.queue[job.priority].observe((job.lane_given_s or now_s) - job.arrived_s)
         else:
             metrics.token_gap[job.priority].observe(now_s - self._last_token_s)
         self._last_token_s = now_s
 
     def stop(self, job: Job) -> None:
-        """While the crew still has the job."""
-        self._ended_s, self._after = time.monotonic(), self._crew.use(job)
+        """While the workers still has the job."""
+        self._ended_s, self._after = time.monotonic(), self._workers.use(job)
 
     def usage(self, job: Job, prompt_tokens: int, prompt_characters: int, generated: int) -> Usage:
-        ended_s = max(self._ended_s, self._last_token_s, job.seated_s or job.arrived_s)
-        seated_s, first_token_s = job.seated_s or ended_s, self._first_token_s or ended_s
+        ended_s = max(self._ended_s, self._last_token_s, job.lane_given_s or job.arrived_s)
+        lane_given_s, first_token_s = job.lane_given_s or ended_s, self._first_token_s or ended_s
         return Usage(
             prompt_tokens=prompt_tokens,
             prompt_characters=prompt_characters,
             cached_tokens=job.cached_tokens,
             generated_tokens=generated,
-            queue_ms=(seated_s - job.arrived_s) * 1000,
-            prefill_ms=(first_token_s - seated_s) * 1000,
+            queue_ms=(lane_given_s - job.arrived_s) * 1000,
+            prefill_ms=(first_token_s - lane_given_s) * 1000,
             decode_ms=(ended_s - first_token_s) * 1000,
         )

@@ -15,49 +15,49 @@ from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.versions import WORKER_PROTOCOL
 from laneway_daemon.machine import process_use
 from laneway_daemon.observe.telemetry import Telemetry
-from laneway_daemon.scheduler.job import Draw, Job
+from laneway_daemon.scheduler.job import AllowedDraw, Job
 from laneway_daemon.scheduler.placement import place, steal, surplus
 from laneway_daemon.scheduler.scheduler import Scheduler
 from laneway_daemon.settings import Settings
-from laneway_daemon.workers.commons import Commons
-from laneway_daemon.workers.port import Output
 from laneway_daemon.workers.process import WorkerProcess
+from laneway_daemon.workers.rings import LaneOutput
+from laneway_daemon.workers.shared import SharedResources
 from laneway_daemon.workers.sizing import CpuShare, llama_cpp_environment
 from laneway_daemon.workers.supervisor import Supervisor
 
 
-class Listener(Protocol):
-    def on_output(self, output: Output) -> None: ...
+class JobListener(Protocol):
+    def on_output(self, output: LaneOutput) -> None: ...
     def on_logits_ring(self, shape: RingShape, read_fd: int) -> None: ...
     def on_failure(self, error: Error) -> None: ...
 
 
 @dataclass(slots=True)
-class _Posting:
-    listener: Listener
+class _Assignment:
+    listener: JobListener
     supervisor: Supervisor
 
 
-class Crew:
-    def __init__(self, settings: Settings, commons: Commons, model_index: int) -> None:
-        self.metrics, self.shares = commons.metrics, commons.shares
-        self._settings, self._commons, self._timeline = settings, commons, commons.metrics.timeline
+class WorkerPool:
+    def __init__(self, settings: Settings, shared: SharedResources, model_index: int) -> None:
+        self.metrics, self.shares = shared.metrics, shared.shares
+        self._settings, self._shared, self._timeline = settings, shared, shared.metrics.timeline
         self.spellings: Spellings | None = None  # once the text process has given them
         self._arguments: list[str] = []  # of a worker's process
         self._environments: list[dict[str, str]] = [{} for _ in self.shares]
         self.supervisors = [self._supervisor(model_index, i) for i in range(settings.workers)]
         self._schedulers = [supervisor.scheduler for supervisor in self.supervisors]
-        self._postings: dict[Job, _Posting] = {}
+        self._assignments: dict[Job, _Assignment] = {}
         self._changed = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._weights_fd: int | None = None
 
     def _supervisor(self, model_index: int, index: int) -> Supervisor:
-        settings, commons = self._settings, self._commons
+        settings, shared = self._settings, self._shared
         name = f"worker {index}"
         if len(settings.model) > 1:
             name += f" of {settings.model[model_index]}"
-        scheduler, number = Scheduler(commons.totals), model_index * settings.workers + index
+        scheduler, number = Scheduler(shared.totals), model_index * settings.workers + index
         self._timeline.follow(scheduler, number, settings.model[model_index])
         return Supervisor(
             name,
@@ -71,9 +71,9 @@ class Crew:
                 self.shares[index].cpus,
                 settings.hang_timeout,
             ),
-            Telemetry(number, commons.metrics, commons.trace),
-            commons.cores[index],
-            commons.latency,
+            Telemetry(number, shared.metrics, shared.trace),
+            shared.cores[index],
+            shared.latency,
         )
 
     @property
@@ -97,7 +97,7 @@ class Crew:
         async def load(
             share: CpuShare, process: WorkerProcess, first: EngineInfo | None
         ) -> EngineInfo | None:
-            kv_tokens = first.blocks * first.block_tokens if first else settings.kv_tokens
+            kv_tokens = first.pages * first.page_tokens if first else settings.kv_tokens
             describe = partial(
                 Load,
                 WORKER_PROTOCOL,
@@ -140,50 +140,52 @@ class Crew:
         if reason := self.failure:
             raise WorkerFailed(reason)
 
-    def add(self, job: Job, listener: Listener, *, new_request: bool = True) -> None:
+    def add(self, job: Job, listener: JobListener, *, new_request: bool = True) -> None:
         scheduler = place(job, self._schedulers)
         scheduler.add(job)
         supervisor = self.supervisors[self._schedulers.index(scheduler)]
-        self._postings[job] = _Posting(listener, supervisor)
-        self._commons.totals.requests += new_request
+        self._assignments[job] = _Assignment(listener, supervisor)
+        self._shared.totals.requests += new_request
         self._timeline.moved()
         self.wake(job)
         if job.priority == "interactive":
-            self._commons.latency.count_interactive(+1)
+            self._shared.latency.count_interactive(+1)
 
     def remove(self, job: Job, *, cancelled: bool = False) -> None:
-        if posting := self._postings.pop(job, None):
+        if assignment := self._assignments.pop(job, None):
             if cancelled:
-                seating = posting.supervisor.scheduler.seating
-                posting.supervisor.telemetry.cancelled(seating.lanes.get(job) if seating else None)
-            posting.supervisor.scheduler.remove(job)
+                lane_table = assignment.supervisor.scheduler.lane_table
+                assignment.supervisor.telemetry.cancelled(
+                    lane_table.lanes.get(job) if lane_table else None
+                )
+            assignment.supervisor.scheduler.remove(job)
             self._timeline.moved()
-            posting.supervisor.wake()
+            assignment.supervisor.wake()
             if job.priority == "interactive":
-                self._commons.latency.count_interactive(-1)
+                self._shared.latency.count_interactive(-1)
 
     def wake(self, job: Job) -> None:
         """While its own worker is down, any other may take it."""
-        if posting := self._postings.get(job):
-            own = posting.supervisor
+        if assignment := self._assignments.get(job):
+            own = assignment.supervisor
             for supervisor in [own] if own.ready else self.supervisors:
                 supervisor.wake()
 
-    def steer(self, job: Job, draw: Draw) -> None:
+    def steer(self, job: Job, draw: AllowedDraw) -> None:
         was_blocked, job.draw = job.blocked, draw
-        if posting := self._postings.get(job):
-            posting.supervisor.steer(job)
+        if assignment := self._assignments.get(job):
+            assignment.supervisor.steer(job)
         if was_blocked:
             self.wake(job)
 
     def use(self, job: Job) -> WorkerUse:
-        posting = self._postings.get(job)
-        process = posting.supervisor.process if posting else None
+        assignment = self._assignments.get(job)
+        process = assignment.supervisor.process if assignment else None
         return process_use(process.pid) if process else WorkerUse()
 
     def before_plan(self, supervisor: Supervisor) -> None:
         for job in steal(supervisor.scheduler, self._schedulers):
-            self._postings[job].supervisor = supervisor
+            self._assignments[job].supervisor = supervisor
         if surplus(supervisor.scheduler):
             for other in self.supervisors:
                 if other.ready and not other.scheduler.jobs:
@@ -193,19 +195,19 @@ class Crew:
         self._changed.set()
         self._timeline.moved()
         if reason := self.failure:
-            for job in list(self._postings):
+            for job in list(self._assignments):
                 self.fail(job, WorkerFailed(reason))
         for supervisor in self.supervisors:
             supervisor.wake()
 
-    def deliver(self, job: Job, output: Output) -> None:
-        if posting := self._postings.get(job):
-            posting.listener.on_output(output)
+    def deliver(self, job: Job, output: LaneOutput) -> None:
+        if assignment := self._assignments.get(job):
+            assignment.listener.on_output(output)
 
     def attach_logits(self, job: Job, shape: RingShape, read_fd: int) -> None:
-        self._postings[job].listener.on_logits_ring(shape, read_fd)
+        self._assignments[job].listener.on_logits_ring(shape, read_fd)
 
     def fail(self, job: Job, error: Error) -> None:
-        if posting := self._postings.get(job):
+        if assignment := self._assignments.get(job):
             self.remove(job)
-            posting.listener.on_failure(error)
+            assignment.listener.on_failure(error)

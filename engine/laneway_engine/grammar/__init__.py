@@ -1,1 +1,0 @@
-"""Holds a lane to a grammar, with llguidance."""

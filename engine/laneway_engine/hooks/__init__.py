@@ -1,0 +1,1 @@
+"""Hooks give a lane masks, forced tokens and drafts, for grammars, controllers and speculation."""
