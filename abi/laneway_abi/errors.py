@@ -1,53 +1,83 @@
-"""The failures that a caller can be told about, each with the code that names it on the wire."""
+"""The errors that a caller can be told about, each with the code that names it on the wire."""
+
+from typing import Self
 
 
 class Error(Exception):
-    """A failed request. The message names the cause and what to do about it."""
+    """A request failed. The message names the cause and what to do about it."""
 
     code = "error"
 
+    def __init__(self, *args: object, field: str | None = None) -> None:
+        """`field` is the path of the request's field that is at fault, such as `tools[0].type`."""
+        super().__init__(*args)
+        self.field = field
+
+    @classmethod
+    def of_field(cls, field: str, problem: str) -> Self:
+        """Return an error that blames one field, with a message that opens with its path."""
+        return cls(f"{field}: {problem}", field=field)
+
 
 class InvalidRequest(Error):
+    """The request is malformed, or one of its values is out of bounds."""
+
     code = "invalid_request"
 
 
 class ContextExceeded(Error):
+    """The prompt has more tokens than the model's context holds."""
+
     code = "context_exceeded"
 
 
 class ModelNotFound(Error):
+    """The request does not name a model that the daemon serves."""
+
     code = "model_not_found"
 
 
 class Unsupported(Error):
+    """The request asks for something that Laneway or this model cannot do."""
+
     code = "unsupported"
 
 
 class Overloaded(Error):
+    """A limit on concurrent work is reached. The same request may succeed later."""
+
     code = "overloaded"
 
 
 class WorkerFailed(Error):
+    """The request keeps killing its worker, or no worker can start."""
+
     code = "worker_failed"
 
 
 class ControllerFailed(Error):
+    """The request's controller trapped, broke a limit or gave an invalid answer."""
+
     code = "controller_failed"
 
 
 class ShuttingDown(Error):
+    """The daemon is stopping, and takes no new requests."""
+
     code = "shutting_down"
 
 
 class Unavailable(Error):
+    """The daemon, the model or the conversation store cannot be used."""
+
     code = "unavailable"
 
 
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 
 
-def error_for(code: str, message: str) -> Error:
-    """Rebuilds an error from the wire. A newer daemon's code survives on the base class."""
-    error = _BY_CODE.get(code, Error)(message)
+def error_for(code: str, message: str, field: str | None = None) -> Error:
+    """Return the error that has this code. An unknown code, as from a newer daemon, is kept."""
+    error = _BY_CODE.get(code, Error)(message, field=field)
     error.code = code
     return error

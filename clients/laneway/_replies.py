@@ -10,7 +10,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from laneway._branches import Branch, Branches
-from laneway_abi.errors import Error, error_for
+from laneway_abi.errors import Error
 from laneway_abi.protocol.answers import (
     Answer,
     Chunk,
@@ -103,9 +103,7 @@ class Pending:
         self.waiters: list[Callable[[], None]] = []
 
     def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
-        self.outcome = (
-            error_for(answer.code, answer.message) if isinstance(answer, Failed) else answer
-        )
+        self.outcome = answer.to_error() if isinstance(answer, Failed) else answer
 
     def answer(self) -> Answer | None:
         if isinstance(self.outcome, Error):

@@ -75,8 +75,8 @@ class Upload:
 
     def __init__(self, wasm: bytes) -> None:
         if not isinstance(wasm, bytes | bytearray | memoryview):
-            raise InvalidRequest(
-                f"controller: give the module's bytes, not a {type(wasm).__name__}"
+            raise InvalidRequest.of_field(
+                "controller", f"give the module's bytes, not a {type(wasm).__name__}"
             )
         self._wasm = bytes(wasm)
         self.id = hashlib.sha256(self._wasm).hexdigest()

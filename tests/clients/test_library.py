@@ -131,3 +131,24 @@ def test_another_models_name_is_refused(client):
     assert client.tokenize("a", model=REAL_MODEL) == client.tokenize("a")
     with pytest.raises(laneway.ModelNotFound, match=REAL_MODEL):
         client.generate("a", model="a/larger-model").result()
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"top_k": 2.5}, "top_k"),  # the client finds it
+        ({"stop_tokens": [10**6]}, "stop_tokens"),  # the daemon does
+        ({"regex": "("}, "regex"),  # the text process does
+        ({"colour": "red"}, "colour"),
+    ],
+)
+def test_an_error_carries_the_field_at_fault(client, options, field):
+    with pytest.raises(laneway.Error) as caught:
+        client.generate("Hello", **options).result()
+    assert caught.value.field == field
+
+
+def test_an_error_of_no_one_field_carries_none(client):
+    with pytest.raises(laneway.InvalidRequest) as caught:
+        client.conversation("kept").fork("kept")
+    assert caught.value.field is None

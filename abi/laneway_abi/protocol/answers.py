@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from laneway_abi.errors import Error, error_for
 from laneway_abi.protocol.records import (
     FinishReason,
     Resources,
@@ -97,8 +98,20 @@ class Finished(Answer, tag="finished"):
 
 
 class Failed(Answer, tag="failed"):
+    """The last answer to a request that ended in an error."""
+
     code: str
     message: str
+    field: str | None = None  # the request's field that is at fault, if one is
+
+    @classmethod
+    def from_error(cls, request_id: int, error: Error) -> "Failed":
+        """Return the answer that reports this error."""
+        return cls(request_id, error.code, str(error), error.field)
+
+    def to_error(self) -> Error:
+        """Return the error that this answer reports, ready to be raised."""
+        return error_for(self.code, self.message, self.field)
 
 
 class Scores(Answer, tag="scores"):

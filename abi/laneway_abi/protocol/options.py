@@ -159,15 +159,15 @@ def validate(fields: object, kind: Any) -> Any:
         if unknown := _UNKNOWN_OPTION.fullmatch(str(error)):
             raise unsupported_option(unknown[1], Options.__struct_fields__) from None
         problem, _, field = str(error).replace("$.options.", "$.").rpartition(" - at `$.")
-        raise InvalidRequest(
-            f"{field.rstrip('`')}: {problem[:300]}" if problem else field[:300]
-        ) from None
+        if not problem:  # msgspec gives no path for a fault of the whole request
+            raise InvalidRequest(field[:300]) from None
+        raise InvalidRequest.of_field(field.rstrip("`"), problem[:300]) from None
 
 
 def unsupported_option(name: str, known: Iterable[str]) -> Unsupported:
     near = difflib.get_close_matches(name[:80], known, 1, cutoff=0.75)
     advice = f"did you mean {near[0]!r}?" if near else "leave it out"
-    return Unsupported(f"the option {name[:80]!r} is not supported; {advice}")
+    return Unsupported(f"the option {name[:80]!r} is not supported; {advice}", field=name[:80])
 
 
 def plain(name: str, value: object) -> Any:
@@ -176,11 +176,11 @@ def plain(name: str, value: object) -> Any:
         builtin = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_unwrap)
         msgpack.packb(builtin)
     except UnicodeEncodeError:
-        raise InvalidRequest(
-            f"{name}: it holds a lone surrogate, which is not valid text"
+        raise InvalidRequest.of_field(
+            name, "it holds a lone surrogate, which is not valid text"
         ) from None
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise InvalidRequest(f"{name}: {error}") from None
+        raise InvalidRequest.of_field(name, str(error)) from None
     return builtin
 
 

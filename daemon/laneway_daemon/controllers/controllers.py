@@ -53,7 +53,7 @@ class Controllers:
             try:
                 await self._product(piece.controller, lambda: self._compile(wasm))
             except ControllerFailed as error:
-                raise InvalidRequest(f"controller: {error}") from None
+                raise InvalidRequest.of_field("controller", str(error)) from None
             async with self._storing:
                 await asyncio.to_thread(self._shelf.write, owner, piece.controller, wasm)
         return Uploaded(piece.id, received)
@@ -107,7 +107,9 @@ class Controllers:
         assert controller
         argument = _argument(request.options.controller_arg)
         if not await asyncio.to_thread(self._shelf.touch, owner, controller):
-            raise InvalidRequest("controller: this user has no module with that id; upload it")
+            raise InvalidRequest.of_field(
+                "controller", "this user has no module with that id; upload it"
+            )
 
         async def code() -> Product:
             return await self._compile(await asyncio.to_thread(self._shelf.read, owner, controller))
@@ -146,7 +148,9 @@ def _argument(value: object) -> bytes:
     try:
         return msgspec.json.encode(value)
     except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"controller_arg: it cannot be written as JSON ({error})") from None
+        raise InvalidRequest.of_field(
+            "controller_arg", f"it cannot be written as JSON ({error})"
+        ) from None
 
 
 def _limits(settings: Settings) -> Limits:

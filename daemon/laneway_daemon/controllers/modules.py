@@ -22,9 +22,10 @@ class Uploads:
     def add(self, piece: UploadController, owner: str) -> bytearray:
         """The module so far. A piece that does not come next is ignored, and will be sent again."""
         if piece.size > self._limit_bytes:
-            raise InvalidRequest(
-                f"controller: the module is {piece.size:,} bytes, and the limit is "
-                f"{self._limit_bytes:,} (--controller-size)"
+            raise InvalidRequest.of_field(
+                "controller",
+                f"the module is {piece.size:,} bytes, and the limit is "
+                f"{self._limit_bytes:,} (--controller-size)",
             )
         key = owner, piece.controller
         wasm = self._partial.get(key, bytearray())
@@ -33,7 +34,9 @@ class Uploads:
         if len(wasm) >= piece.size:
             self._partial.pop(key, None)
             if len(wasm) > piece.size or hashlib.sha256(wasm).hexdigest() != piece.controller:
-                raise InvalidRequest("controller: the pieces do not have that size and SHA-256")
+                raise InvalidRequest.of_field(
+                    "controller", "the pieces do not have that size and SHA-256"
+                )
         elif key not in self._partial:
             if len(self._partial) >= _MOST_UPLOADS:
                 raise Overloaded(f"{_MOST_UPLOADS} uploads are under way; try again shortly")
@@ -63,7 +66,7 @@ class Shelf:
             path.unlink()
         except OSError as error:
             raise Unavailable(f"cannot read the controller {path}: {error.strerror}") from None
-        raise InvalidRequest("controller: its file was damaged; upload it again")
+        raise InvalidRequest.of_field("controller", "its file was damaged; upload it again")
 
     def write(self, owner: str, controller: str, wasm: bytes) -> None:
         path = self._path(owner, controller)

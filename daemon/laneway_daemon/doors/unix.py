@@ -102,7 +102,7 @@ class _Connection:
                 self._dispatch(validate(fields, AnyRequest))
         except Error as error:
             if self._greeted and type(request_id) is int and request_id not in self._handles:
-                self.link.send(Failed(request_id, error.code, str(error)))
+                self.link.send(Failed.from_error(request_id, error))
             else:
                 self.dismiss(error)
 

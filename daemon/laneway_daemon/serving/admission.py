@@ -40,8 +40,8 @@ T = TypeVar("T")
 
 def check_tokens(field: str, tokens: Iterable[int], model: Model) -> None:
     if (highest := max(tokens, default=0)) >= model.vocabulary:
-        raise InvalidRequest(
-            f"{field}: the token {highest} is outside the vocabulary of {model.vocabulary}"
+        raise InvalidRequest.of_field(
+            field, f"the token {highest} is outside the vocabulary of {model.vocabulary}"
         )
 
 
@@ -55,7 +55,7 @@ def check_fit(what: str, count: int, model: Model) -> None:
 
 def check_prompt(prompt: Encoded, model: Model) -> None:
     if not prompt.count:
-        raise InvalidRequest("prompt: it is empty; give at least one token")
+        raise InvalidRequest.of_field("prompt", "it is empty; give at least one token")
     check_fit("the prompt", prompt.count, model)
     check_tokens("prompt", prompt.tokens, model)
 
@@ -84,19 +84,21 @@ def check_resume(resume: Resume, model: Model) -> None:
     check_fit("the resumed request, with its reply,", len(ticket.prompt) + ticket.max_tokens, model)
     check_tokens("resume.reply", resume.reply, model)
     if len(resume.reply) > ticket.max_tokens:
-        raise InvalidRequest("resume.reply: it is longer than the ticket's max_tokens")
+        raise InvalidRequest.of_field("resume.reply", "it is longer than the ticket's max_tokens")
 
 
 def is_controlled(options: o.Options) -> bool:
     """It also refuses what cannot go with a controller."""
     if not options.controller:
         if options.controller_arg is not None:
-            raise InvalidRequest("controller_arg: there is no controller to give it to")
+            raise InvalidRequest.of_field("controller_arg", "there is no controller to give it to")
         return False
     for name in _NOT_WITH_CONTROLLERS:
         value, usual = getattr(options, name), getattr(o.Options(), name)
         if value != usual:
-            raise Unsupported(f"the option {name!r} is not supported under a controller")
+            raise Unsupported(
+                f"the option {name!r} is not supported under a controller", field=name
+            )
     return True
 
 
@@ -114,17 +116,21 @@ def needs_grammar(options: o.Options, model: Model) -> bool:
     given = [name for name in _CONSTRAINTS if getattr(options, name) is not None]
     names, choice = [tool.function.name for tool in options.tools], options.tool_choice
     if len(given) > 1:
-        raise InvalidRequest(f"{given[1]}: give it or {given[0]}, not both")
+        raise InvalidRequest.of_field(given[1], f"give it or {given[0]}, not both")
     if len(set(names)) < len(names):
-        raise InvalidRequest("tools: two of them have the same name")
+        raise InvalidRequest.of_field("tools", "two of them have the same name")
     if isinstance(choice, o.Tool) and choice.function.name not in names:
-        raise InvalidRequest(f"tool_choice: {choice.function.name!r} is not among the tools")
+        raise InvalidRequest.of_field(
+            "tool_choice", f"{choice.function.name!r} is not among the tools"
+        )
     if choice == "required" and not names:
-        raise InvalidRequest("tool_choice: a call is required, and there are no tools")
+        raise InvalidRequest.of_field("tool_choice", "a call is required, and there are no tools")
     if not (given or names):
         return False
     if options.ignore_eos:
-        raise InvalidRequest("ignore_eos: a reply with a grammar or tools must be able to end")
+        raise InvalidRequest.of_field(
+            "ignore_eos", "a reply with a grammar or tools must be able to end"
+        )
     if not model.eos_tokens:
         raise Unsupported("this model has no end-of-turn token, so a grammar could never end")
     return True
@@ -155,7 +161,9 @@ def _chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
     """The shorthand options stand for one fixed order, without the stages that would do nothing."""
     if asked.samplers is not None:
         if both := [name for name in _SHORTHANDS if getattr(asked, name) is not None]:
-            raise InvalidRequest(f"samplers: it replaces {both[0]}; give one or the other")
+            raise InvalidRequest.of_field(
+                "samplers", f"it replaces {both[0]}; give one or the other"
+            )
         return asked.samplers
 
     def first(*values: T | None) -> T:

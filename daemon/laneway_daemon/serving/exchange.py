@@ -64,7 +64,7 @@ class Exchange:
 
     def _last_answer(self, task: asyncio.Task[Answer]) -> Answer:
         if self._abort:
-            return Failed(self.id, self._abort.code, str(self._abort))
+            return Failed.from_error(self.id, self._abort)
         if task.cancelled():
             return Finished(self.id, Chunk(self.id, "", []), "cancelled", Usage(), Resources())
         if not (error := task.exception()):
@@ -72,4 +72,4 @@ class Exchange:
         if not isinstance(error, Error):
             log.error("a request met an internal error", exc_info=error)
             error = Unavailable("the daemon met an internal error; its log has the details")
-        return Failed(self.id, error.code, str(error))
+        return Failed.from_error(self.id, error)

@@ -73,7 +73,9 @@ class Inference:
     async def answer(self, request: Generate | Chat | ModelCall, exchange: Exchange) -> Answer:
         match request:
             case Generate() if request.options.tools:
-                raise InvalidRequest("tools: a raw prompt has no template for them; use chat")
+                raise InvalidRequest.of_field(
+                    "tools", "a raw prompt has no template for them; use chat"
+                )
             case Generate():
                 ticket = await self.ticket(request, request.prompt)
                 return await self.stream(request, ticket, exchange)

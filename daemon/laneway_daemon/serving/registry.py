@@ -53,7 +53,7 @@ class ModelRegistry:
         if name not in self.listings:
             names = ", ".join(map(repr, self.listings))
             advice = "name one of them" if len(self.listings) > 1 else "name that, or none"
-            raise ModelNotFound(f"model: this daemon serves {names}; {advice}")
+            raise ModelNotFound.of_field("model", f"this daemon serves {names}; {advice}")
         return self.listings[name]
 
     @asynccontextmanager

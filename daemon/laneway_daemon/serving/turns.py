@@ -27,7 +27,8 @@ class Turns:
         for option in _UNSTORABLE:
             if getattr(request.options, option):
                 raise Unsupported(
-                    f"the option {option!r} is not supported in a conversation; use chat()"
+                    f"the option {option!r} is not supported in a conversation; use chat()",
+                    field=option,
                 )
         owner, name = exchange.caller.owner, request.conversation
         async with self._locks.setdefault((owner, name), asyncio.Lock()):

@@ -50,7 +50,9 @@ def build_grammar(options: Options, form: ToolForm | None, tags: Tags | None, ph
     if problem := _problem(grammar):
         alone = ((name, _problem(_listed(part))) for name, part in parts.items())
         name, problem = next((each for each in alone if each[1]), (next(iter(parts)), problem))
-        raise InvalidRequest(f"{name}: it does not compile: {problem[:500]}")
+        raise InvalidRequest(
+            f"{name}: it does not compile: {problem[:500]}", field=name.partition(" ")[0]
+        )
     return grammar
 
 
@@ -65,7 +67,9 @@ def _answer(options: Options) -> tuple[str, Part] | None:
     try:
         return "grammar", {"lark_grammar": gbnf_to_lark(source) if _GBNF.search(source) else source}
     except Exception as error:  # the converter raises plain Exceptions
-        raise InvalidRequest(f"grammar: it is not valid GBNF: {str(error)[:500]}") from None
+        raise InvalidRequest.of_field(
+            "grammar", f"it is not valid GBNF: {str(error)[:500]}"
+        ) from None
 
 
 def _schema(schema: dict[str, Any], *, strict: bool) -> Part:
@@ -84,7 +88,9 @@ def _schema(schema: dict[str, Any], *, strict: bool) -> Part:
 def _arguments(tool: FunctionSpec) -> Part:
     schema = tool.parameters or _NO_PARAMETERS
     if schema.get("type", "object") != "object":
-        raise InvalidRequest(f"tools ({tool.name}): its parameters must be of the type object")
+        raise InvalidRequest(
+            f"tools ({tool.name}): its parameters must be of the type object", field="tools"
+        )
     listed, required = schema.get("properties"), schema.get("required", [])
     if (
         schema.keys() <= _PLAIN_KEYWORDS
@@ -126,9 +132,10 @@ def _tool_rules(
     if not answered:
         return [*rules, f"lead[lazy]: {lead_up} {trigger}", "reply: TEXT | lead calls"]
     if not form.before:
-        raise Unsupported(
-            "tools: this model's calls are bare JSON, so they cannot be told from a constrained "
-            "answer; leave one out, or set tool_choice"
+        raise Unsupported.of_field(
+            "tools",
+            "this model's calls are bare JSON, so they cannot be told from a constrained "
+            "answer; leave one out, or set tool_choice",
         )
     return [*rules, f"reply: @answer | {trigger} calls"]
 

@@ -82,6 +82,7 @@ class Decoded(Struct, tag=True):
 class Refusal(Struct, tag=True):
     code: str
     message: str
+    field: str | None = None
 
 
 Task = EncodeText | EncodeFragment | EncodeChat | Decode | BuildGrammar

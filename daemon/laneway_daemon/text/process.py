@@ -130,7 +130,7 @@ class TextProcess:
         if outcome is None:
             raise _Died(f"it {await child.reap()}")
         if isinstance(outcome, Refusal):
-            raise error_for(outcome.code, outcome.message)
+            raise error_for(outcome.code, outcome.message, outcome.field)
         return outcome
 
     def _on_frame(self, fields: Fields) -> None:

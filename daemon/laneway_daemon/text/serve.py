@@ -74,7 +74,7 @@ def serve(fd: int, confined: bool) -> None:
         codec, fragments = Codec(vocabulary), Fragments(vocabulary)
         wire.send(replace(codec.info(), confined=confined))
     except Error as error:
-        wire.send(Refusal(error.code, str(error)))
+        wire.send(Refusal(error.code, str(error), error.field))
         return
     with suppress(Error):  # compile the template now, not under the first chat
         codec.encode_chat([Message("user", "Hello")])
@@ -82,7 +82,7 @@ def serve(fd: int, confined: bool) -> None:
         try:
             wire.send(_perform(codec, fragments, msgspec.convert(fields, Task)))
         except Error as error:
-            wire.send(Refusal(error.code, str(error)))
+            wire.send(Refusal(error.code, str(error), error.field))
         except (RecursionError, MemoryError):
             reason = "the prompt or its schema is too large or too deeply nested"
             wire.send(Refusal(InvalidRequest.code, reason))

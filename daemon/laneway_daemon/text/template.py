@@ -34,7 +34,7 @@ _PROBE_CHAT: list[dict[str, Any]] = [
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise InvalidRequest(f"messages: the model's chat template refused them: {reason}")
+    raise InvalidRequest.of_field("messages", f"the model's chat template refused them: {reason}")
 
 
 def _to_json(

@@ -12,6 +12,6 @@ def served_model(settings: Settings, asked: object) -> str:
         for name in (asked, asked.removesuffix(":latest")):  # Ollama's clients add that tag
             if name in settings.model:
                 return name
-    raise ModelNotFound(
-        f"model: this daemon serves {', '.join(map(repr, settings.model))}; name one of them"
+    raise ModelNotFound.of_field(
+        "model", f"this daemon serves {', '.join(map(repr, settings.model))}; name one of them"
     )

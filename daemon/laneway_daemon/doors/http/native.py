@@ -31,7 +31,7 @@ class NativeRoutes:
         fields = await self._relay.read(request)
         names = fields.keys() & {"text", "content", "prompt"}  # as other servers name it
         if len(names) != 1:
-            raise InvalidRequest("text: give the text once, as text, content or prompt")
+            raise InvalidRequest.of_field("text", "give the text once, as text, content or prompt")
         text = fields.pop(names.pop())
         call = validate(fields | {"id": 0, "text": text}, Tokenize)
         answer = await self._relay.call(visitor, call, Tokens)

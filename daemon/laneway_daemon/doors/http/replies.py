@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from laneway_abi.errors import error_for
 from laneway_abi.protocol.answers import Answer, Failed, Started, is_last
 from laneway_abi.protocol.requests import Call, StreamRequest, Ticket
 from laneway_daemon.backend import Backend, Caller, Handle
@@ -87,5 +86,5 @@ class Replies:
 
 def _raise_if_failed(answer: Answer) -> Answer:
     if isinstance(answer, Failed):
-        raise error_for(answer.code, answer.message)
+        raise answer.to_error()
     return answer

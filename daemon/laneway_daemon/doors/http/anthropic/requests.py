@@ -88,8 +88,8 @@ def message_request(fields: Json, priority: Priority) -> Chat:
     body = read(fields, _Body, _PASSING, {"mcp_servers": [[]]})
     for edit in body.context_management.edits if body.context_management else ():
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
-            raise Unsupported(
-                f"context_management: the edit {edit.type[:80]!r} is not supported; leave it out"
+            raise Unsupported.of_field(
+                "context_management", f"the edit {edit.type[:80]!r} is not supported; leave it out"
             )
     output = read(body.output_config, _Output, {"effort"}, at="output_config.")
     wanted = output.format or body.output_format
@@ -113,7 +113,7 @@ def _tools(body: _Body) -> Json:
     """A deferred tool is offered once a search's result has referred to it."""
     choice = body.tool_choice or _ToolChoice()
     if choice.type == "tool" and not choice.name:
-        raise InvalidRequest("tool_choice: the type tool needs a name")
+        raise InvalidRequest.of_field("tool_choice", "the type tool needs a name")
     found = {choice.name, *referenced_tools(body.messages)}
     chosen = {"any": "required", "tool": function_tool(choice.name or "")}
     return {

@@ -51,5 +51,7 @@ def translate_options(fields: Json) -> Json:
         options |= _NO_PENALTIES
     penalised = any(options.get(name, off) != off for name, off in _NO_PENALTIES.items())
     if own.repeat_last_n > 0 and penalised:
-        raise Unsupported("options.repeat_last_n: a penalty has no window here; give -1 or 0")
+        raise Unsupported.of_field(
+            "options.repeat_last_n", "a penalty has no window here; give -1 or 0"
+        )
     return options

@@ -105,7 +105,7 @@ def generate_order(fields: Json, priority: Priority) -> Order:
         system = [Message("system", body.system)] if body.system else []
         return _order(body, chat_request([*system, Message("user", body.prompt)], options))
     if body.system:
-        raise InvalidRequest("system: a raw prompt has no template to put it in")
+        raise InvalidRequest.of_field("system", "a raw prompt has no template to put it in")
     return _order(body, typed({"id": 0, "prompt": body.prompt, "options": options}, Generate))
 
 
@@ -115,7 +115,7 @@ def _order(body: _Body, request: Chat | Generate | None) -> Order:
 
 def _load(body: _Body) -> Order:
     if body.keep_alive in _AT_ONCE:
-        raise Unsupported("keep_alive: clients share a model, so none may unload it")
+        raise Unsupported.of_field("keep_alive", "clients share a model, so none may unload it")
     return _order(body, None)
 
 
@@ -133,7 +133,9 @@ def _options(body: _Body, priority: Priority) -> Json:
 
 def _message(index: int, message: _Message) -> Message:
     if message.images:
-        raise Unsupported(f"messages[{index}].images: they are not supported; send only text")
+        raise Unsupported.of_field(
+            f"messages[{index}].images", "they are not supported; send only text"
+        )
     calls = [
         past_call(call.id or "", call.function.name, call.function.arguments or {})
         for call in message.tool_calls or ()

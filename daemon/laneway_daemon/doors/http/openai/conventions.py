@@ -31,7 +31,7 @@ def schema_for(wanted: Format | None) -> Json | None:
     if wanted is None or wanted.type == "text":
         return None
     if wanted.schema is None and wanted.type == "json_schema":
-        raise InvalidRequest("json_schema: the type json_schema needs a schema")
+        raise InvalidRequest.of_field("json_schema", "the type json_schema needs a schema")
     return ANY_OBJECT if wanted.schema is None else wanted.schema
 
 
@@ -40,5 +40,7 @@ def only_allowed(tools: list[Json], names: list[str]) -> list[Json]:
     allowed = set(names)
     kept = [tool for tool in tools if tool["function"]["name"] in allowed]
     if unknown := allowed - {tool["function"]["name"] for tool in kept}:
-        raise InvalidRequest(f"tool_choice: {min(unknown)[:128]!r} is not among the tools")
+        raise InvalidRequest.of_field(
+            "tool_choice", f"{min(unknown)[:128]!r} is not among the tools"
+        )
     return kept

@@ -1,7 +1,5 @@
 """Errors in OpenAI's shape."""
 
-import re
-
 from laneway_abi.errors import Error
 from laneway_daemon.doors.http.errors import status_of
 from laneway_daemon.doors.http.translation.fields import Json
@@ -13,16 +11,14 @@ _TYPES = {
     503: "server_error",
 }
 _CODES = {"context_exceeded": "context_length_exceeded"}  # clients act on this one
-_FIELD = re.compile(r"([a-z_]+[\w.\[\]]*)(?: \(\S+\))?: |the option '([\w.\[\]]+)'")
 
 
 def openai_error(error: Error) -> Json:
-    field = _FIELD.match(str(error))
     return {
         "error": {
             "message": str(error),
             "type": _TYPES.get(status_of(error), "invalid_request_error"),
-            "param": field and (field[1] or field[2]),
+            "param": error.field,
             "code": _CODES.get(error.code, error.code),
         }
     }

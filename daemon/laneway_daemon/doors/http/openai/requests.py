@@ -153,8 +153,8 @@ def completion_order(fields: Json, priority: Priority) -> Order:
     )
     prompts = body.prompt if several else [body.prompt]
     if len(prompts) * body.n > MAX_CHOICES:
-        raise InvalidRequest(
-            f"prompt: {len(prompts)} prompts times n is over the limit of {MAX_CHOICES} choices"
+        raise InvalidRequest.of_field(
+            "prompt", f"{len(prompts)} prompts times n is over the limit of {MAX_CHOICES} choices"
         )
     options = {"max_tokens": _COMPLETION_TOKENS} | _options(fields, body, priority)
     options |= {
@@ -190,7 +190,7 @@ def _options(fields: Json, body: _Body, priority: Priority) -> Json:
         wanted = replace(wanted, schema=wanted.json_schema.schema)
     if (schema := schema_for(wanted)) is not None:
         if "json_schema" in options:
-            raise InvalidRequest("response_format: give it or json_schema, not both")
+            raise InvalidRequest.of_field("response_format", "give it or json_schema, not both")
         options["json_schema"] = schema
     return options | {"priority": priority}
 

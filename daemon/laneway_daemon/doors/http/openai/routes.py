@@ -48,8 +48,9 @@ class OpenAIRoutes:
         with known_as({} if "json_schema" in fields else {"json_schema": "response_format"}):
             order = translate(fields, visitor.priority)
             if len(order.requests) > places:
-                raise InvalidRequest(
-                    f"n: {len(order.requests)} choices can never fit this daemon's {places} places"
+                raise InvalidRequest.of_field(
+                    "n",
+                    f"{len(order.requests)} choices can never fit this daemon's {places} places",
                 )
             return await self._relay.respond(
                 request, visitor, order.requests, partial(Completion, order), stream=order.stream

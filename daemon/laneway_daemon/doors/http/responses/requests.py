@@ -64,10 +64,14 @@ class Order:
 
 def response_order(fields: Json, priority: Priority) -> Order:
     if stateful := next((name for name in _STATEFUL if name in fields), None):
-        raise Unsupported(f"{stateful}: nothing is stored here; send the whole exchange as input")
+        raise Unsupported.of_field(
+            stateful, "nothing is stored here; send the whole exchange as input"
+        )
     body = read(fields, _Body, _PASSING, _NEUTRAL)
     if _LOGPROBS in body.include:
-        raise Unsupported(f"include: {_LOGPROBS} is not supported; use /v1/chat/completions")
+        raise Unsupported.of_field(
+            "include", f"{_LOGPROBS} is not supported; use /v1/chat/completions"
+        )
     text = read(body.text, _Text, neutral={"verbosity": ["medium"]}, at="text.")
     effort = read(
         body.reasoning,

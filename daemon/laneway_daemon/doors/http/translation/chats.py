@@ -64,9 +64,10 @@ def as_turns(messages: list[Message]) -> list[Message]:
 def refuse_continuation(messages: list[Message]) -> None:
     """For the APIs in which a last message of the assistant's is the start of the reply."""
     if messages and messages[-1].role == "assistant":
-        raise Unsupported(
-            "messages: a last message of the assistant's cannot be continued; end with the user's "
-            "or with a tool's result"
+        raise Unsupported.of_field(
+            "messages",
+            "a last message of the assistant's cannot be continued; end with the user's "
+            "or with a tool's result",
         )
 
 

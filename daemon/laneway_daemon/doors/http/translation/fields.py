@@ -28,7 +28,7 @@ SAMPLING = frozenset(
         "frequency_penalty",
     }
 )
-_OTHER_TYPE = re.compile(r"(\S*\btype): Invalid (?:enum )?value ('.*')")
+_OTHER_VALUE = re.compile(r": Invalid (?:enum )?value ('.*')\Z")  # in msgspec's words
 
 
 def read(
@@ -56,10 +56,12 @@ def typed(fields: Json, kind: type[S], *, at: str = "") -> S:
     try:
         checked: S = validate(fields, kind)
     except InvalidRequest as error:
-        if other := _OTHER_TYPE.fullmatch(str(error)):
-            raise Unsupported(f"{at}{other[1]}: {other[2]} is not supported") from None
-        path = f"{at[:-1]}: " if at and str(error).startswith("Object missing") else at
-        raise InvalidRequest(f"{path}{error}") from None
+        field, other = error.field, _OTHER_VALUE.search(str(error))
+        if not field:
+            raise (InvalidRequest.of_field(at[:-1], str(error)) if at else error) from None
+        if other and field.rpartition(".")[2] == "type":
+            raise Unsupported.of_field(at + field, f"{other[1]} is not supported") from None
+        raise InvalidRequest(f"{at}{error}", field=at + field) from None
     return checked
 
 
@@ -80,15 +82,20 @@ def sampling(fields: Json) -> Json:
 def top_count(logprobs: bool, top_logprobs: int) -> int | None:
     """The option `logprobs`, from the APIs' switch and count."""
     if top_logprobs and not logprobs:
-        raise InvalidRequest("top_logprobs: it needs logprobs to be true")
+        raise InvalidRequest.of_field("top_logprobs", "it needs logprobs to be true")
     return top_logprobs if logprobs else None
 
 
 @contextmanager
 def known_as(names: Mapping[str, str]) -> Iterator[None]:
-    """A refusal opens with the socket's name for a field. This puts the client's in its place."""
+    """Report an error under the dialect's name for its field, in place of the socket's name."""
     try:
         yield
     except Error as error:
-        message = re.sub(r"^\w+(?=[:\[])", lambda name: names.get(name[0], name[0]), str(error))
-        raise error_for(error.code, message) from None
+        ours, bracket, rest = (error.field or "").partition("[")
+        if ours not in names:
+            raise
+        message = str(error)
+        if message.startswith(ours):
+            message = names[ours] + message.removeprefix(ours)
+        raise error_for(error.code, message, names[ours] + bracket + rest) from None
