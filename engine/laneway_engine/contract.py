@@ -31,7 +31,6 @@ class Span(NamedTuple):
 
 class Engine(Protocol):
     info: EngineInfo
-    attention_parity: float  # the depth at which a token's attention costs as much as the rest
 
     @property
     def pages_used(self) -> int: ...

@@ -9,9 +9,9 @@ from tests.support.simulation import POISON, World
 
 
 def steps_until(world, condition):
-    before = len(world.seats[0].steps)
+    before = len(world.workers[0].steps)
     world.run(until=condition)
-    return world.seats[0].steps[before:]
+    return world.workers[0].steps[before:]
 
 
 def finish(world):
@@ -69,7 +69,7 @@ def test_clients_share_the_lanes():
     world.run(until=lambda: greedy[0].generated)
     modest = [world.submit(world.words(5), 100, client="modest") for _ in range(3)]
     world.run(until=lambda: modest[0].generated > 5)
-    assert world.schedulers[0].lane_table.held == {"greedy": 2, "modest": 2}
+    assert world.schedulers[0].lane_table.lanes_held == {"greedy": 2, "modest": 2}
     finish(world)
 
 
@@ -143,33 +143,14 @@ def test_a_chat_does_not_wait_for_a_background_request_with_its_prefix():
     assert chat.cached_tokens == 64
 
 
-def cached_tokens(world, prompt, **options):
-    job = world.submit(prompt, 1, **options)
-    world.run()
-    return job.cached_tokens
-
-
-def test_prefixes_are_not_shared_between_owners():
-    world = World()
-    prompt = world.words(100)
-    assert [cached_tokens(world, prompt, domain=owner) for owner in "aba"] == [0, 0, 99]
-
-
-def test_the_least_recently_used_prefix_goes_first():
-    world = World(pages=21)
-    a, b, c = ([first, *world.words(79)] for first in (1, 2, 3))
-    assert [cached_tokens(world, prompt) for prompt in (a, b, a, c, a)] == [0, 0, 79, 0, 79]
-    assert cached_tokens(world, b) <= 8
-
-
-def test_a_paused_lane_keeps_its_seat_until_another_waits():
+def test_a_paused_lane_keeps_its_place_until_another_waits():
     world = World(lanes=1)
     slow = world.submit(world.words(5), 30, "interactive")
     world.run(until=lambda: slow.generated == 3)
     slow.paused = True
     world.wake(slow)
     for _ in range(5):
-        world.seats[0].advance()
+        world.workers[0].advance()
     assert (slow.generated, world.totals.preemptions) == (3, 0)
     other = world.submit(world.words(5), 30, "background")
     world.run(until=lambda: other in world.ended)
@@ -201,9 +182,9 @@ def test_kills_during_a_long_recomputation_fail_nothing():
     job = world.submit(world.words(400), 5)
     world.run(until=lambda: job.generated == 2)
     for _ in range(10):
-        world.seats[0].kill()
-        steps = len(world.seats[0].steps)
-        world.run(until=lambda steps=steps: len(world.seats[0].steps) == steps + 3)
+        world.workers[0].kill()
+        steps = len(world.workers[0].steps)
+        world.run(until=lambda steps=steps: len(world.workers[0].steps) == steps + 3)
     finish(world)
 
 
@@ -212,11 +193,11 @@ def test_a_request_whose_recomputation_always_kills_fails_in_the_end():
     job = world.submit(world.words(400), 5)
     world.run(until=lambda: job.generated)
     for _ in range(15):
-        steps = len(world.seats[0].steps)
+        steps = len(world.workers[0].steps)
         world.run(
-            until=lambda steps=steps: not world.live or len(world.seats[0].steps) == steps + 3
+            until=lambda steps=steps: not world.live or len(world.workers[0].steps) == steps + 3
         )
-        world.seats[0].kill()
+        world.workers[0].kill()
     assert world.requests[job].ends == ["failed"]
 
 
@@ -225,10 +206,10 @@ def test_a_chat_leaves_a_dead_worker_even_for_a_full_one():
     chat = world.submit(world.words(5), 50, "interactive")
     world.submit(world.words(5), 500, "background")
     world.run(until=lambda: chat.generated)
-    world.seats[0].kill()
-    world.seats[1].wake()
+    world.workers[0].kill()
+    world.workers[1].wake()
     for _ in range(200):
-        world.seats[1].advance()
+        world.workers[1].advance()
     assert world.ended == [chat]
 
 
@@ -238,7 +219,7 @@ def test_a_request_goes_to_the_worker_with_its_prefix_and_others_spread_out():
     first = [world.submit(prompt, 1) for prompt in prompts]
     assert len({world.requests[job].scheduler for job in first}) == 2
     world.run()
-    assert [cached_tokens(world, prompt) for prompt in prompts * 2] == [200] * 4
+    assert [world.cached_tokens(prompt) for prompt in prompts * 2] == [200] * 4
 
 
 def test_an_idle_worker_takes_from_a_full_one():
@@ -248,4 +229,4 @@ def test_an_idle_worker_takes_from_a_full_one():
         world.submit([*opening, n], 50)
     assert [len(scheduler.jobs) for scheduler in world.schedulers] == [4, 0]
     finish(world)
-    assert all(seat.steps for seat in world.seats)
+    assert all(seat.steps for seat in world.workers)

@@ -55,6 +55,7 @@ def test_every_request_ends_once_with_the_tokens_that_it_gets_alone(seed):
     def disturb():
         while len(world.requests) < 30 and rng.random() < 0.15:
             arrive(world, openings)
+            world.audit_prefix_caches()
         if world.live:
             job, luck = rng.choice(list(world.live)), rng.random()
             if luck < 0.004:
@@ -64,9 +65,9 @@ def test_every_request_ends_once_with_the_tokens_that_it_gets_alone(seed):
                 world.wake(job)
             elif luck < 0.6 and job.logits_slots:
                 world.read_rows(job)
-        seat = rng.choice(world.seats)
+        worker = rng.choice(world.workers)
         if rng.random() < death_rate and not any(job.solo_deaths > 1 for job in world.live):
-            seat.kill()  # never the third solo death in a row, which rightly fails a request
+            worker.kill()  # never the third solo death in a row, which rightly fails a request
         return len(world.requests) == 30 and not world.live
 
     world.run(until=disturb)

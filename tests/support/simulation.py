@@ -48,8 +48,6 @@ class WorkerDeath(Exception):
 class FakeEngine:
     """Its "keys and values" are the tokens, in real pages, so a wrong page gives wrong logits."""
 
-    attention_parity = 200
-
     def __init__(self, world):
         self._world, size = world, world.page_tokens
         self._cells = np.full((world.pages, size), 999, np.uint32)
@@ -70,6 +68,7 @@ class FakeEngine:
             world.lanes,
             world.lanes + world.kept,
             0,
+            200,
             can_cut=world.state != "recurrent",
             forks_share=world.state == "paged",
         )
@@ -149,7 +148,7 @@ class Request:
             np.testing.assert_allclose(self.scores, rows, atol=1e-5)
 
 
-class Seat:
+class SimulatedWorker:
     """One worker and its scheduler, joined as the supervisor joins them."""
 
     def __init__(self, world):
@@ -207,7 +206,7 @@ class Seat:
             self.tick = None
         else:
             self._record(event)
-        assert self.scheduler.lane_table.ledger.used == self.engine.pool.used
+        assert self.scheduler.lane_table.pages.used == self.engine.pool.used
         assert len(self.scheduler.lane_table.lanes) <= self.world.lanes
         self.engine.audit()
 
@@ -265,10 +264,10 @@ class World:
         self.totals, self.speculate, self.state = Totals(), speculate, state
         self.requests, self.live = {}, {}
         self.ended = []
-        self.seats = [Seat(self) for _ in range(workers)]
-        self.schedulers = [seat.scheduler for seat in self.seats]
-        for seat in self.seats:
-            seat.start()
+        self.workers = [SimulatedWorker(self) for _ in range(workers)]
+        self.schedulers = [worker.scheduler for worker in self.workers]
+        for worker in self.workers:
+            worker.start()
 
     def submit(
         self, prompt, max_tokens, priority="normal", *, client=0, domain=0, eos=False, **extras
@@ -276,7 +275,7 @@ class World:
         settings = LaneSettings(
             len(prompt), max_tokens, [Temperature(0.8)], len(self.requests), eos_tokens=[EOS] * eos
         )
-        job = Job(settings, priority, client, domain, self.now_s, **extras)
+        job = Job(settings, priority, client, str(domain), self.now_s, **extras)
         job.append(prompt)
         self.requests[job] = self.live[job] = Request(
             job, prompt, place(job, self.schedulers), "score_from" in extras
@@ -293,7 +292,7 @@ class World:
         self.wake(job)
 
     def wake(self, job):
-        self.seats[self.schedulers.index(self.requests[job].scheduler)].wake()
+        self.workers[self.schedulers.index(self.requests[job].scheduler)].wake()
 
     def read_rows(self, job):
         request = self.requests[job]
@@ -308,10 +307,22 @@ class World:
         for _ in range(limit):
             if until() if until else not self.live:
                 return
-            self.rng.choice(self.seats).advance()
+            self.rng.choice(self.workers).advance()
         raise AssertionError("the simulation does not end")
 
+    def cached_tokens(self, prompt, priority="normal", **options):
+        """Run a one-token request, and return how much of its prompt came from the cache."""
+        job = self.submit(prompt, 1, priority, **options)
+        self.run()
+        return job.cached_tokens
+
+    def audit_prefix_caches(self):
+        for scheduler in self.schedulers:
+            if scheduler.lane_table:
+                scheduler.lane_table.prefix_cache.audit()
+
     def check(self):
+        self.audit_prefix_caches()
         for request in self.requests.values():
             request.check()
 

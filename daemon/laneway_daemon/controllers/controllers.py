@@ -2,7 +2,7 @@
 
 import asyncio
 import importlib.util
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import msgspec
@@ -65,7 +65,7 @@ class Controllers:
         exchange: Exchange,
         instance: Instance,
         text: ReplyText,
-        domain: Hashable,
+        domain: str,
     ) -> Finished:
         self._check_allowed()
         options, model, settings = request.options, instance.model, self._settings

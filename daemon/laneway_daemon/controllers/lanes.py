@@ -6,7 +6,6 @@ the prefix cache then gives the new one its KV, and preemption and worker deaths
 
 import asyncio
 import time
-from collections.abc import Hashable
 
 from msgspec.structs import replace
 
@@ -60,7 +59,7 @@ class Lanes:
         ticket: Ticket,
         options: Options,
         exchange: Exchange,
-        domain: Hashable,
+        domain: str,
     ) -> None:
         self.watch = RequestTimer(workers)
         self._workers, self._model, self._ticket, self._options = workers, model, ticket, options

@@ -29,7 +29,7 @@ class Job:
     settings: LaneSettings
     priority: Priority
     client: Hashable  # lanes are shared fairly among these
-    cache_domain: Hashable  # prefixes are shared only within one
+    cache_domain: str  # prefixes are shared only within one
     arrived_s: float
     score_from: int | None = None  # the first prompt token whose log-probability is still owed
     logits_slots: int = 0
@@ -66,6 +66,10 @@ class Job:
         if self.logits_slots:
             reply = min(reply, self.released_rows + self.logits_slots)
         return self.settings.prompt_tokens + reply - 1
+
+    def length_after(self, lookahead: int) -> int:
+        """Return its sequence's length once its known tokens and `lookahead` more are computed."""
+        return min(self.length + lookahead, self.last_length)
 
     @property
     def blocked(self) -> bool:

@@ -1,78 +1,158 @@
-"""One worker's lanes, and the pages that they hold and are owed."""
+"""One worker's lanes: it gives each a sequence, and evicts cached ones to make room for them."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from laneway_abi.processes.plans import Close, Cut, Drop, EngineInfo, Fork
 from laneway_daemon.scheduler.job import Job
-from laneway_daemon.scheduler.ledger import Ledger, Sequence
+from laneway_daemon.scheduler.page_accounts import KVSequence, PageAccounts
+from laneway_daemon.scheduler.prefix_cache import PrefixCache
+
+_WORTH_TAKING_OVER = 3 / 4  # of a cached sequence, on an engine whose forks copy
 
 
 @dataclass(eq=False, slots=True)
 class Lane:
+    """A job's place in a worker, with the sequence that holds its KV."""
+
     job: Job
-    sequence: Sequence
-    stepped: bool = False
+    sequence: KVSequence
+    stepped: bool = False  # whether it has had a step in this lane
 
     @property
     def number(self) -> int:
+        """The number by which the worker knows both the lane and its sequence."""
         return self.sequence.number
 
     @property
     def computed(self) -> int:
+        """The number of the job's tokens whose KV the worker holds."""
         return len(self.sequence.tokens)
 
     @property
     def decoding(self) -> bool:
+        """Whether the prefill is done, so that only the newest token is left to compute."""
         return self.computed >= self.job.length - 1
 
 
 class LaneTable:
-    """It lasts as long as one worker process."""
+    """The lanes, KV pages and prefix cache of one worker process. Each process gets a new one."""
 
     def __init__(self, info: EngineInfo) -> None:
-        self.ledger = Ledger(info)
+        self.pages, self.prefix_cache = PageAccounts(info), PrefixCache(info)
         self.lanes: dict[Job, Lane] = {}
-        self.held: Counter[Hashable] = Counter()  # lanes by client
+        self.lanes_held: Counter[Hashable] = Counter()  # by client
+        self._info = info
+        self._preempted: dict[Job, KVSequence] = {}  # what each left, while it waits to go on
         self._unopened: list[Lane] = []
         self._closed: list[Close] = []
 
-    def seat(self, job: Job, source: Sequence | None, shared: int) -> Lane:
-        sequence = self.ledger.seat(job.tokens, job.cache_domain, source, shared)
-        lane = self.lanes[job] = Lane(job, sequence)
-        self.held[job.client] += 1
+    def cached_prefix(self, job: Job) -> tuple[KVSequence | None, int]:
+        """Return the sequence that could save a job the most work, and how many tokens that is."""
+        return self.prefix_cache.longest_prefix(job.reusable, job.cache_domain)
+
+    def assign(self, job: Job, source: KVSequence | None, shared: int) -> Lane:
+        """Give a job a lane, which starts with `shared` tokens of `source` if there is room."""
+        lane = self.lanes[job] = Lane(job, self._sequence_for(job, source, shared))
+        self.lanes_held[job.client] += 1
         self._unopened.append(lane)
+        self.stop_awaiting(job)
         return lane
 
-    def unseat(self, job: Job) -> None:
-        """What it computed stays in the cache, so a preempted job usually loses nothing."""
+    def record_computed(self, lane: Lane, computed: int) -> None:
+        """Record that the worker now holds the KV of the lane's first `computed` tokens."""
+        self.pages.grow(lane.sequence, lane.job.tokens[:computed])
+        self.prefix_cache.update(lane.sequence)
+
+    def release(self, job: Job, *, preempted: bool = False) -> None:
+        """Take a job's lane away. What it computed stays in the prefix cache."""
         lane = self.lanes.pop(job)
-        self.held -= Counter([job.client])
+        self.lanes_held -= Counter([job.client])
         if lane in self._unopened:
             self._unopened.remove(lane)
         else:
             self._closed.append(Close(lane.number))
-        self.ledger.keep(lane.sequence)
+        if preempted:
+            self._preempted[job] = lane.sequence
+        for sequence in self.prefix_cache.release(lane.sequence, job.priority):
+            self._drop(sequence)
+        if not lane.computed:
+            self._drop(lane.sequence)
+
+    def stop_awaiting(self, job: Job) -> None:
+        """Stop favouring the sequence that a preempted job left, as the job no longer waits."""
+        self._preempted.pop(job, None)
+
+    def make_room(self, pages: int, spare: KVSequence | None = None) -> bool:
+        """Evict from the prefix cache, but never `spare`. Return whether that many pages are free.
+
+        Where forks share pages, a sequence loses only as much of its end as is needed.
+        """
+        victims = self._victims(spare, per_page=True)
+        while self.pages.free < pages and (victim := next(victims, None)):
+            if self._info.forks_share and (length := self.pages.length_that_frees(victim, pages)):
+                self._cut(victim, length)
+            else:
+                self._drop(victim)
+        return self.pages.free >= pages
 
     def demand(self, lanes: Iterable[Lane], lookahead: int, also: Iterable[int] = ()) -> int:
-        """The pages that these lanes, and `also` those named, need once the lanes have grown."""
+        """Count the pages that lanes hold once they have grown by `lookahead`, and `also` those."""
         held, owed = set(also), 0
         for lane in lanes:
             held.update(lane.sequence.pages)
-            owed += self.owed(lane, reach(lane.job, lookahead))
+            owed += self.pages_owed(lane, lane.job.length_after(lookahead))
         return len(held) + owed
 
-    def owed(self, lane: Lane, length: int) -> int:
-        return max(0, self.ledger.pages_for(length) - len(lane.sequence.pages))
+    def pages_owed(self, lane: Lane, length: int) -> int:
+        """Return how many more pages a lane needs to reach `length` tokens."""
+        return max(0, self.pages.pages_for(length) - len(lane.sequence.pages))
 
     def take_changes(self) -> tuple[list[Close | Fork | Cut | Drop], list[Lane]]:
-        """The edits for the worker, and then the lanes for it to open."""
-        changes = [*self._closed, *self.ledger.edits], self._unopened
-        self._closed, self.ledger.edits, self._unopened = [], [], []
+        """Return the edits that the worker has yet to make, and the lanes for it to open then."""
+        changes = [*self._closed, *self.pages.edits], self._unopened
+        self._closed, self.pages.edits, self._unopened = [], [], []
         return changes
 
+    def _sequence_for(self, job: Job, source: KVSequence | None, shared: int) -> KVSequence:
+        """Fork `source` for a job, or hand it over whole where a fork would be a costly copy."""
+        cache, pages = self.prefix_cache, self.pages
+        sharable = len(pages.shared_by_fork(source, shared))
+        to_copy = pages.pages_for(shared) - sharable
+        if (
+            source
+            and not self._info.forks_share
+            and cache.is_idle(source)
+            and (
+                shared >= _WORTH_TAKING_OVER * len(source.tokens)
+                or not self.make_room(to_copy, spare=source)
+            )
+        ):
+            cache.claim(source)
+            self._cut(source, shared)
+            return source
+        if not self.make_room(to_copy, spare=source):
+            shared = sharable * pages.page_tokens
+        if len(cache) >= self._info.max_sequences:
+            self._drop(next(self._victims(source, per_page=False)))
+        sequence = pages.create(job.tokens[:shared], source)
+        cache.add(sequence, job.cache_domain)
+        return sequence
 
-def reach(job: Job, lookahead: int) -> int:
-    """The length of its sequence, once the known tokens and up to `lookahead` more are computed."""
-    return min(job.length + lookahead, job.last_length)
+    def _victims(self, spare: KVSequence | None, *, per_page: bool) -> Iterator[KVSequence]:
+        """Yield the cached sequences but `spare`, in the order in which they should be evicted."""
+        awaited = set(self._preempted.values())
+        for sequence in self.prefix_cache.eviction_order(awaited, per_page=per_page):
+            if sequence is not spare:
+                yield sequence
+
+    def _cut(self, sequence: KVSequence, length: int) -> None:
+        """Shorten a sequence, in both the page accounts and the prefix cache."""
+        self.pages.cut(sequence, length)
+        self.prefix_cache.update(sequence)
+
+    def _drop(self, sequence: KVSequence) -> None:
+        """End an idle sequence, in both the page accounts and the prefix cache."""
+        self.prefix_cache.remove(sequence)
+        self.pages.drop(sequence)

@@ -17,7 +17,7 @@ def place(job: Job, schedulers: list[Scheduler]) -> Scheduler:
         kin = [other for other in jobs[-_RECENT_JOBS:] if other.cache_domain == job.cache_domain]
         shared = [common_prefix(other.tokens, job.reusable) for other in kin]
         if lane_table:
-            shared.append(lane_table.ledger.longest_prefix(job.reusable, job.cache_domain)[1])
+            shared.append(lane_table.cached_prefix(job)[1])
         rivals = [
             other
             for other in jobs

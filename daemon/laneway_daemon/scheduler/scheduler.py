@@ -13,8 +13,8 @@ from laneway_daemon.scheduler.crash_isolation import (
     safe_length,
 )
 from laneway_daemon.scheduler.job import Job, common_prefix
-from laneway_daemon.scheduler.lane_table import Lane, LaneTable, reach
-from laneway_daemon.scheduler.ledger import Sequence
+from laneway_daemon.scheduler.lane_table import Lane, LaneTable
+from laneway_daemon.scheduler.page_accounts import KVSequence
 from laneway_daemon.scheduler.ranking import Rank, Ranking
 
 LOOKAHEAD_TOKENS = 64  # how far a lane may decode on one plan
@@ -62,6 +62,8 @@ class Scheduler:
         self._following.pop(job, None)
         if job in self.waiting:
             del self.waiting[job]
+            if self.lane_table:
+                self.lane_table.stop_awaiting(job)
         elif self.lane_table and job in self.lane_table.lanes:
             self._leaving.append(job)
 
@@ -91,15 +93,15 @@ class Scheduler:
         if tokens:
             lane.job.draw = None
         lane.job.scored(len(step.prompt_scores))
-        self.lane_table.ledger.grow(lane.sequence, lane.job.tokens[: step.computed])
+        self.lane_table.record_computed(lane, step.computed)
         record_progress(lane, now_s)
 
     def tick_ended(self, pages_used: int) -> None:
         assert self.lane_table
         self._running = {}
-        if pages_used != self.lane_table.ledger.used:
+        if pages_used != self.lane_table.pages.used:
             raise AssertionError(
-                f"the worker uses {pages_used} pages, not {self.lane_table.ledger.used}"
+                f"the worker uses {pages_used} pages, not {self.lane_table.pages.used}"
             )
 
     def plan(self, now_s: float) -> Decision | None:
@@ -107,11 +109,11 @@ class Scheduler:
         lane_table = self.lane_table
         assert lane_table
         while self._leaving:
-            lane_table.unseat(self._leaving.pop())
+            lane_table.release(self._leaving.pop())
         self._ranking.age([job for job in self.jobs if job not in self._following], now_s)
-        while lane_table.demand(lane_table.lanes.values(), 0) > lane_table.ledger.capacity:
+        while lane_table.demand(lane_table.lanes.values(), 0) > lane_table.pages.capacity:
             self._preempt(
-                lane_table, self._most_expendable(list(lane_table.lanes), lane_table.held)
+                lane_table, self._most_expendable(list(lane_table.lanes), lane_table.lanes_held)
             )
         more_to_open = self._admit(lane_table, now_s)
         lanes, one_step = self._lanes_to_run(lane_table)
@@ -132,8 +134,8 @@ class Scheduler:
         }
         ready = [job for job in self.waiting if not job.blocked and job not in self._following]
         opened_tokens = 0
-        for job in self._ranking.order(ready, lane_table.held):
-            source, shared = lane_table.ledger.longest_prefix(job.reusable, job.cache_domain)
+        for job in self._ranking.order(ready, lane_table.lanes_held):
+            source, shared = lane_table.cached_prefix(job)
             if self._follow(lane_table, job, shared):
                 continue
             if (victims := self._victims(lane_table, job, source, shared)) is None:
@@ -144,9 +146,9 @@ class Scheduler:
             for victim in victims:
                 self._preempt(lane_table, victim)
             if victims:  # a victim's sequence may have replaced the source in the cache
-                source, shared = lane_table.ledger.longest_prefix(job.reusable, job.cache_domain)
+                source, shared = lane_table.cached_prefix(job)
             del self.waiting[job]
-            lane = lane_table.seat(job, source, shared)
+            lane = lane_table.assign(job, source, shared)
             if job.lane_given_s is None:
                 job.lane_given_s = now_s
                 job.cached_tokens = min(lane.computed, job.settings.prompt_tokens)
@@ -164,7 +166,7 @@ class Scheduler:
             if not leader.decoding and self._may_follow(lane_table, job, leader):
                 length = min(common_prefix(leader.job.tokens, job.reusable), leader.job.last_length)
                 sibling = job.masks and job.masks is leader.job.masks
-                worthwhile = sibling or length >= shared + lane_table.ledger.page_tokens
+                worthwhile = sibling or length >= shared + lane_table.pages.page_tokens
                 if worthwhile and length > max(longest, leader.computed):
                     self._following[job], longest = (leader, length), length
         return job in self._following
@@ -178,17 +180,17 @@ class Scheduler:
         )
 
     def _victims(
-        self, lane_table: LaneTable, job: Job, source: Sequence | None, shared: int
+        self, lane_table: LaneTable, job: Job, source: KVSequence | None, shared: int
     ) -> list[Job] | None:
         """Who must give up a lane for it to fit. None if that would still not be enough."""
-        ledger = lane_table.ledger
-        borrowed = ledger.borrowed(source, shared)
-        own = ledger.pages_for(reach(job, _HEADROOM_TOKENS)) - len(borrowed)
-        staying, held, victims = dict(lane_table.lanes), lane_table.held.copy(), []
+        pages = lane_table.pages
+        borrowed = pages.shared_by_fork(source, shared)
+        own = pages.pages_for(job.length_after(_HEADROOM_TOKENS)) - len(borrowed)
+        staying, held, victims = dict(lane_table.lanes), lane_table.lanes_held.copy(), []
         while (
             len(staying) >= self.max_lanes
             or lane_table.demand(staying.values(), _HEADROOM_TOKENS, borrowed) + own
-            > ledger.capacity
+            > pages.capacity
         ):
             lower = [other for other in staying if self._ranking.outranks(job, other, held)]
             if not lower:
@@ -202,7 +204,7 @@ class Scheduler:
         return max(jobs, key=lambda job: self._ranking.expendability(job, held))
 
     def _preempt(self, lane_table: LaneTable, job: Job) -> None:
-        lane_table.unseat(job)
+        lane_table.release(job, preempted=True)
         self.waiting[job] = None
         self._totals.preemptions += 1
 
@@ -222,19 +224,19 @@ class Scheduler:
 
     def _runs(self, lane_table: LaneTable, lanes: list[Lane]) -> list[Run]:
         """Frees every page that the runs could take, so a tick never finds the pool empty."""
-        ledger = lane_table.ledger
-        spare = ledger.capacity - lane_table.demand(lane_table.lanes.values(), 0)
+        pages = lane_table.pages
+        spare = pages.capacity - lane_table.demand(lane_table.lanes.values(), 0)
         runs, owed = [], 0
         for lane in lanes:
             job = lane.job
-            least = ledger.pages_for(reach(job, 0))
-            until = min(reach(job, LOOKAHEAD_TOKENS), (least + spare) * ledger.page_tokens)
-            spare -= ledger.pages_for(until) - least
+            least = pages.pages_for(job.length_after(0))
+            until = min(job.length_after(LOOKAHEAD_TOKENS), (least + spare) * pages.page_tokens)
+            spare -= pages.pages_for(until) - least
             awaited = (length for leader, length in self._following.values() if leader is lane)
             until = min(until, safe_length(lane, until), *awaited)
-            owed += lane_table.owed(lane, until)
+            owed += lane_table.pages_owed(lane, until)
             urgent = self._ranking.rank(job) <= Rank.INTERACTIVE
             held_rows = job.generated - job.released_rows if job.logits_slots else 0
             runs.append(Run(lane.number, until, urgent, held_rows))
-        ledger.make_room(owed)
+        lane_table.make_room(owed)
         return runs

@@ -1,7 +1,7 @@
 """Answers the requests that need a loaded model: streams, scores, and calls on its tokenizer."""
 
+import secrets
 from array import array
-from collections.abc import Hashable
 from contextlib import ExitStack
 
 from laneway_abi.errors import InvalidRequest
@@ -172,10 +172,11 @@ class Inference:
         )
         return exchange.stream
 
-    def _domain(self, exchange: Exchange) -> Hashable:
+    def _domain(self, exchange: Exchange) -> str:
         """Within which its prefixes are shared."""
         caller = exchange.caller
-        return {"user": (caller.owner, caller.tenant), "all": None, "off": object()}[self._sharing]
+        own = f"{caller.owner} {caller.tenant}"
+        return {"user": own, "all": "", "off": secrets.token_hex(16)}[self._sharing]
 
     async def _constrain(
         self, options: Options, ticket: Ticket, phase: Phase

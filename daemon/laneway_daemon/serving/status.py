@@ -110,7 +110,7 @@ def _worker(model: str, supervisor: Supervisor, share: CpuShare) -> WorkerStatus
         threads=share.threads,
         decode_threads=share.decode_threads,
         kv_tokens=info.pages * info.page_tokens if info else 0,
-        kv_tokens_used=lane_table.ledger.used * lane_table.ledger.page_tokens if lane_table else 0,
+        kv_tokens_used=lane_table.pages.used * lane_table.pages.page_tokens if lane_table else 0,
         cpu_ms=use.cpu_ms,
         memory_bytes=use.memory_bytes,
         model=model,

@@ -18,10 +18,8 @@ _IS_SET = cast(atomics.is_set, llama_cpp.ggml_abort_callback)
 
 
 class GgufEngine:
-    def __init__(
-        self, context: Any, info: EngineInfo, attention_parity: float, *, shared_pool: bool
-    ) -> None:
-        self.info, self.attention_parity = info, attention_parity
+    def __init__(self, context: Any, info: EngineInfo, *, shared_pool: bool) -> None:
+        self.info = info
         self._context = context
         slots, rows = llama_cpp.llama_n_seq_max(context), llama_cpp.llama_n_batch(context)
         sequences = self._sequences = Sequences(context, slots, shared_pool=shared_pool)

@@ -105,6 +105,8 @@ def _load(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, s
     can_cut = not (
         llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
     )
+    position_products = max(1, 2 * layers * heads * head_dim)
+    parity = llama_cpp.llama_model_n_params(model) / position_products / _ATTENTION_SLOWDOWN
     info = EngineInfo(
         fingerprint=_fingerprint(file, load),
         kernels="llama.cpp",
@@ -116,13 +118,12 @@ def _load(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, s
         lanes=pool.lanes,
         max_sequences=pool.lanes + (_CACHED_SEQUENCES if can_cut else _CACHED_STATES),
         kv_bytes=pages * _PAGE_TOKENS * token_bytes,
+        attention_parity=parity,
         can_cut=can_cut,
         forks_share=False,
         reproducible=False,
     )
-    position_products = max(1, 2 * layers * heads * head_dim)
-    parity = llama_cpp.llama_model_n_params(model) / position_products / _ATTENTION_SLOWDOWN
-    return GgufEngine(context, info, parity, shared_pool=pool.shared), (
+    return GgufEngine(context, info, shared_pool=pool.shared), (
         f"{layers} {architecture} layers on llama.cpp, {info.weights} weights, "
         f"{load.threads} threads ({load.decode_threads} for decode), "
         f"{load.kv} KV pool of {pool.tokens:,} tokens "

@@ -42,7 +42,6 @@ class NativeEngine:
         self.bytes_per_token = sum(map(weights.matrix_bytes, multiplied))
         layer_products = sum(matrix.rows * matrix.columns for matrix in multiplied[:-1])
         position_products = sum(2 * heads.queries * heads.dim for heads in graph.attention_layers)
-        self.attention_parity = layer_products / position_products / _ATTENTION_SLOWDOWN
 
         identity = f"{weights.digest} {build_digest()} {family.name} {kv.type}"
         self.info = EngineInfo(
@@ -56,6 +55,7 @@ class NativeEngine:
             lanes=lanes,
             max_sequences=lanes + _CACHED_SEQUENCES,
             kv_bytes=kv.size,
+            attention_parity=layer_products / position_products / _ATTENTION_SLOWDOWN,
         )
 
     @property

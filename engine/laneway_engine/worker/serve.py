@@ -68,7 +68,7 @@ def _start(wire: Wire, load: Load, confined: bool) -> Worker:
     family = KernelFamily(load.kernels)
     with os.fdopen(wire.take_fd(), "rb") as weights_file:
         engine, description = load_engine(weights_file, load, family)
-    pacer = Pacer(engine.attention_parity, load.prefill_chunk, measure_floor_s(engine))
+    pacer = Pacer(engine.info.attention_parity, load.prefill_chunk, measure_floor_s(engine))
     log.info("loaded %s in %.2f s", description, time.monotonic() - began)
     wire.send(Loaded(engine.info, confined))
     return Worker(

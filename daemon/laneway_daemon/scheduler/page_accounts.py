@@ -1,0 +1,94 @@
+"""The daemon's count of a worker's KV pages, and of the sequences that hold them."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+
+from laneway_abi.processes.plans import Cut, Drop, EngineInfo, Fork
+from laneway_daemon.scheduler.job import Tokens
+
+
+@dataclass(eq=False, slots=True)
+class KVSequence:
+    """The daemon's copy of one of a worker's sequences: the tokens whose KV it has computed."""
+
+    number: int
+    tokens: Tokens
+    pages: list[int]  # the daemon's own numbers for them, which only show what is shared
+
+
+class PageAccounts:
+    """Counts the holders of each KV page, so that no plan asks for a page that is not there.
+
+    Each fork, cut and drop is also queued in `edits`, for the worker to repeat.
+    """
+
+    def __init__(self, info: EngineInfo) -> None:
+        self.capacity, self.page_tokens = info.pages, info.page_tokens
+        self.edits: list[Fork | Cut | Drop] = []
+        self._forks_share = info.forks_share
+        self._holders: Counter[int] = Counter()
+        self._sequence_numbers, self._page_numbers = itertools.count(1), itertools.count()
+
+    @property
+    def used(self) -> int:
+        """The number of pages that some sequence holds."""
+        return len(self._holders)
+
+    @property
+    def free(self) -> int:
+        """The number of pages that no sequence holds."""
+        return self.capacity - len(self._holders)
+
+    def pages_for(self, tokens: int) -> int:
+        """Return the number of pages that hold this many tokens."""
+        return -(-tokens // self.page_tokens)
+
+    def shared_by_fork(self, source: KVSequence | None, length: int) -> list[int]:
+        """Return the pages of `source` that a fork of this length would share with it."""
+        return source.pages[: length // self.page_tokens] if source and self._forks_share else []
+
+    def create(self, tokens: Tokens, source: KVSequence | None) -> KVSequence:
+        """Start a sequence of `tokens`, which are either none or a prefix of `source`."""
+        shared = self.shared_by_fork(source, len(tokens))
+        sequence = KVSequence(next(self._sequence_numbers), tokens, shared)
+        if source and len(tokens):
+            self._holders.update(shared)
+            self.edits.append(Fork(source.number, sequence.number, len(tokens)))
+            self.grow(sequence, tokens)
+        return sequence
+
+    def grow(self, sequence: KVSequence, tokens: Tokens) -> None:
+        """Record that the worker has computed a sequence as far as the end of `tokens`."""
+        sequence.tokens = tokens
+        while len(sequence.pages) < self.pages_for(len(tokens)):
+            sequence.pages.append(next(self._page_numbers))
+            self._holders[sequence.pages[-1]] = 1
+
+    def cut(self, sequence: KVSequence, length: int) -> None:
+        """Shorten a sequence to `length` tokens, and let go of the pages after them."""
+        if length < len(sequence.tokens):
+            self._release(sequence, self.pages_for(length))
+            sequence.tokens = sequence.tokens[:length]
+            self.edits.append(Cut(sequence.number, length))
+
+    def drop(self, sequence: KVSequence) -> None:
+        """End a sequence, and let go of all its pages."""
+        self._release(sequence, 0)
+        self.edits.append(Drop(sequence.number))
+
+    def length_that_frees(self, sequence: KVSequence, pages: int) -> int:
+        """Return the longest cut of a sequence that leaves `pages` free, or else 0."""
+        kept, missing = len(sequence.pages), pages - self.free
+        while kept and missing > 0:
+            kept -= 1
+            missing -= self._holders[sequence.pages[kept]] == 1
+        return kept * self.page_tokens
+
+    def _release(self, sequence: KVSequence, keep: int) -> None:
+        """Let go of all but the first `keep` pages of a sequence."""
+        for page in sequence.pages[keep:]:
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                del self._holders[page]
+        del sequence.pages[keep:]
