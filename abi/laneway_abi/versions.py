@@ -6,4 +6,4 @@ RELEASE = "0.1.0"
 SOCKET_PROTOCOL = 1
 
 # A daemon and its workers must match exactly; an upgrade under a running daemon can part them.
-WORKER_PROTOCOL = 2
+WORKER_PROTOCOL = 3

@@ -23,7 +23,6 @@ class Branches:
     def __init__(self) -> None:
         self.all = {0: Branch()}
         self.storage: dict[str, bytes] = {}
-        self.mark = 0
 
     def add(self, chunk: Chunk, steering: Steering) -> None:
         number, parent = steering.branch, steering.parent
@@ -41,7 +40,6 @@ class Branches:
         for write in steering.writes:
             kept = self.storage.get(write.name, b"") if write.append else b""
             self.storage[write.name] = kept + write.value
-        self.mark = steering.mark
 
 
 def _edited(text: str, erased: int, added: str) -> str:

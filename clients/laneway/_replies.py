@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from msgspec import to_builtins
-from msgspec.structs import replace
 
 from laneway._branches import Branch, Branches
 from laneway_abi.errors import Error
@@ -32,11 +31,11 @@ from laneway_abi.protocol.requests import (
     Function,
     Message,
     Request,
-    Resume,
     StreamRequest,
     Ticket,
     ToolCall,
 )
+from laneway_abi.protocol.resume import ResumeState
 
 if TYPE_CHECKING:
     import numpy as np
@@ -125,17 +124,21 @@ class Reply(Pending):
 
     def __init__(self, request: StreamRequest) -> None:
         super().__init__(request)
-        self.ticket: Ticket | None = None
         self.unread: deque[tuple[Chunk, RingReader | None]] = deque()
         self.tokens_read = 0
         self._ring: RingReader | None = None
-        self._whole = Chunk(request.id, "", [])
+        self._received = ResumeState(request)
         self._branches = Branches()
+
+    @property
+    def ticket(self) -> Ticket | None:
+        """The ticket that the daemon issued, once it has admitted the request."""
+        return self._received.ticket
 
     def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
         match answer:
             case Started():
-                self.ticket = answer.ticket
+                self._received.record(answer)
             case LogitsRing():
                 self._ring = _attach(answer, take_fd())
             case Chunk():
@@ -147,13 +150,7 @@ class Reply(Pending):
                 self._ring = None
 
     def again(self) -> Request:
-        if not self.ticket:
-            return self.request
-        had = self._whole
-        resume = Resume(
-            self.ticket, had.tokens, len(had.text), len(had.reasoning), self._branches.mark
-        )
-        return replace(self.request, resume=resume)
+        return self._received.next_request()
 
     def abandon(self, error: Error) -> None:
         """One that was cancelled ends as it asked to, with what it has."""
@@ -161,7 +158,12 @@ class Reply(Pending):
         if self.cancelled:
             ticket, nothing = self.ticket, Chunk(self.request.id, "", [])
             usage = (
-                Usage(len(ticket.prompt), ticket.prompt_characters, 0, len(self._whole.tokens))
+                Usage(
+                    len(ticket.prompt),
+                    ticket.prompt_characters,
+                    0,
+                    len(self._received.reply.tokens),
+                )
                 if ticket
                 else Usage()
             )
@@ -186,7 +188,7 @@ class Reply(Pending):
         assert isinstance(self.outcome, Finished)
         options = self.request.options
         branches = self._branches.all if options.controller else {}
-        reply = branches.get(self.outcome.branch, self._whole)
+        reply = branches.get(self.outcome.branch, self._received.reply)
         return Result(
             reply.text,
             list(reply.tokens),
@@ -194,20 +196,22 @@ class Reply(Pending):
             self.outcome.finish_reason,
             self.outcome.usage,
             self.outcome.resources,
-            None if options.logprobs is None else list(self._whole.logprobs),
-            list(self._whole.prompt_logprobs) if options.prompt_logprobs else None,
+            None if options.logprobs is None else list(self._received.reply.logprobs),
+            list(self._received.reply.prompt_logprobs) if options.prompt_logprobs else None,
             reply.reasoning,
-            [ToolCall(Function(c.name, c.arguments), c.id) for c in self._whole.tool_calls],
+            [
+                ToolCall(Function(c.name, c.arguments), c.id)
+                for c in self._received.reply.tool_calls
+            ],
             self.outcome.branch,
             list(branches.values()),
             self._branches.storage,
         )
 
     def _add(self, chunk: Chunk) -> None:
+        self._received.record(chunk)
         if chunk.steering:
             self._branches.add(chunk, chunk.steering)
-        else:
-            self._whole.extend(chunk)
         if chunk.steering or chunk.text or chunk.tokens or chunk.reasoning or chunk.tool_calls:
             self.unread.append((chunk, self._ring))
 

@@ -15,11 +15,11 @@ from laneway_abi.processes.children import (
     die_with_parent,
     importing,
 )
-from laneway_abi.processes.packer import names_gguf
 from laneway_daemon.child import TEXT_PROCESS, WORKER, start_early
 from laneway_daemon.configuration import load_settings
 from laneway_daemon.doors.keys import keys_for
 from laneway_daemon.doors.listeners import open_listeners, turn_away
+from laneway_daemon.models import model_specs
 from laneway_daemon.observe.logs import start_logging
 from laneway_daemon.packer import Packer
 from laneway_daemon.settings import SettingsError
@@ -40,14 +40,15 @@ def main() -> int:
         keys = keys_for(settings)
         with open_listeners(settings, inherited) as listeners:
             # An only model loads now, and its processes start while the rest is imported.
-            packer = Packer(settings, settings.model[0]) if len(settings.model) == 1 else None
-            if packer and not names_gguf(settings.model[0]):
+            models = model_specs(settings)
+            packer = Packer(settings, models[0]) if len(models) == 1 else None
+            if packer and models[0].chosen_engine == "native":
                 start_early(TEXT_PROCESS)
                 start_early(WORKER)
             with importing():
                 from laneway_daemon.lifecycle import serve
 
-            uvloop.run(serve(settings, listeners, keys, packer))
+            uvloop.run(serve(settings, models, listeners, keys, packer))
     except (SettingsError, Error) as error:
         log.error("%s", error)
         turn_away(inherited)

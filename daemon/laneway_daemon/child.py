@@ -4,7 +4,7 @@ import asyncio
 import socket
 import subprocess
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from laneway_abi.processes.children import (
     UNCONFINED,
@@ -16,6 +16,7 @@ from laneway_abi.processes.children import (
 from laneway_abi.protocol.frames import Fields
 from laneway_abi.protocol.wire import Wire
 from laneway_daemon.link import Link
+from laneway_daemon.restarts import ChildDied
 
 WORKER, TEXT_PROCESS = "laneway_engine.worker", "laneway_daemon.text"
 _EXIT_GRACE_S = 0.2
@@ -26,15 +27,16 @@ _early: dict[str, _Started] = {}
 
 def start_early(module: str) -> None:
     """For the next Child of that module with no arguments, whose imports then overlap our own."""
-    with suppress(OSError):  # that Child will try again, and say why
+    with suppress(ChildDied):  # that Child will try again, and say why
         _early[module] = _start(module, [], {})
 
 
 def _start(module: str, arguments: list[str], defaults: Mapping[str, str]) -> _Started:
     environment = child_environment() if UNCONFINED in arguments else confined_environment()
-    ours, theirs = socket.socketpair()
-    with theirs:
-        try:
+    try:
+        ours, theirs = socket.socketpair()
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(ours.close)
             process = subprocess.Popen(
                 module_command(module, str(theirs.fileno()), *arguments),
                 stdin=subprocess.DEVNULL,
@@ -43,9 +45,9 @@ def _start(module: str, arguments: list[str], defaults: Mapping[str, str]) -> _S
                 env={**defaults, **environment},
                 start_new_session=True,
             )
-        except OSError:
-            ours.close()
-            raise
+            on_failure.pop_all()
+    except OSError as error:
+        raise ChildDied(f"could not be started: {error}") from None
     return process, ours
 
 

@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from laneway_abi.errors import Error
+from laneway_abi.model_spec import ModelSpec
+from laneway_daemon.controllers.plugin import ControllerPlugin
 from laneway_daemon.doors.keys import Key
 from laneway_daemon.doors.listeners import Listeners
 from laneway_daemon.doors.unix import UnixDoor
@@ -20,7 +22,11 @@ log = logging.getLogger("laneway")
 
 
 async def serve(
-    settings: Settings, listeners: Listeners, keys: list[Key], packer: Packer | None
+    settings: Settings,
+    models: list[ModelSpec],
+    listeners: Listeners,
+    keys: list[Key],
+    packer: Packer | None,
 ) -> None:
     """The first SIGTERM or SIGINT starts the drain, and a second cuts it short."""
     signals: asyncio.Queue[None] = asyncio.Queue()
@@ -43,7 +49,7 @@ async def serve(
         notifier.ready()
         await asyncio.Future()
 
-    notifier, service = Notifier(), Service(settings)
+    notifier, service = Notifier(), Service(settings, models, [ControllerPlugin(settings)])
     notifier.loading()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(service.stop)

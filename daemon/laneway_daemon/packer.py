@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 
 from laneway_abi import defaults
+from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import child_environment
-from laneway_abi.processes.packer import PackedModel, names_gguf, packer_command, read_packer_output
+from laneway_abi.processes.packer import PackedModel, packer_command, read_packer_output
 from laneway_daemon.machine import Machine
 from laneway_daemon.settings import Settings
 
@@ -14,13 +15,13 @@ from laneway_daemon.settings import Settings
 class Packer:
     """It starts at once, and needs no event loop until its result is wanted."""
 
-    def __init__(self, settings: Settings, model: str) -> None:
+    def __init__(self, settings: Settings, model: ModelSpec) -> None:
         cache_dir = Path(settings.cache_dir) if settings.cache_dir else defaults.cache_dir()
         memory_bytes = min(Machine().total_bytes(), settings.memory_bytes)
-        if settings.gpu_layers and names_gguf(model):
+        if model.uses_gpu:
             memory_bytes = 0  # the GPU's memory is llama.cpp's to judge
         self._process = subprocess.Popen(
-            packer_command(model, settings.weights, cache_dir, memory_bytes),
+            packer_command(model, cache_dir, memory_bytes),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             env=child_environment(),

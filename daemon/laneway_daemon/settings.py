@@ -1,12 +1,14 @@
 """The table of the daemon's settings: each one's type, bounds, default and help."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from laneway_abi import defaults
 from laneway_abi.defaults import DEFAULT_MODEL
-from laneway_abi.processes.plans import KernelFamilyName, KVType, Switch, WeightType
+from laneway_abi.model_spec import KernelFamilyName, KVType, Switch, WeightType
 
 
 class SettingsError(Exception):
@@ -141,6 +143,11 @@ class Settings(Struct, frozen=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _about("debug, info, warning or error")
     ] = "info"
+
+    @property
+    def state_path(self) -> Path:
+        """The folder that holds what users have stored: `state_dir`, or else the default one."""
+        return Path(self.state_dir) if self.state_dir else defaults.state_dir()
 
     @property
     def memory_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""A branch's job, between the workers's events and its controller's rounds."""
+"""A branch's job, between the worker pool's events and its controller's rounds."""
 
 import asyncio
 from unittest.mock import MagicMock
@@ -17,8 +17,8 @@ from laneway_daemon.workers.rings import LaneOutput
 def test_a_failure_is_not_lost_behind_a_token_that_waits_for_another_branch():
     async def main():
         workers, ticket = MagicMock(), Ticket("", [5], 1, 0, 9)
-        model, exchange = MagicMock(vocabulary=9), MagicMock(arrived_s=0.0)
-        lanes = Lanes(workers, model, ticket, Options(samplers=[]), exchange, "domain")
+        handle = MagicMock(arrived_s=0.0, model=MagicMock(vocabulary=9, workers=workers))
+        lanes = Lanes(handle, ticket, Options(samplers=[]))
         lanes.masks = MagicMock()
         lanes.place(branch := Branch([5], ReplyText([], []), Bounds(9, 99, [2], [])))
         _, listener = workers.add.call_args.args

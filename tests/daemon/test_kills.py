@@ -36,12 +36,7 @@ def test_streams_go_on_unchanged_through_worker_kills(daemons, client):
             assert deltas == solo
             assert np.array_equal([d.logits for d in deltas], [d.logits for d in solo])
         assert victim.status().workers[0].restarts == 4
-    assert (
-        daemon.log.count(
-            "WARNING laneway_daemon.workers.supervisor: worker 0 was ended by signal 9"
-        )
-        == 4
-    )
+    assert daemon.log.count("WARNING laneway_daemon.restarts: worker 0 was ended by signal 9") == 4
 
 
 def test_a_hung_worker_is_replaced(daemons, tiny_model):
@@ -165,6 +160,23 @@ def test_a_daemon_with_another_fingerprint_refuses_the_resume(daemons, tiny_mode
         with pytest.raises(laneway.Unavailable, match="another fingerprint"):
             stream.result()
         assert client.generate("hello", **OPTIONS).result().tokens
+
+
+@pytest.mark.parametrize("pool", [96, 32])
+def test_a_stream_resumes_in_a_smaller_pool_if_what_it_has_so_far_fits(daemons, tiny_model, pool):
+    daemon, options = daemons.start(model=tiny_model, kv_tokens=128), PACED | {"max_tokens": None}
+    with daemon.connect() as client:
+        wanted = client.generate([5] * 20, **options).result().tokens
+        stream = client.generate([5] * 20, **options)
+        read(stream, 20)
+        daemon.kill()
+        daemon.launch(kv_tokens=pool)
+        if pool == 32:
+            with pytest.raises(laneway.ContextExceeded, match="the resumed request"):
+                stream.result()
+        else:
+            result = stream.result()
+            assert (result.tokens, result.finish_reason) == (wanted[: pool - 20], "length")
 
 
 def test_the_client_gives_up_after_its_limit_and_works_again_later(daemons, tiny_model):

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 import laneway
-from laneway._ready import when_ready
+from laneway._cli.ready import when_ready
 from laneway_abi.processes.children import EXIT_CANNOT_START
 from laneway_abi.protocol.requests import Tokenize
 from laneway_daemon.backend import Caller
 from laneway_daemon.configuration import load_settings
+from laneway_daemon.models import model_specs
 from laneway_daemon.packer import Packer
 from laneway_daemon.serving.service import Service
 from tests.support import tiny
@@ -44,9 +45,9 @@ def test_a_request_that_comes_as_a_failed_start_winds_down_is_given_the_cause(tm
     async def come_late():
         flags = [f"--model={tmp_path}/absent", f"--state-dir={tmp_path}", f"--cache-dir={tmp_path}"]
         settings = load_settings(flags, {})
-        service = Service(settings)
+        service = Service(settings, model_specs(settings))
         try:
-            await service.preload(Packer(settings, settings.model[0]))
+            await service.preload(Packer(settings, service.models[0]))
             await service.drain()
             service.submit(Tokenize(1, ""), Caller("uid:0", 0), print)
         finally:

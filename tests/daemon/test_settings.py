@@ -125,7 +125,7 @@ def test_a_limit_on_a_parent_cgroup_sizes_the_threads_and_the_pool(machine, file
     limited = machine(files)
     assert cpu_shares(Settings(), limited)[0].threads == 3
     assert limited.available_bytes() == 3 * GIB
-    assert kv_budget_bytes(Settings(), limited.available_bytes() - GIB) == GIB
+    assert kv_budget_bytes(limited.available_bytes() - GIB, 1, 1) == GIB
 
 
 def test_workers_get_whole_cores_and_decode_on_one_thread_of_each(machine):

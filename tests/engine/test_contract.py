@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from laneway_abi.processes.plans import GgufSettings, Load
+from laneway_abi.model_spec import ModelSpec
+from laneway_abi.processes.plans import Load
 from laneway_abi.shared_memory.rings import new_shape
 from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.contract import LoadError, Span
@@ -16,9 +17,7 @@ from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.worker.serve import load_engine
 from tests.support import oracle, tiny
 
-LOAD = Load(
-    0, None, 2, 2, 4, None, 256, False, "f16", 2048, 0, None, new_shape(1, 1), new_shape(1, 1)
-)
+LOAD = Load(0, None, None, 2, 2, 4, 256, False, 0, new_shape(1, 1), new_shape(1, 1))
 ENGINES = {  # a model, and its context
     "native": ("tiny_model", None),
     "llama.cpp, one pool": ("tiny_gguf", None),
@@ -33,15 +32,16 @@ assert_close = partial(np.testing.assert_allclose, atol=0.03)
 )
 def load(request, cache_dir):
     model, context = ENGINES[request.param]
-    path, settings = request.getfixturevalue(model), replace(LOAD, context=context)
-    if path.is_dir():
-        path = ensure_packed(path, "bf16", cache_dir)
-    else:
-        settings = replace(settings, gguf=GgufSettings(str(path), 0, "auto", 64))
+    path = request.getfixturevalue(model)
+    spec = ModelSpec("tiny", str(path), context=context, kv_tokens=2048, micro_batch=64)
+    spec = replace(spec, engine=spec.chosen_engine)
+    gguf_path = None if path.is_dir() else str(path)
+    weights = ensure_packed(path, "bf16", cache_dir) if path.is_dir() else path
 
     def load(**changes):
-        with path.open("rb") as file:
-            return load_engine(file, replace(settings, **changes), KernelFamily())[0]
+        order = replace(LOAD, model=replace(spec, **changes), gguf_path=gguf_path)
+        with weights.open("rb") as file:
+            return load_engine(file, order, KernelFamily())[0]
 
     return load
 

@@ -1,12 +1,13 @@
 """How the packer is run, and what it prints."""
 
-import os
+import json
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from laneway_abi.errors import Unavailable
+from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import describe_exit, module_command
 
 TEXT_FILES = (
@@ -31,21 +32,10 @@ class PackedModel(Struct, frozen=True):
         return [] if self.folder else self.weights_files
 
 
-def local_path(model: str) -> Path:
-    return Path(os.path.expanduser(model))  # noqa: PTH111  (Path raises for an unknown user)
-
-
-def names_gguf(model: str) -> bool:
-    """A file of any name, or a hub id of the form repo:quant."""
-    path = local_path(model)
-    return not path.is_dir() and (path.exists() or path.suffix.lower() == ".gguf" or ":" in model)
-
-
-def packer_command(model: str, weights: str, cache_dir: Path, memory_bytes: int = 0) -> list[str]:
-    """Weights of more than `memory_bytes` are refused before a download, if it is not 0."""
-    return module_command(
-        "laneway_engine.checkpoint", model, weights, str(cache_dir), str(memory_bytes)
-    )
+def packer_command(model: ModelSpec, cache_dir: Path, memory_bytes: int = 0) -> list[str]:
+    """Return the command that packs a model. It refuses one over a nonzero `memory_bytes`."""
+    spec = json.dumps(msgspec.to_builtins(model))
+    return module_command("laneway_engine.checkpoint", spec, str(cache_dir), str(memory_bytes))
 
 
 def read_packer_output(status: int, output: bytes) -> PackedModel:

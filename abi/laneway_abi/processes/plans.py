@@ -4,13 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from laneway_abi.model_spec import ModelSpec
 from laneway_abi.protocol.options import Stage
 from laneway_abi.shared_memory.references import RingRef, RingShape, TokenRef
 
-WeightType = Literal["q8", "q4", "bf16"]
-KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]  # the last four for GGUF alone
-KernelFamilyName = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
-Switch = Literal["auto", "on", "off"]
 LaneEnd = Literal["eos", "length", "stop_token", "failed"]
 
 # Beyond one for each lane, a step has at most this many rows of logits or appended tokens.
@@ -22,28 +19,18 @@ def step_slots(lanes: int) -> int:
     return 2 * (lanes + EXTRA_ROWS)
 
 
-class GgufSettings(Struct, frozen=True):
-    path: str
-    gpu_layers: int
-    flash_attention: Switch
-    micro_batch: int
-
-
 class Load(Struct, frozen=True, tag="load"):
     """Comes with descriptors: the token-in ring, the token-out ring, the signals, the weights."""
 
     protocol: int
-    kernels: KernelFamilyName | None
+    model: ModelSpec
+    gguf_path: str | None  # of the first of its files; None for the native engine
     threads: int
     decode_threads: int
     lanes: int
-    context: int | None  # exactly this, or else the engine's default
     prefill_chunk: int
     speculate: bool
-    kv: KVType
-    kv_tokens: int | None  # exactly this many, or else what fits the budget
-    kv_budget_bytes: int
-    gguf: GgufSettings | None  # None for the native engine
+    kv_budget_bytes: int  # for the pool, unless the model's spec gives its size
     token_in: RingShape
     token_out: RingShape
 
@@ -99,7 +86,7 @@ class LaneSettings(Struct, frozen=True):
     stop_tokens: list[int] = []
     logprobs: int | None = None
     grammar: str | None = None  # in llguidance's JSON form
-    external_masks: bool = False  # each draw waits for a AllowDraw
+    external_masks: bool = False  # each draw waits for an AllowDraw
 
 
 class Open(Struct, frozen=True, tag="open"):
@@ -144,7 +131,7 @@ class Plan(Struct, frozen=True, tag="plan"):
 
 
 class AttachMasks(Struct, frozen=True, tag="attach_masks"):
-    """Follows the plan that opens a steered lane, and comes with the ring's descriptor."""
+    """Gives a newly opened lane the ring of its external masks, whose descriptor comes with it."""
 
     lane: int
     shape: RingShape

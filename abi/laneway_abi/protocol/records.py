@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from laneway_abi.protocol.options import Priority
 
+EngineName = Literal["native", "llama.cpp"]
 ModelState = Literal["unloaded", "loading", "ready", "failed"]
 FinishReason = Literal["eos", "length", "stop_token", "stop_string", "cancelled"]
 
@@ -88,7 +89,7 @@ class ModelStatus(Struct, frozen=True):
     name: str
     state: ModelState
     detail: str  # why it failed, or why no worker is running
-    engine: Literal["native", "llama.cpp"]
+    engine: EngineName
     weights: str = ""
     kv: str = ""
     context: int = 0

@@ -19,6 +19,7 @@ from laneway._cli.serve import become
 from laneway._cli.session import client_for
 from laneway._requests import Options
 from laneway_abi import defaults
+from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import child_environment
 from laneway_abi.processes.packer import packer_command, read_packer_output
 
@@ -186,7 +187,7 @@ def pull(
 ) -> None:
     """Download a model and pack its weights ahead of time."""
     cache = cache_dir.expanduser() if cache_dir else defaults.cache_dir()
-    command = packer_command(model, weights, cache)
+    command = packer_command(ModelSpec(model, model, weights=weights.value), cache)
     packer = subprocess.run(
         command, stdout=subprocess.PIPE, env=child_environment(), start_new_session=True
     )

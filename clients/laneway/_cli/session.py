@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import laneway
+from laneway._cli.ready import when_ready
 from laneway._dial import NoDaemon
-from laneway._ready import when_ready
+from laneway_abi.model_spec import local_path
 from laneway_abi.processes.children import child_environment, module_command
-from laneway_abi.processes.packer import local_path
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from laneway import InvalidRequest
 from laneway_abi.defaults import DEFAULT_MODEL, SYSTEM_SOCKET
+from laneway_abi.model_spec import local_path
 from laneway_abi.processes.children import EXIT_BAD_SETTINGS, EXIT_CANNOT_START
-from laneway_abi.processes.packer import local_path
 
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by ProtectHome and PrivateTmp
 _PACKAGES = ("laneway", "laneway_abi", "laneway_daemon", "laneway_engine")

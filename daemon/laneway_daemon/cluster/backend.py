@@ -2,26 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
-from msgspec.structs import astuple, replace
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from laneway._replies import Pending, Reply
 from laneway_abi.errors import ShuttingDown, Unavailable, Unsupported
+from laneway_abi.model_spec import ModelSpec
 from laneway_abi.protocol.answers import Answer, Failed, Vocabulary, is_last
 from laneway_abi.protocol.frames import encode
-from laneway_abi.protocol.records import Status, Totals
+from laneway_abi.protocol.records import Status
 from laneway_abi.protocol.requests import Call, GetVocabulary, Hello, StreamRequest
+from laneway_abi.protocol.resume import ResumeState
 from laneway_abi.versions import RELEASE, SOCKET_PROTOCOL
-from laneway_daemon.backend import Caller, Handle, Sink
+from laneway_daemon.backend import Caller, Handle, Sink, last_answer
 from laneway_daemon.cluster.prefixes import prefixes_of
+from laneway_daemon.cluster.status import merge_statuses
+from laneway_daemon.models import model_specs
 from laneway_daemon.observe.metrics import render_status
 from laneway_daemon.observe.updates import Update
-from laneway_daemon.serving.exchange import Exchange
 from laneway_daemon.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -32,26 +33,43 @@ _FRUITLESS_REPLICAS = 4  # in a row, before it seems that a request is what kill
 _STATUS_S = 5.0
 
 
-class _Relayed(Exchange):
-    """Ray has no back-pressure, so a pause changes nothing; a reply is no longer than a context."""
+class _RelayedRequest:
+    """A front door's handle on a request that is relayed to a replica."""
 
-    spellings: list[bytes]
+    task: asyncio.Task[Answer]
+    spellings: list[bytes]  # once the request has been admitted
+
+    def cancel(self) -> None:
+        """Stop relaying, which also stops the replica's work."""
+        self.task.cancel()
+
+    def pause(self, paused: bool) -> None:
+        """Do nothing: Ray has no back-pressure, and a reply is no longer than a context."""
+
+    def release_rows(self, count: int) -> None:
+        """Do nothing, since no logits are relayed."""
 
     def spell(self, token: int) -> bytes:
+        """Return a token's bytes in the request's model."""
         return self.spellings[token]
 
 
-class Replicas:
+class ClusterBackend:
+    """Answers a gateway's requests by relaying each to one of the replicas."""
+
     def __init__(self, settings: Settings, handle: Any) -> None:
+        self.models: Sequence[ModelSpec] = model_specs(settings)
         self._settings, self._handle = settings, handle
         self._relay = handle.options(method_name="relay", stream=True)
         self._spellings: dict[str | None, list[bytes]] = {}
         self._survey: asyncio.Task[Status] | None = None
 
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
-        exchange = _Relayed(request.id, caller, sink)
-        exchange.start(self._answer(request, exchange), lambda answer: None)
-        return exchange
+        """Start to relay a request. All its answers, and any failure, go to `sink`."""
+        handle = _RelayedRequest()
+        handle.task = asyncio.create_task(self._answer(request, caller, sink, handle))
+        handle.task.add_done_callback(lambda task: sink(last_answer(request.id, task)))
+        return handle
 
     async def status(self) -> Status:
         """Those who ask at the same time share one round of the replicas."""
@@ -65,27 +83,29 @@ class Replicas:
     def watch_lanes(self) -> AsyncGenerator[Update]:
         raise Unsupported("a cluster has no timeline; its lanes are on many machines")
 
-    async def _answer(self, request: StreamRequest | Call, exchange: _Relayed) -> Answer:
-        if not isinstance(request, StreamRequest):
-            return await self._follow(Pending(request), exchange)
-        if (model := request.options.model) not in self._spellings:
-            answer = await self._follow(Pending(GetVocabulary(request.id, model)), exchange)
-            if not isinstance(answer, Vocabulary):
-                return answer
-            self._spellings[model] = answer.spellings
-        exchange.spellings = self._spellings[model]
-        return await self._follow(Reply(request), exchange)
+    async def _answer(
+        self, request: StreamRequest | Call, caller: Caller, sink: Sink, handle: _RelayedRequest
+    ) -> Answer:
+        """Relay a request and return its last answer. A stream first needs the vocabulary."""
+        if isinstance(request, StreamRequest):
+            if (model := request.options.model) not in self._spellings:
+                answer = await self._follow(GetVocabulary(request.id, model), caller, sink)
+                if not isinstance(answer, Vocabulary):
+                    return answer
+                self._spellings[model] = answer.spellings
+            handle.spellings = self._spellings[model]
+        return await self._follow(request, caller, sink)
 
-    async def _follow(self, pending: Pending, exchange: Exchange) -> Answer:
-        """`pending` is the client library's record, from which a stream resumes."""
-        caller, loop = exchange.caller, asyncio.get_running_loop()
+    async def _follow(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Answer:
+        """Send a request to a replica, and resume it on another each time that one dies."""
+        received, loop = ResumeState(request), asyncio.get_running_loop()
         hello = encode(Hello(SOCKET_PROTOCOL, caller.owner, str(caller.client)))
         shared = self._settings.share_prefixes == "all"
-        prefixes = prefixes_of(pending.request, "" if shared else caller.owner)
+        prefixes = prefixes_of(request, "" if shared else caller.owner)
         deadline, fruitless = loop.time() + _FINDING_S, 0
         while fruitless < _FRUITLESS_REPLICAS:
             batches, taken = (
-                self._relay.remote(hello + encode(pending.again()), prefixes=prefixes),
+                self._relay.remote(hello + encode(received.next_request()), prefixes=prefixes),
                 False,
             )
             try:
@@ -100,8 +120,8 @@ class Replicas:
                                 continue
                             if is_last(answer):
                                 return answer
-                            pending.accept(answer, int)
-                            exchange.sink(answer)
+                            received.record(answer)
+                            sink(answer)
                             fruitless = 0
             except TimeoutError:
                 raise Unavailable(f"no replica took the request within {_FINDING_S:g} s") from None
@@ -118,19 +138,12 @@ class Replicas:
         reports: list[Any] = []
         with suppress(TimeoutError, RayError, RayServeException):
             async with asyncio.timeout(2 * _STATUS_S):
-                everyone = self._handle.broadcast("status")
+                everyone = self._handle.broadcast("identified_status")
                 reports = await everyone.results_async(timeout_s=_STATUS_S, return_exceptions=True)
-        statuses = [report for report in reports if isinstance(report, Status)]
-        if not statuses:
-            settings = self._settings
-            return Status(
-                False, "no replica is running", RELEASE, 0, settings.model[0], settings.weights
-            )
-        statuses.sort(key=lambda status: status.pid)
-        return replace(
-            max(statuses, key=lambda status: status.ready),
-            queued=sum(status.queued for status in statuses),
-            lanes=[lane for status in statuses for lane in status.lanes],
-            workers=[worker for status in statuses for worker in status.workers],
-            totals=Totals(*map(sum, zip(*(astuple(s.totals) for s in statuses), strict=True))),
+        statuses: dict[str, Status] = dict(
+            report for report in reports if isinstance(report, tuple)
         )
+        if not statuses:
+            model = self.models[0]
+            return Status(False, "no replica is running", RELEASE, 0, model.name, model.weights)
+        return merge_statuses(statuses)

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES
-from laneway_daemon.cluster.backend import Replicas
+from laneway_daemon.cluster.backend import ClusterBackend
 from laneway_daemon.doors.http.server import HttpDoor
 from laneway_daemon.doors.keys import Key
 from laneway_daemon.settings import Settings
@@ -68,7 +68,7 @@ async def _body(written: asyncio.StreamReader) -> AsyncIterator[bytes]:
 
 class Gateway:
     async def __init__(self, settings: Settings, keys: list[Key], replicas: Any) -> None:  # type: ignore[misc]
-        self._door = HttpDoor(settings, keys, Replicas(settings, replicas))
+        self._door = HttpDoor(settings, keys, ClusterBackend(settings, replicas))
         await self._door.open([])
 
     async def __call__(self, request: Request) -> Response:

@@ -2,17 +2,18 @@
 
 import asyncio
 import os
+import secrets
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 import laneway
-from laneway._ready import when_ready
 from laneway_abi.processes.children import child_environment, module_command
 from laneway_abi.protocol.answers import Answer, AnyAnswer, Chunk, Goodbye, Welcome, is_last
 from laneway_abi.protocol.frames import TRUSTED_LIMIT_BYTES, FrameDecoder, reader
@@ -21,6 +22,7 @@ from laneway_daemon.configuration import as_flags
 from laneway_daemon.settings import Settings
 
 _read = reader(AnyAnswer | Welcome | Goodbye)
+_READY_POLL_S = 0.05
 _READ_BYTES = 2**16
 _GATHER_S = 0.05  # Ray takes milliseconds of CPU over a message, however little is in it
 
@@ -31,6 +33,7 @@ class Replica:
     _retired = False
 
     def __init__(self, settings: Settings, home: str | None) -> None:
+        self._id = secrets.token_hex(8)
         environment = {k: v for k, v in child_environment().items() if not k.startswith("LANEWAY_")}
         with tempfile.TemporaryDirectory(prefix="laneway-") as folder:
             socket = Path(folder, "socket")
@@ -40,9 +43,7 @@ class Replica:
                 env=environment | ({"HOME": home} if home else {}),
                 stdin=subprocess.DEVNULL,
             )
-            if not (client := when_ready(self._daemon, socket)):
-                raise RuntimeError("a replica's daemon could not start; its log says why")
-            client.close()
+            self._wait_until_ready(socket)
             # The socket is reached through this, and has no name to leave behind after a kill.
             self._path = f"/proc/self/fd/{os.open(socket, os.O_PATH)}"
         threading.Thread(target=self._die_with_daemon, daemon=True).start()
@@ -69,14 +70,24 @@ class Replica:
                 if any(isinstance(answer, Chunk) for answer in answers):
                     await asyncio.sleep(_GATHER_S)
 
-    async def status(self) -> Status:
+    async def identified_status(self) -> tuple[str, Status]:
+        """Return an id that no other replica has, and the status of this one's daemon."""
         async with laneway.connect_async(self._path, reconnect_s=0) as client:
-            return await client.status()
+            return self._id, await client.status()
 
     async def check_health(self) -> None:
-        status = await self.status()
+        _, status = await self.identified_status()
         if len(status.models) == 1 and status.models[0].state == "failed":
             raise RuntimeError(status.detail)
+
+    def _wait_until_ready(self, socket: Path) -> None:
+        """Block until the daemon can serve, or raise if it exits first."""
+        while self._daemon.poll() is None:
+            with suppress(laneway.Unavailable), laneway.connect(socket, reconnect_s=0) as client:
+                if client.status().ready:
+                    return
+            time.sleep(_READY_POLL_S)
+        raise RuntimeError("a replica's daemon could not start; its log says why")
 
     def _die_with_daemon(self) -> None:
         self._daemon.wait()

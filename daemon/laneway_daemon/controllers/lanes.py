@@ -10,17 +10,15 @@ import time
 from msgspec.structs import replace
 
 from laneway_abi.errors import ControllerFailed, Error
-from laneway_abi.protocol.options import Options
+from laneway_abi.protocol.options import Options, Temperature
 from laneway_abi.protocol.records import Usage
 from laneway_abi.protocol.requests import Ticket
 from laneway_abi.shared_memory.references import RingRef, RingShape
 from laneway_daemon.controllers.branch import Branch, Misstep
 from laneway_daemon.scheduler.job import AllowedDraw, Job, MaskRing
 from laneway_daemon.serving import admission
-from laneway_daemon.serving.exchange import Exchange
-from laneway_daemon.serving.model import Model
+from laneway_daemon.serving.request import RequestHandle
 from laneway_daemon.serving.timer import RequestTimer
-from laneway_daemon.workers.pool import WorkerPool
 from laneway_daemon.workers.rings import LaneOutput
 
 _BRANCH_SHIFT = 40  # keeps a fork's draws apart from those of the option `branch`
@@ -52,18 +50,11 @@ class _Seat:
 class Lanes:
     masks: MaskRing
 
-    def __init__(
-        self,
-        workers: WorkerPool,
-        model: Model,
-        ticket: Ticket,
-        options: Options,
-        exchange: Exchange,
-        domain: str,
-    ) -> None:
-        self.watch = RequestTimer(workers)
-        self._workers, self._model, self._ticket, self._options = workers, model, ticket, options
-        self._exchange, self._domain = exchange, domain
+    def __init__(self, handle: RequestHandle, ticket: Ticket, options: Options) -> None:
+        model = self._model = handle.model
+        self.watch = RequestTimer(model.workers)
+        self._handle, self._workers = handle, model.workers
+        self._ticket, self._options = ticket, options
         self._settings = admission.lane_settings(ticket, options, model, None)
         self._seats: dict[int, _Seat] = {}
         self._first: Job | None = None  # to get a lane, or else the latest
@@ -89,7 +80,7 @@ class Lanes:
             raise Misstep("it asked for a draw with no token before it")
         if seat.failure:
             raise seat.failure
-        self._workers.steer(seat.job, AllowedDraw(branch.draws, mask))
+        self._workers.allow_draw(seat.job, AllowedDraw(branch.draws, mask))
 
     async def drawn(self, branch: Branch) -> int:
         seat = self._seats[branch.number]
@@ -119,9 +110,9 @@ class Lanes:
         return self.watch.usage(self._first, prompt_tokens, characters, generated)
 
     def _job(self, branch: Branch) -> Job:
-        settings, options, exchange = self._settings, self._options, self._exchange
+        settings, options, handle = self._settings, self._options, self._handle
         if branch.temperature is not None:
-            heated = admission.with_temperature(options, branch.temperature)
+            heated = _with_temperature(options, branch.temperature)
             settings = admission.lane_settings(self._ticket, heated, self._model, None)
         settings = replace(
             settings,
@@ -132,8 +123,17 @@ class Lanes:
             stop_tokens=[],
             external_masks=True,
         )
-        client, arrived_s = exchange.caller.client, exchange.arrived_s
-        job = Job(settings, options.priority, client, self._domain, arrived_s, masks=self.masks)
+        client, domain, arrived_s = handle.caller.client, handle.cache_domain, handle.arrived_s
+        job = Job(settings, options.priority, client, domain, arrived_s, masks=self.masks)
         job.progress_s = time.monotonic()
         job.append(branch.tokens)
         return job
+
+
+def _with_temperature(options: Options, temperature: float) -> Options:
+    """In a chain of samplers it takes the place of the first temperature, or else comes last."""
+    if (chain := options.samplers) is None:
+        return replace(options, temperature=temperature)
+    at = next((i for i, s in enumerate(chain) if isinstance(s, Temperature)), len(chain))
+    later = [stage for stage in chain[at:] if not isinstance(stage, Temperature)]
+    return replace(options, samplers=[*chain[:at], Temperature(temperature), *later])

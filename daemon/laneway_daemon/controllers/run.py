@@ -5,7 +5,7 @@ Nothing here depends on timing, so a replay from the start gives the same chunks
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import NamedTuple
 
 from laneway_abi.errors import ControllerFailed
@@ -19,9 +19,10 @@ from laneway_abi.shared_memory.rings import new_shape, ring_bytes
 from laneway_daemon.controllers.branch import Bounds, Branch, Misstep
 from laneway_daemon.controllers.lanes import Lanes
 from laneway_daemon.controllers.outbox import Outbox, diverged
-from laneway_daemon.controllers.spawner import ATTEMPTS, Channel, Died, Product, Spawner
+from laneway_daemon.controllers.spawner import Channel, Product, Spawner
+from laneway_daemon.restarts import TASK_ATTEMPTS, ChildDied, RestartLoop
 from laneway_daemon.scheduler.job import MaskRing
-from laneway_daemon.serving.instance import Instance
+from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.text.messages import Encoded, EncodeFragment
 from laneway_daemon.text.reply import ReplyText
 
@@ -48,10 +49,10 @@ class Run:
         spawner: Spawner,
         lanes: Lanes,
         outbox: Outbox,
-        instance: Instance,
+        model: LoadedModel,
     ) -> None:
         self._program, self._bounds, self._text, self._spawner = program, bounds, text, spawner
-        self._lanes, self._outbox, self._instance = lanes, outbox, instance
+        self._lanes, self._outbox, self._model = lanes, outbox, model
         self._task = asyncio.current_task()
         self._read = asyncio.Event()  # the client is reading
         self._cancelled = False
@@ -97,20 +98,29 @@ class Run:
         self._steps = self._prompt_tokens = 0
 
     async def _outlive_deaths(self) -> None:
-        deaths = furthest = 0
-        while deaths < ATTEMPTS:
-            with suppress(Died):
-                return await self._attempt()
-            deaths, furthest = (
-                1 if self._steps > furthest else deaths + 1,
-                max(furthest, self._steps),
-            )
-            self._reset()
-        raise ControllerFailed("the controller's process keeps dying; see the daemon's log")
+        """Run the request, and replay it from the start whenever its controller's process dies."""
+        restarts, furthest = RestartLoop("a controller's process", attempts=TASK_ATTEMPTS), 0
+
+        async def once() -> None:
+            nonlocal furthest
+            try:
+                await self._attempt()
+            except ChildDied:
+                if self._steps > furthest:
+                    furthest = self._steps
+                    restarts.note_progress()
+                self._reset()
+                raise
+
+        try:
+            await restarts.run(once)
+        except ChildDied:
+            raise ControllerFailed(
+                "the controller's process keeps dying; see the daemon's log"
+            ) from None
 
     async def _attempt(self) -> None:
-        program, model = self._program, self._instance.model
-        assert model
+        program, model = self._program, self._model
         shape = new_shape(program.limits.forks, -(-model.vocabulary // 32))
         with (
             closing(create_segment(ring_bytes(shape))) as ring,
@@ -198,7 +208,7 @@ class Run:
         report = await channel.ask(order, fds)
         while isinstance(report, c.Tokenize):
             task = EncodeFragment(report.text)
-            encoded = await self._instance.text.perform(task, self._program.priority, Encoded)
+            encoded = await self._model.text.perform(task, self._program.priority, Encoded)
             report = await channel.ask(c.Tokenized(encoded.tokens))
         if isinstance(report, c.Failure):
             branch = self._branches[report.branch]

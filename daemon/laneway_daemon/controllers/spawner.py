@@ -24,17 +24,13 @@ from laneway_abi.protocol.wire import Wire
 from laneway_abi.versions import WORKER_PROTOCOL
 from laneway_daemon.child import Child
 from laneway_daemon.link import Link
+from laneway_daemon.restarts import TASK_ATTEMPTS, ChildDied, RestartLoop
 from laneway_daemon.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-ATTEMPTS = 3  # a task outlives a killed process, unless it is what kills it
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
 _read_report = reader(Report)
-
-
-class Died(Exception):
-    """The task's process is gone."""
 
 
 class Product:
@@ -68,7 +64,7 @@ class Channel:
         self._link.flush()  # the guest can start while the daemon does the rest
         self._watchdog.asked()
         if self._link.closed or not (report := await self._answer):
-            raise Died
+            raise ChildDied("ended before it answered")
         return report
 
     def close(self) -> None:
@@ -103,18 +99,23 @@ class Spawner:
         return Channel(ours, self._timeout_s, child.kill)
 
     async def produce(self, order: Compile | BuildTrie) -> Product:
-        for _ in range(ATTEMPTS):
+        """Have a process compile a module or build a trie, and return the file that it wrote."""
+
+        async def once() -> Product:
             product = Product()
-            try:
-                with closing(self.open()) as channel:
-                    report = await channel.ask(order, [product.fd])
-            except Died:
-                continue
+            with closing(self.open()) as channel:
+                report = await channel.ask(order, [product.fd])
             if isinstance(report, Failure):
                 raise ControllerFailed(report.reason)
             product.seal()
             return product
-        raise ControllerFailed("the process that prepares it keeps dying; see the daemon's log")
+
+        try:
+            return await RestartLoop("a controller's process", attempts=TASK_ATTEMPTS).run(once)
+        except ChildDied:
+            raise ControllerFailed(
+                "the process that prepares it keeps dying; see the daemon's log"
+            ) from None
 
     async def stop(self) -> None:
         if self._child:

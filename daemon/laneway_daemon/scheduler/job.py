@@ -35,8 +35,8 @@ class Job:
     logits_slots: int = 0
     released_rows: int = 0
     paused: bool = False  # its client is not reading
-    masks: MaskRing | None = None  # under a controller
-    draw: AllowedDraw | None = None  # the next, once its controller has allowed it
+    masks: MaskRing | None = None  # if another process gives the mask for each draw
+    draw: AllowedDraw | None = None  # the next, once its mask has come
 
     length: int = 0
     furthest: int = 0  # the most tokens that any worker has computed for it
@@ -73,8 +73,8 @@ class Job:
 
     @property
     def blocked(self) -> bool:
-        """Whether it waits for its client, or can compute no more without its controller."""
-        if self.masks:  # after its last draw, it stays until its controller has dealt with that
+        """Whether it waits for its client, or can compute no more without a mask."""
+        if self.masks:  # after its last draw, it stays until the masks' maker has dealt with that
             return self.draw is None and self.furthest >= min(self.length, self.last_length)
         return self.paused or (self.logits_slots > 0 and self.length > self.last_length)
 

@@ -7,23 +7,16 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from laneway_abi.errors import ContextExceeded, InvalidRequest, Unavailable, Unsupported
+from laneway_abi.model_spec import SamplingDefaults
 from laneway_abi.processes.plans import LaneSettings
 from laneway_abi.protocol import options as o
 from laneway_abi.protocol.requests import Resume, Ticket
-from laneway_daemon.serving.model import Model
-from laneway_daemon.text.messages import Encoded, SamplingDefaults
+from laneway_daemon.serving.model import LoadedModel
+from laneway_daemon.text.messages import Encoded
 
 DEFAULT_TEMPERATURE = 0.7  # when neither the request nor the model gives one
 _SEED_BITS = 53  # a drawn seed survives JSON
-_CONSTRAINTS = ("json_schema", "regex", "grammar")
-_NOT_WITH_CONTROLLERS = (
-    *_CONSTRAINTS,
-    "tools",
-    "ignore_eos",
-    "logits",
-    "logprobs",
-    "prompt_logprobs",
-)
+CONSTRAINTS = ("json_schema", "regex", "grammar")
 _SHORTHANDS = (
     "logit_bias",
     "repetition_penalty",
@@ -38,14 +31,14 @@ _SHORTHANDS = (
 T = TypeVar("T")
 
 
-def check_tokens(field: str, tokens: Iterable[int], model: Model) -> None:
+def check_tokens(field: str, tokens: Iterable[int], model: LoadedModel) -> None:
     if (highest := max(tokens, default=0)) >= model.vocabulary:
         raise InvalidRequest.of_field(
             field, f"the token {highest} is outside the vocabulary of {model.vocabulary}"
         )
 
 
-def check_fit(what: str, count: int, model: Model) -> None:
+def check_fit(what: str, count: int, model: LoadedModel) -> None:
     if count > model.context:
         raise ContextExceeded(
             f"{what} has {count} tokens, and the context holds {model.context}; shorten it or "
@@ -53,14 +46,14 @@ def check_fit(what: str, count: int, model: Model) -> None:
         )
 
 
-def check_prompt(prompt: Encoded, model: Model) -> None:
+def check_prompt(prompt: Encoded, model: LoadedModel) -> None:
     if not prompt.count:
         raise InvalidRequest.of_field("prompt", "it is empty; give at least one token")
     check_fit("the prompt", prompt.count, model)
     check_tokens("prompt", prompt.tokens, model)
 
 
-def issue_ticket(prompt: Encoded, options: o.Options, model: Model, revision: int) -> Ticket:
+def issue_ticket(prompt: Encoded, options: o.Options, model: LoadedModel, revision: int) -> Ticket:
     check_prompt(prompt, model)
     room = model.context - prompt.count
     return Ticket(
@@ -73,7 +66,11 @@ def issue_ticket(prompt: Encoded, options: o.Options, model: Model, revision: in
     )
 
 
-def check_resume(resume: Resume, model: Model) -> None:
+def renew_ticket(resume: Resume, model: LoadedModel) -> Ticket:
+    """Check that a stream can go on here, and return its ticket.
+
+    This daemon's context may be shorter than the last one's, and then the reply ends sooner.
+    """
     ticket = resume.ticket
     if ticket.fingerprint != model.fingerprint:
         raise Unavailable(
@@ -81,39 +78,16 @@ def check_resume(resume: Resume, model: Model) -> None:
             "so this reply cannot go on as it began; send the request again"
         )
     check_prompt(Encoded(ticket.prompt, len(ticket.prompt), 0), model)
-    check_fit("the resumed request, with its reply,", len(ticket.prompt) + ticket.max_tokens, model)
+    check_fit("the resumed request, with its reply,", len(ticket.prompt) + len(resume.reply), model)
     check_tokens("resume.reply", resume.reply, model)
     if len(resume.reply) > ticket.max_tokens:
         raise InvalidRequest.of_field("resume.reply", "it is longer than the ticket's max_tokens")
+    return replace(ticket, max_tokens=min(ticket.max_tokens, model.context - len(ticket.prompt)))
 
 
-def is_controlled(options: o.Options) -> bool:
-    """It also refuses what cannot go with a controller."""
-    if not options.controller:
-        if options.controller_arg is not None:
-            raise InvalidRequest.of_field("controller_arg", "there is no controller to give it to")
-        return False
-    for name in _NOT_WITH_CONTROLLERS:
-        value, usual = getattr(options, name), getattr(o.Options(), name)
-        if value != usual:
-            raise Unsupported(
-                f"the option {name!r} is not supported under a controller", field=name
-            )
-    return True
-
-
-def with_temperature(options: o.Options, temperature: float) -> o.Options:
-    """In a chain of samplers it takes the place of the first temperature, or else comes last."""
-    if (chain := options.samplers) is None:
-        return replace(options, temperature=temperature)
-    at = next((i for i, s in enumerate(chain) if isinstance(s, o.Temperature)), len(chain))
-    later = [stage for stage in chain[at:] if not isinstance(stage, o.Temperature)]
-    return replace(options, samplers=[*chain[:at], o.Temperature(temperature), *later])
-
-
-def needs_grammar(options: o.Options, model: Model) -> bool:
+def needs_grammar(options: o.Options, model: LoadedModel) -> bool:
     """It also refuses constraints and tools that contradict each other."""
-    given = [name for name in _CONSTRAINTS if getattr(options, name) is not None]
+    given = [name for name in CONSTRAINTS if getattr(options, name) is not None]
     names, choice = [tool.function.name for tool in options.tools], options.tool_choice
     if len(given) > 1:
         raise InvalidRequest.of_field(given[1], f"give it or {given[0]}, not both")
@@ -137,9 +111,9 @@ def needs_grammar(options: o.Options, model: Model) -> bool:
 
 
 def lane_settings(
-    ticket: Ticket, options: o.Options, model: Model, grammar: str | None
+    ticket: Ticket, options: o.Options, model: LoadedModel, grammar: str | None
 ) -> LaneSettings:
-    chain = _chain(options, model.text.defaults)
+    chain = _chain(options, model.sampling)
     check_tokens("stop_tokens", options.stop_tokens, model)
     for stage in chain:
         if isinstance(stage, o.LogitBias):

@@ -1,44 +1,61 @@
-"""What is known of a model once it is loaded."""
+"""A model once it is loaded: what is known about it, and the processes that run it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from laneway_abi.model_spec import ModelSpec, SamplingDefaults
 from laneway_abi.processes.plans import EngineInfo, Spellings
 from laneway_daemon.text.messages import TextInfo
+from laneway_daemon.text.service import TextService
+from laneway_daemon.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
-class Model:
+class LoadedModel:
+    """A model that is ready for requests, with its workers and its text processes."""
+
+    spec: ModelSpec
     fingerprint: str  # of all that decides a reply, but for the request
     context: int
-    engine: EngineInfo
-    text: TextInfo
+    engine_info: EngineInfo
+    text_info: TextInfo
+    workers: WorkerPool
+    text: TextService
 
     @property
     def vocabulary(self) -> int:
-        return self.engine.vocabulary
+        """The number of tokens that the model has logits for."""
+        return self.engine_info.vocabulary
 
     @property
     def eos_tokens(self) -> list[int]:
-        return self._drawable(self.text.eos_tokens)
+        """The tokens with which the model ends its turn."""
+        return self._drawable(self.text_info.eos_tokens)
+
+    @cached_property
+    def sampling(self) -> SamplingDefaults:
+        """The operator's sampling defaults for this model, or else the checkpoint's."""
+        return self.spec.sampling.over(self.text_info.defaults)
 
     @property
     def spellings(self) -> Spellings:
-        whole = self._drawable(self.text.tag_tokens)
-        return Spellings(self.text.token_bytes, whole, self.eos_tokens)
+        """What a worker must know about the vocabulary to hold a reply to a grammar."""
+        whole = self._drawable(self.text_info.tag_tokens)
+        return Spellings(self.text_info.token_bytes, whole, self.eos_tokens)
 
     def spell(self, token: int) -> bytes:
-        """A token's own bytes, a control token's too."""
-        if token in self.text.control_text:
-            return self.text.control_text[token].encode()
-        return b"".join(self.text.token_bytes[token : token + 1])
+        """Return a token's bytes. For a control token, those are the bytes of its marker."""
+        if token in self.text_info.control_text:
+            return self.text_info.control_text[token].encode()
+        return b"".join(self.text_info.token_bytes[token : token + 1])
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """As they would read in a reply."""
-        pieces = self.text.token_bytes
+        """Return tokens as they would read in a reply, where control tokens print nothing."""
+        pieces = self.text_info.token_bytes
         spelt = b"".join(pieces[token] for token in tokens if token < len(pieces))
         return spelt.decode(errors="replace")
 
     def _drawable(self, tokens: list[int]) -> list[int]:
-        """A tokenizer may have more tokens than the model has rows."""
+        """Return the tokens that have logits. A tokenizer may know more than the model does."""
         return [token for token in tokens if token < self.vocabulary]

@@ -3,14 +3,18 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from laneway_abi.errors import Error, ModelNotFound, Overloaded, Unavailable, error_for
+from laneway_abi.errors import Error, Overloaded, Unavailable, error_for
+from laneway_abi.model_spec import ModelSpec
+from laneway_daemon.backend import reportable
 from laneway_daemon.machine import Machine
 from laneway_daemon.packer import Packer
-from laneway_daemon.serving.instance import Instance
+from laneway_daemon.restarts import ChildDied
+from laneway_daemon.serving.model import LoadedModel
+from laneway_daemon.serving.processes import ModelProcesses
 from laneway_daemon.settings import Settings
 from laneway_daemon.workers.shared import SharedResources
 
@@ -22,114 +26,124 @@ _SHORT_OF_MEMORY = 0.05  # of the machine's
 
 
 @dataclass(eq=False)
-class Listing:
-    name: str
+class RegistryEntry:
+    """The state of one listed model: whether it is loaded, and how recently it was used."""
+
+    spec: ModelSpec
     index: int
-    instance: Instance | None = None
-    loading: asyncio.Task[Instance | Error] | None = None  # of `instance`; done once it is loaded
+    processes: ModelProcesses | None = None  # from the start of a load
+    loading: asyncio.Task[LoadedModel | Error] | None = None  # it stays once it is done
+    model: LoadedModel | None = None
     users: int = 0
     used_s: float = 0.0
-    failure: str = ""  # of its last load
-
-    @property
-    def idle(self) -> bool:
-        return bool(self.instance and self.instance.model) and not self.users
+    failure: str = ""  # why its last load failed
 
 
 class ModelRegistry:
-    def __init__(self, settings: Settings, shared: SharedResources, machine: Machine) -> None:
-        self.listings = {name: Listing(name, i) for i, name in enumerate(settings.model)}
+    """Loads models as requests need them, and unloads idle ones in time or for their memory."""
+
+    def __init__(
+        self,
+        models: Sequence[ModelSpec],
+        settings: Settings,
+        shared: SharedResources,
+        machine: Machine,
+    ) -> None:
+        self.entries = {spec.name: RegistryEntry(spec, i) for i, spec in enumerate(models)}
         self._settings, self._shared, self._machine = settings, shared, machine
         self._unload_after_s = settings.unload_after
-        if settings.unload_after is None and len(self.listings) > 1:
+        if settings.unload_after is None and len(models) > 1:
             self._unload_after_s = DEFAULT_UNLOAD_AFTER_S
         self._timer: asyncio.TimerHandle | None = None
         self._stopping: set[asyncio.Task[None]] = set()
 
-    def find(self, name: str | None) -> Listing:
-        """A client's name is only ever looked up here, so it can open nothing else."""
-        if name is None and len(self.listings) == 1:
-            name = self._settings.model[0]
-        if name not in self.listings:
-            names = ", ".join(map(repr, self.listings))
-            advice = "name one of them" if len(self.listings) > 1 else "name that, or none"
-            raise ModelNotFound.of_field("model", f"this daemon serves {names}; {advice}")
-        return self.listings[name]
-
     @asynccontextmanager
-    async def use(self, listing: Listing) -> AsyncIterator[Instance]:
-        """A load goes on when the request that began it is cancelled."""
-        listing.users += 1
+    async def use(self, spec: ModelSpec) -> AsyncIterator[LoadedModel]:
+        """Load a model if need be, and keep it loaded. A load outlasts a cancelled request."""
+        entry = self.entries[spec.name]
+        entry.users += 1
         try:
-            loading = listing.loading or self.begin_load(
-                listing, Packer(self._settings, listing.name)
-            )
-            if isinstance(outcome := await asyncio.shield(loading), Error):
+            outcome = await asyncio.shield(entry.loading or self.begin_load(spec))
+            if isinstance(outcome, Error):
                 raise error_for(outcome.code, str(outcome))
             yield outcome
         finally:
-            listing.users -= 1
-            self._touch(listing)
+            entry.users -= 1
+            self._mark_used(entry)
 
-    def begin_load(self, listing: Listing, packer: Packer) -> asyncio.Task[Instance | Error]:
-        listing.instance = Instance(self._settings, self._shared, listing.index)
-        listing.loading = asyncio.create_task(self._load(listing, listing.instance, packer))
-        return listing.loading
+    def begin_load(
+        self, spec: ModelSpec, packer: Packer | None = None
+    ) -> asyncio.Task[LoadedModel | Error]:
+        """Start loading a model, with a `packer` if one was started for it ahead of time."""
+        entry = self.entries[spec.name]
+        entry.processes = ModelProcesses(spec, self._settings, self._shared, entry.index)
+        entry.loading = asyncio.create_task(self._load(entry, entry.processes, packer))
+        return entry.loading
 
     async def stop(self) -> None:
-        loads = [listing.loading for listing in self.listings.values() if listing.loading]
+        """Abandon the loads that are under way, and unload every model."""
+        loads = [entry.loading for entry in self.entries.values() if entry.loading]
         for load in loads:
             load.cancel()
         await asyncio.gather(*loads, return_exceptions=True)
-        for listing in self.listings.values():
-            self._unload(listing)
+        for entry in self.entries.values():
+            self._unload(entry)
         await asyncio.gather(*self._stopping)
 
-    async def _load(self, listing: Listing, instance: Instance, packer: Packer) -> Instance | Error:
+    async def _load(
+        self, entry: RegistryEntry, processes: ModelProcesses, packer: Packer | None
+    ) -> LoadedModel | Error:
+        """Return the loaded model, or else the error for every request that waits for it."""
         try:
-            model = await instance.load(packer, self._make_room)
-        except (Error, OSError) as error:
-            self._unload(listing)
-            reason = f"cannot load {listing.name}: {error}"
+            model = await processes.load(packer, self._make_room)
+        except Exception as error:  # of any kind, or the model would be loading for ever
+            self._unload(entry)
+            cause = error if isinstance(error, OSError | ChildDied) else reportable(error)
+            reason = f"cannot load {entry.spec.name}: {cause}"
             if isinstance(error, Overloaded):
                 return Overloaded(reason)
-            if len(self.listings) > 1:  # or the daemon says it, as it exits
+            if len(self.entries) > 1:  # or the daemon says it, as it exits
                 log.error("%s", reason)
-            listing.failure = reason
+            entry.failure = reason
             return Unavailable(reason)
-        log.info("serving %s, with a context of %d", listing.name, model.context)
-        listing.failure = ""
-        self._touch(listing)
-        return instance
+        log.info("serving %s, with a context of %d", entry.spec.name, model.context)
+        entry.model, entry.failure = model, ""
+        self._mark_used(entry)
+        return model
 
-    def _unload(self, listing: Listing, why: str = "") -> None:
-        instance, listing.instance, listing.loading = listing.instance, None, None
+    def _unload(self, entry: RegistryEntry, why: str = "") -> None:
+        """Mark a model as unloaded now, and stop its processes in the background."""
+        processes = entry.processes
+        entry.processes = entry.loading = entry.model = None
         if why:
-            log.info("unloading %s: %s", listing.name, why)
-        if instance:
-            self._stopping.add(task := asyncio.create_task(instance.stop()))
+            log.info("unloading %s: %s", entry.spec.name, why)
+        if processes:
+            self._stopping.add(task := asyncio.create_task(processes.stop()))
             task.add_done_callback(self._stopping.discard)
 
-    def _idle(self) -> list[Listing]:
-        """The least recently used first."""
-        return sorted((x for x in self.listings.values() if x.idle), key=lambda x: x.used_s)
+    def _idle_entries(self) -> list[RegistryEntry]:
+        """Return the loaded models that no request is using, the least recently used first."""
+        idle = (entry for entry in self.entries.values() if entry.model and not entry.users)
+        return sorted(idle, key=lambda entry: entry.used_s)
 
     def _room_bytes(self) -> int:
-        instances = [x.instance for x in self.listings.values() if x.instance]
-        fixed = sum(instance.fixed_bytes for instance in instances)
-        promised = fixed + sum(instance.kv_bytes for instance in instances)
+        """Return the memory that is left for another model, under both limits on it."""
+        running = [entry.processes for entry in self.entries.values() if entry.processes]
+        fixed = sum(processes.fixed_bytes for processes in running)
+        promised = sum(processes.memory_bytes for processes in running)
         return min(self._settings.memory_bytes - promised, self._machine.available_bytes() - fixed)
 
     async def _make_room(self, needed_bytes: int) -> int:
-        """Nothing is unloaded for a model that would still not fit."""
+        """Unload idle models until `needed_bytes` are free, and return how many more are.
+
+        Nothing is unloaded for a model that would still not fit.
+        """
         while (room_bytes := self._room_bytes()) < needed_bytes:
-            held = {
-                x: i.fixed_bytes + i.kv_bytes for x in self.listings.values() if (i := x.instance)
-            }
-            idle = self._idle()
+            held = {e: e.processes.memory_bytes for e in self.entries.values() if e.processes}
+            idle = self._idle_entries()
             if self._stopping:
                 await asyncio.wait(self._stopping)
-            elif room_bytes + sum(held[x] for x in idle) >= needed_bytes:
+            elif room_bytes + sum(held[entry] for entry in idle) >= needed_bytes:
                 self._unload(idle[0], "another model needs its memory")
             elif room_bytes + sum(held.values()) >= needed_bytes:
                 raise Overloaded(
@@ -142,23 +156,25 @@ class ModelRegistry:
                 )
         return room_bytes - needed_bytes
 
-    def _touch(self, listing: Listing) -> None:
-        listing.used_s = time.monotonic()
+    def _mark_used(self, entry: RegistryEntry) -> None:
+        """Restart a model's idle time."""
+        entry.used_s = time.monotonic()
         if not self._timer:
-            self._schedule_sweep()
+            self._schedule_idle_check()
 
-    def _schedule_sweep(self) -> None:
-        """No timer runs unless there is an idle model that may be unloaded."""
+    def _schedule_idle_check(self) -> None:
+        """Set the timer for `_unload_idle`, unless there is no idle model that may be unloaded."""
         self._timer = None
-        if (self._unload_after_s or len(self.listings) > 1) and self._idle():
+        if (self._unload_after_s or len(self.entries) > 1) and self._idle_entries():
             delay_s = min(PRESSURE_CHECK_S, self._unload_after_s or PRESSURE_CHECK_S)
-            self._timer = asyncio.get_running_loop().call_later(delay_s, self._sweep)
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._unload_idle)
 
-    def _sweep(self) -> None:
-        for listing in self._idle():
-            if self._unload_after_s and time.monotonic() - listing.used_s >= self._unload_after_s:
-                self._unload(listing, "it is idle")
-        idle, machine = self._idle(), self._machine
+    def _unload_idle(self) -> None:
+        """Unload the models that have been idle for too long, and one more if memory is short."""
+        for entry in self._idle_entries():
+            if self._unload_after_s and time.monotonic() - entry.used_s >= self._unload_after_s:
+                self._unload(entry, "it is idle")
+        idle, machine = self._idle_entries(), self._machine
         if idle and machine.available_bytes() < _SHORT_OF_MEMORY * machine.total_bytes():
             self._unload(idle[0], "the machine is short of memory")
-        self._schedule_sweep()
+        self._schedule_idle_check()

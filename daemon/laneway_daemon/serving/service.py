@@ -1,172 +1,198 @@
-"""The daemon's Backend: it bounds the queue, and sends each request on its way."""
+"""The daemon's Backend: it bounds the queue, and sends each request to whatever answers it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
+import secrets
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
-from laneway_abi import defaults
 from laneway_abi.errors import Error, ShuttingDown, Unavailable
+from laneway_abi.model_spec import ModelSpec
+from laneway_abi.protocol import requests as r
 from laneway_abi.protocol.answers import Answer, Failed, Finished, StatusReport
 from laneway_abi.protocol.records import Status
-from laneway_abi.protocol.requests import (
-    Call,
-    Chat,
-    CountTokens,
-    Generate,
-    GetStatus,
-    ModelCall,
-    Score,
-    StoreRequest,
-    StreamRequest,
-    Turn,
-    UploadController,
-)
 from laneway_daemon.backend import Caller, Handle, Sink
-from laneway_daemon.controllers.controllers import Controllers
 from laneway_daemon.machine import Machine
+from laneway_daemon.models import find_model
 from laneway_daemon.observe.trace import Trace
 from laneway_daemon.observe.updates import Update
 from laneway_daemon.packer import Packer
 from laneway_daemon.serving.budgets import LogitsBudget, Queue, QueueBudget
-from laneway_daemon.serving.exchange import Exchange
-from laneway_daemon.serving.inference import Inference
-from laneway_daemon.serving.instance import Instance
-from laneway_daemon.serving.registry import Listing, ModelRegistry
-from laneway_daemon.serving.status import report
-from laneway_daemon.serving.turns import Turns
+from laneway_daemon.serving.model import LoadedModel
+from laneway_daemon.serving.registry import ModelRegistry
+from laneway_daemon.serving.request import RequestHandle
+from laneway_daemon.serving.status import build_status
+from laneway_daemon.serving.turn_order import TurnOrder
+from laneway_daemon.serving.turns import answer_turn
 from laneway_daemon.settings import Settings, SettingsError
 from laneway_daemon.store.calls import answer_store_request
 from laneway_daemon.store.database import Database
 from laneway_daemon.workers.shared import SharedResources
 
 
-class Service:
-    """It takes requests from the start. Those that need a model wait until it is loaded."""
+class Plugin(Protocol):
+    """A feature outside this package that answers some requests itself."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, machine = settings, Machine()
-        self._shared = SharedResources(
-            settings, machine, _open_trace(settings.trace) if settings.trace else None
-        )
-        self._registry = ModelRegistry(settings, self._shared, machine)
-        state_dir = Path(settings.state_dir) if settings.state_dir else defaults.state_dir()
-        self._database = Database(state_dir / "conversations.sqlite3")
-        self._controllers = Controllers(settings, state_dir / "controllers")
-        self._turns = Turns(self._database)
+    def claims(self, request: r.StreamRequest | r.Call) -> bool:
+        """Return whether this plugin is the one to answer a request."""
+
+    async def answer(self, request: r.StreamRequest | r.Call, handle: RequestHandle) -> Answer:
+        """Do all the work of a request that it has claimed, and return the last answer."""
+
+    async def stop(self) -> None:
+        """End the plugin's own processes, as the daemon stops."""
+
+
+class Service:
+    """Answers the requests of one daemon. Those that need a model wait until it is loaded."""
+
+    def __init__(
+        self, settings: Settings, models: Sequence[ModelSpec], plugins: Sequence[Plugin] = ()
+    ) -> None:
+        self.models = models
+        self._settings, self._plugins, machine = settings, plugins, Machine()
+        trace = _open_trace(settings.trace) if settings.trace else None
+        self._shared = SharedResources(settings, len(models), machine, trace)
+        self._registry = ModelRegistry(models, settings, self._shared, machine)
+        self._database = Database(settings.state_path / "conversations.sqlite3")
+        self._turn_order = TurnOrder(settings.state_path)
         self._queue = QueueBudget(settings.lanes * settings.workers, settings.max_queue)
         self._logits = LogitsBudget()
-        self._exchanges: set[Exchange] = set()
+        self._open: set[RequestHandle] = set()
         self._draining = False
         self._fatal = ""  # why the daemon cannot start
 
-    def preload(self, packer: Packer) -> Awaitable[Instance | Error]:
-        """Begins to load the only model. If that fails, later requests are given the cause too."""
+    def preload(self, packer: Packer) -> Awaitable[LoadedModel | Error]:
+        """Begin to load the only model. If that fails, later requests are given the cause too."""
 
-        def note(load: asyncio.Task[Instance | Error]) -> None:
+        def note_failure(load: asyncio.Task[LoadedModel | Error]) -> None:
             if not load.cancelled() and isinstance(outcome := load.result(), Error):
                 self._fatal = str(outcome)
 
-        load = self._registry.begin_load(self._registry.find(None), packer)
-        load.add_done_callback(note)
+        load = self._registry.begin_load(self.models[0], packer)
+        load.add_done_callback(note_failure)
         return asyncio.shield(load)
 
     async def drain(self) -> None:
-        """Takes no more requests, and gives those whose model is loaded until the deadline."""
+        """Take no more requests, and give the open ones until the drain timeout to finish."""
         self._draining = True
-        listings = self._registry.listings.values()
-        settled = any(x.failure or (x.instance and x.instance.model) for x in listings)
-        if settled and (tasks := [exchange.task for exchange in self._exchanges]):
+        settled = any(entry.failure or entry.model for entry in self._registry.entries.values())
+        if settled and (tasks := [handle.task for handle in self._open]):
             await asyncio.wait(tasks, timeout=self._settings.drain_timeout)
 
     def abort(self) -> None:
+        """Fail every request that is still open, because the daemon is about to exit."""
         self._shared.metrics.timeline.close()
-        for exchange in self._exchanges:
-            exchange.abort(
+        self._turn_order.close()
+        for handle in self._open:
+            handle.abort(
                 ShuttingDown("the daemon stopped before this request was done; send it again")
             )
 
     async def stop(self) -> None:
-        await asyncio.gather(
-            self._registry.stop(), self._database.close(), self._controllers.stop()
-        )
+        """End every child process, and close the store and the trace."""
+        plugins = (plugin.stop() for plugin in self._plugins)
+        await asyncio.gather(self._registry.stop(), self._database.close(), *plugins)
         if self._shared.trace:
             self._shared.trace.close()
 
-    def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
-        exchange = Exchange(request.id, caller, sink)
-        if isinstance(request, GetStatus):
-            exchange.start(self._answer(request, exchange), lambda answer: None)
-            return exchange
-        if self._fatal:
-            raise Unavailable(self._fatal)
-        resumed = isinstance(request, StreamRequest) and request.resume is not None
-        if self._draining and not resumed:
-            raise ShuttingDown(
-                "the daemon is shutting down; send the request again once it is back"
-            )
-        if not isinstance(request, StoreRequest | UploadController):
-            self._listing_for(request)
-        queue = _queue_of(request)
-        try:
-            self._queue.take(queue, resumed=resumed)
-        except Error as error:
-            self._shared.metrics.outcomes.labels(error.code).inc()
-            raise
+    def submit(self, request: r.StreamRequest | r.Call, caller: Caller, sink: Sink) -> Handle:
+        """Start on a request, or raise if no more are taken. A later failure goes to `sink`."""
+        handle = RequestHandle(
+            request.id,
+            caller,
+            sink,
+            self._cache_domain(caller),
+            lambda: self._registry.use(self._model_of(request)),
+            self._logits,
+        )
+        work = partial(self._answer, request, handle)
+        if isinstance(request, r.GetStatus):  # it is answered whatever the daemon's state
+            handle.start(work, lambda answer: None)
+            return handle
+        queue = self._admit(request)
 
         def on_end(answer: Answer) -> None:
             if isinstance(answer, Finished | Failed):
                 outcome = answer.code if isinstance(answer, Failed) else answer.finish_reason
                 self._shared.metrics.outcomes.labels(outcome).inc()
             self._queue.give_back(queue)
-            self._exchanges.remove(exchange)
+            self._open.remove(handle)
 
-        self._exchanges.add(exchange)
-        exchange.start(self._answer(request, exchange), on_end)
-        return exchange
+        self._open.add(handle)
+        handle.start(work, on_end)
+        return handle
 
-    async def _answer(self, request: StreamRequest | Call, exchange: Exchange) -> Answer:
-        if isinstance(request, GetStatus):
-            return StatusReport(request.id, await self.status())
-        if isinstance(request, StoreRequest):
-            return await answer_store_request(request, exchange.caller.owner, self._database)
-        if isinstance(request, UploadController):
-            return await self._controllers.upload(request, exchange.caller.owner)
-        async with self._registry.use(self._listing_for(request)) as instance:
-            inference = Inference(self._settings, instance, self._logits, self._controllers)
-            exchange.model = inference.model
-            if isinstance(request, Turn):
-                return await self._turns.take(request, exchange, inference)
-            assert isinstance(request, Generate | Chat | ModelCall)
-            return await inference.answer(request, exchange)
-
-    def _listing_for(self, request: StreamRequest | ModelCall) -> Listing:
-        naming = request.options if isinstance(request, StreamRequest | CountTokens) else request
-        return self._registry.find(naming.model)
+    async def status(self) -> Status:
+        """Return the state of the models, workers and lanes."""
+        entries = list(self._registry.entries.values())
+        return build_status(entries, self._shared.totals, len(self._open), draining=self._draining)
 
     async def render_metrics(self) -> bytes:
+        """Return the metrics in Prometheus's text format."""
         return self._shared.metrics.render(await self.status())
 
     def watch_lanes(self) -> AsyncGenerator[Update]:
+        """Yield the state of the lanes now, and then each change to it until shutdown."""
         return self._shared.metrics.timeline.watch()
 
-    async def status(self) -> Status:
-        listings = list(self._registry.listings.values())
-        return report(
-            self._settings,
-            listings,
-            self._shared.totals,
-            len(self._exchanges),
-            draining=self._draining,
-        )
+    def _admit(self, request: r.StreamRequest | r.Call) -> Queue:
+        """Take a place for a request and return the queue that it is in, or raise the refusal."""
+        if self._fatal:
+            raise Unavailable(self._fatal)
+        resumed = isinstance(request, r.StreamRequest) and request.resume is not None
+        if self._draining and not resumed:
+            raise ShuttingDown(
+                "the daemon is shutting down; send the request again once it is back"
+            )
+        if isinstance(request, r.StreamRequest | r.ModelCall):
+            self._model_of(request)
+        queue = _queue_of(request)
+        try:
+            self._queue.take(queue, resumed=resumed)
+        except Error as error:
+            self._shared.metrics.outcomes.labels(error.code).inc()
+            raise
+        return queue
+
+    async def _answer(self, request: r.StreamRequest | r.Call, handle: RequestHandle) -> Answer:
+        """Hand a request to the part that deals with its kind, and return its last answer."""
+        for plugin in self._plugins:
+            if plugin.claims(request):
+                return await plugin.answer(request, handle)
+        if isinstance(request, r.GetStatus):
+            return StatusReport(request.id, await self.status())
+        if isinstance(request, r.StoreRequest):
+            return await answer_store_request(request, handle.caller.owner, self._database)
+        if isinstance(request, r.Turn):
+            return await answer_turn(request, handle, self._database, self._turn_order)
+        assert isinstance(request, r.Generate | r.Chat | r.ModelCall)
+        return await handle.answer(request)
+
+    def _model_of(self, request: r.StreamRequest | r.Call) -> ModelSpec:
+        """Return the model that a request names, or raise ModelNotFound."""
+        if isinstance(request, r.StreamRequest | r.CountTokens):
+            return find_model(self.models, request.options.model)
+        assert isinstance(request, r.ModelCall)
+        return find_model(self.models, request.model)
+
+    def _cache_domain(self, caller: Caller) -> str:
+        """Return the name of the group of requests with which this caller's share prefixes."""
+        if self._settings.share_prefixes == "off":
+            return secrets.token_hex(16)
+        return f"{caller.owner} {caller.tenant}" if self._settings.share_prefixes == "user" else ""
 
 
-def _queue_of(request: StreamRequest | Call) -> Queue:
-    if isinstance(request, StreamRequest):
+def _queue_of(request: r.StreamRequest | r.Call) -> Queue:
+    """Return the queue whose places bound a request: its priority's, if it needs a lane."""
+    if isinstance(request, r.StreamRequest):
         return request.options.priority
-    return request.priority if isinstance(request, Score) else "laneless"
+    return request.priority if isinstance(request, r.Score) else "laneless"
 
 
 def _open_trace(path: str) -> Trace:
+    """Open the file of `--trace`, or raise SettingsError."""
     try:
         return Trace(Path(path))
     except OSError as error:

@@ -2,7 +2,6 @@
 
 import os
 
-from laneway_abi.processes.packer import names_gguf
 from laneway_abi.protocol.records import (
     LaneStatus,
     ModelState,
@@ -15,29 +14,29 @@ from laneway_abi.protocol.records import (
 from laneway_abi.versions import RELEASE
 from laneway_daemon.machine import process_use
 from laneway_daemon.scheduler.lane_table import Lane
-from laneway_daemon.serving.registry import Listing
-from laneway_daemon.settings import Settings
+from laneway_daemon.serving.registry import RegistryEntry
 from laneway_daemon.workers.sizing import CpuShare
 from laneway_daemon.workers.supervisor import Supervisor
 
 
-def report(
-    settings: Settings, listings: list[Listing], totals: Totals, requests: int, *, draining: bool
+def build_status(
+    entries: list[RegistryEntry], totals: Totals, open_requests: int, *, draining: bool
 ) -> Status:
-    instances = {listing.name: listing.instance for listing in listings if listing.instance}
+    """Return a daemon's status, from the state of each of its models."""
     supervisors = [
-        (name, supervisor, share)
-        for name, instance in instances.items()
-        for supervisor, share in zip(
-            instance.workers.supervisors, instance.workers.shares, strict=True
-        )
+        (entry.spec.name, *each)
+        for entry in entries
+        if (processes := entry.processes)
+        for each in zip(processes.workers.supervisors, processes.workers.shares, strict=True)
     ]
-    models = [_model(settings, listing) for listing in listings]
-    workers = [_worker(*each) for each in supervisors]
+    models = list(map(_model_status, entries))
+    workers = [_worker_status(*each) for each in supervisors]
     lanes = [
-        _lane(i, lane) for i, (_, s, _) in enumerate(supervisors) for lane in s.scheduler.lanes
+        _lane_status(index, lane)
+        for index, (_, supervisor, _) in enumerate(supervisors)
+        for lane in supervisor.scheduler.lanes
     ]
-    texts = [instance.model.text for instance in instances.values() if instance.model]
+    texts = [entry.model.text_info for entry in entries if entry.model]
     confined = all(t.confined for t in texts) and all(w.confined for w in workers if w.ready)
     detail = "shutting down" if draining else _why_none_serves(models)
     return Status(
@@ -46,11 +45,11 @@ def report(
         version=RELEASE,
         pid=os.getpid(),
         model=models[0].name,
-        weights=models[0].weights or settings.weights,
+        weights=models[0].weights or entries[0].spec.weights,
         context=models[0].context,
         fingerprint=models[0].fingerprint,
         confined=bool(texts) and confined,
-        queued=max(0, requests - len(lanes)),
+        queued=max(0, open_requests - len(lanes)),
         lanes=lanes,
         workers=workers,
         totals=totals,
@@ -65,29 +64,28 @@ def _why_none_serves(models: list[ModelStatus]) -> str:
     return models[0].detail if all(model.detail for model in models) else ""
 
 
-def _model(settings: Settings, listing: Listing) -> ModelStatus:
-    instance, name = listing.instance, listing.name
-    if not (instance and (model := instance.model)):
-        state: ModelState = "loading" if instance else "failed" if listing.failure else "unloaded"
-        return ModelStatus(
-            name, state, listing.failure, "llama.cpp" if names_gguf(name) else "native"
-        )
-    running = any(supervisor.ready for supervisor in instance.workers.supervisors)
+def _model_status(entry: RegistryEntry) -> ModelStatus:
+    """Describe one model, whether or not it is loaded."""
+    processes, model = entry.processes, entry.model
+    if not (processes and model):
+        state: ModelState = "loading" if processes else "failed" if entry.failure else "unloaded"
+        return ModelStatus(entry.spec.name, state, entry.failure, entry.spec.chosen_engine)
+    running = any(supervisor.ready for supervisor in model.workers.supervisors)
     return ModelStatus(
-        name,
-        "failed" if instance.workers.failure else "ready",
-        "" if running else instance.workers.failure or "restarting a worker",
-        "llama.cpp" if model.engine.kernels == "llama.cpp" else "native",
-        model.engine.weights,
-        settings.kv,
+        model.spec.name,
+        "failed" if model.workers.failure else "ready",
+        "" if running else model.workers.failure or "restarting a worker",
+        model.spec.chosen_engine,
+        model.engine_info.weights,
+        model.spec.kv,
         model.context,
         model.fingerprint,
-        model.engine.reproducible,
-        instance.fixed_bytes + instance.kv_bytes,
+        model.engine_info.reproducible,
+        processes.memory_bytes,
     )
 
 
-def _lane(worker: int, lane: Lane) -> LaneStatus:
+def _lane_status(worker: int, lane: Lane) -> LaneStatus:
     return LaneStatus(
         worker=worker,
         priority=lane.job.priority,
@@ -98,14 +96,14 @@ def _lane(worker: int, lane: Lane) -> LaneStatus:
     )
 
 
-def _worker(model: str, supervisor: Supervisor, share: CpuShare) -> WorkerStatus:
+def _worker_status(model: str, supervisor: Supervisor, share: CpuShare) -> WorkerStatus:
     info, lane_table, process = supervisor.info, supervisor.scheduler.lane_table, supervisor.process
     use = process_use(process.pid) if process else WorkerUse()
     return WorkerStatus(
         pid=process.pid if process else None,
         ready=supervisor.ready,
         confined=bool(process and process.confined),
-        restarts=supervisor.restarts,
+        restarts=supervisor.restart_loop.restarts,
         kernels=info.kernels if info else None,
         threads=share.threads,
         decode_threads=share.decode_threads,

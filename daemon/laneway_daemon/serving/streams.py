@@ -22,6 +22,7 @@ class Stream:
         self,
         request_id: int,
         job: Job,
+        prompt_characters: int,
         text: ReplyText,
         buffer_tokens: int,
         workers: WorkerPool,
@@ -30,7 +31,7 @@ class Stream:
         self.job = job
         self.whole = Chunk(request_id, "", [])
         self._text, self._workers, self._sink = text, workers, sink
-        self._buffer_tokens = buffer_tokens
+        self._prompt_characters, self._buffer_tokens = prompt_characters, buffer_tokens
         self._unsent = Chunk(request_id, "", [])
         self._ended: asyncio.Future[FinishReason] = asyncio.get_running_loop().create_future()
         self._watch = RequestTimer(workers)
@@ -44,7 +45,7 @@ class Stream:
                 self._take(token)
         self._take_unsent()
 
-    async def run(self, prompt_characters: int) -> Finished:
+    async def run(self) -> Finished:
         job = self.job
         if self._text.stopped:
             self.end("stop_string")
@@ -64,7 +65,7 @@ class Stream:
             last,
             "stop_string" if self._text.stopped else reason,
             self._watch.usage(
-                job, job.settings.prompt_tokens, prompt_characters, len(self.whole.tokens)
+                job, job.settings.prompt_tokens, self._prompt_characters, len(self.whole.tokens)
             ),
             self._watch.resources,
             self._text.stopped or None,

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from laneway_abi.errors import Unavailable
-from laneway_daemon.text.messages import SamplingDefaults
+from laneway_abi.model_spec import SamplingDefaults
 from laneway_daemon.text.vocabulary import Conventions
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from laneway_abi.errors import Unavailable
 from laneway_abi.llama import LlamaError, metadata, open_model
-from laneway_daemon.text.messages import SamplingDefaults
+from laneway_abi.model_spec import SamplingDefaults
 from laneway_daemon.text.vocabulary import Conventions
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN

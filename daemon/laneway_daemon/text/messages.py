@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from laneway_abi.protocol.options import Count, Divisor, Fraction, Heat, Options, Tool
+from laneway_abi.model_spec import SamplingDefaults
+from laneway_abi.protocol.options import Options, Tool
 from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.reasoning import Phase
 from laneway_daemon.text.tool_forms import ToolForm
@@ -40,17 +41,6 @@ class BuildGrammar(Struct, tag=True):
 
 class Decode(Struct, tag=True):
     tokens: list[int]
-
-
-class SamplingDefaults(Struct, frozen=True):
-    """From the model's generation_config.json, or a GGUF's metadata."""
-
-    do_sample: bool | None = None
-    temperature: Heat | None = None
-    top_k: Count | None = None
-    top_p: Fraction | None = None
-    min_p: Fraction | None = None
-    repetition_penalty: Divisor | None = None
 
 
 class TextInfo(Struct, frozen=True, tag=True):

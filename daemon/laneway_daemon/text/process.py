@@ -2,13 +2,13 @@
 
 import asyncio
 import itertools
-import logging
 from typing import TypeVar
 
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
 from laneway_abi.protocol.frames import Fields, reader
 from laneway_abi.protocol.options import PRIORITIES, Priority
 from laneway_daemon.child import TEXT_PROCESS, Child
+from laneway_daemon.restarts import TASK_ATTEMPTS, ChildDied, RestartLoop
 from laneway_daemon.text.messages import (
     Built,
     Decoded,
@@ -20,18 +20,11 @@ from laneway_daemon.text.messages import (
     TextInfo,
 )
 
-log = logging.getLogger(__name__)
-
 _read_outcome = reader(Outcome)
 _SETUP_TIMEOUT_S = 120.0
-_ATTEMPTS = 3  # a task outlives a killed process, unless it is what kills it
 
 T = TypeVar("T", Encoded, Decoded, Built)
-_Done = asyncio.Future[Outcome | Error]
-
-
-class _Died(Exception):
-    pass
+_Done = asyncio.Future[Outcome | Exception]
 
 
 class TextProcess:
@@ -68,7 +61,7 @@ class TextProcess:
     async def perform(self, task: Task, priority: Priority, kind: type[T]) -> T:
         done: _Done = asyncio.get_running_loop().create_future()
         self._queue.put_nowait((PRIORITIES.index(priority), next(self._arrivals), task, done))
-        if isinstance(outcome := await done, Error):
+        if isinstance(outcome := await done, Exception):
             raise outcome
         assert isinstance(outcome, kind)
         return outcome
@@ -79,8 +72,8 @@ class TextProcess:
             if done.cancelled():
                 continue
             try:
-                outcome: Outcome | Error = await self._attempt(task)
-            except Error as error:
+                outcome: Outcome | Exception = await self._attempt(task)
+            except Exception as error:  # of any kind, or the tasks behind it would wait for ever
                 outcome = error
             if not done.cancelled():
                 done.set_result(outcome)
@@ -92,16 +85,17 @@ class TextProcess:
             await child.reap()
 
     async def _attempt(self, task: Task | Setup) -> Outcome:
-        for _ in range(_ATTEMPTS):
-            try:
-                if not self._child and not isinstance(task, Setup):
-                    await self._restart()
-                return await self._ask(task)
-            except (_Died, OSError) as error:
-                cause = str(error)
-                log.warning("the text process failed: %s", cause)
-                await self.stop()
-        raise Unavailable(f"the text process keeps failing: {cause}")
+        """Have the process perform a task, and replace the process if it dies meanwhile."""
+
+        async def once() -> Outcome:
+            if not self._child and not isinstance(task, Setup):
+                await self._restart()
+            return await self._ask(task)
+
+        try:
+            return await RestartLoop("the text process", attempts=TASK_ATTEMPTS).run(once)
+        except ChildDied as death:
+            raise Unavailable(f"the text process keeps failing: it {death}") from None
 
     async def _restart(self) -> None:
         try:
@@ -128,7 +122,8 @@ class TextProcess:
                 "(--template-timeout)"
             ) from None
         if outcome is None:
-            raise _Died(f"it {await child.reap()}")
+            self._child = None
+            raise ChildDied(await child.reap())
         if isinstance(outcome, Refusal):
             raise error_for(outcome.code, outcome.message, outcome.field)
         return outcome

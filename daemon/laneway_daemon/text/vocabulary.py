@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from laneway_daemon.text.messages import SamplingDefaults
+from laneway_abi.model_spec import SamplingDefaults
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from laneway_abi.errors import Error, Unavailable, WorkerFailed
+from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import UNCONFINED
 from laneway_abi.processes.packer import PackedModel
-from laneway_abi.processes.plans import EngineInfo, GgufSettings, Load, Spellings
+from laneway_abi.processes.plans import EngineInfo, Load, Spellings
 from laneway_abi.protocol.records import WorkerUse
 from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.versions import WORKER_PROTOCOL
@@ -39,10 +42,15 @@ class _Assignment:
 
 
 class WorkerPool:
-    def __init__(self, settings: Settings, shared: SharedResources, model_index: int) -> None:
+    """All the workers of one model. Jobs go in, and each job's listener hears what comes of it."""
+
+    def __init__(
+        self, model: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
+    ) -> None:
         self.metrics, self.shares = shared.metrics, shared.shares
-        self._settings, self._shared, self._timeline = settings, shared, shared.metrics.timeline
         self.spellings: Spellings | None = None  # once the text process has given them
+        self._model, self._settings = model, settings
+        self._shared, self._timeline = shared, shared.metrics.timeline
         self._arguments: list[str] = []  # of a worker's process
         self._environments: list[dict[str, str]] = [{} for _ in self.shares]
         self.supervisors = [self._supervisor(model_index, i) for i in range(settings.workers)]
@@ -53,12 +61,13 @@ class WorkerPool:
         self._weights_fd: int | None = None
 
     def _supervisor(self, model_index: int, index: int) -> Supervisor:
+        """Make the supervisor and the scheduler of the worker on one share of the CPUs."""
         settings, shared = self._settings, self._shared
         name = f"worker {index}"
-        if len(settings.model) > 1:
-            name += f" of {settings.model[model_index]}"
+        if shared.model_count > 1:
+            name += f" of {self._model.name}"
         scheduler, number = Scheduler(shared.totals), model_index * settings.workers + index
-        self._timeline.follow(scheduler, number, settings.model[model_index])
+        self._timeline.follow(scheduler, number, self._model.name)
         return Supervisor(
             name,
             scheduler,
@@ -82,39 +91,36 @@ class WorkerPool:
         reasons = [supervisor.failure for supervisor in self.supervisors]
         return f"no worker can start: {reasons[0]}" if all(reasons) else None
 
-    async def start(self, model: PackedModel, kv_budget_bytes: int) -> list[EngineInfo]:
-        """It keeps the weights open, so a later worker gets the same ones whatever the disk has."""
-        settings, weights_fd = self._settings, os.open(model.weights_files[0], os.O_RDONLY)
-        self._weights_fd, gguf = weights_fd, None
-        if files := model.gguf_files:
-            gguf = GgufSettings(
-                files[0], settings.gpu_layers, settings.flash_attention, settings.micro_batch
-            )
-            self._arguments += [UNCONFINED] if settings.gpu_layers else files
+    async def start(self, packed: PackedModel, kv_budget_bytes: int) -> list[EngineInfo]:
+        """Start the workers, and return once all of them have loaded the model.
+
+        The pool keeps the weights open, so that a later worker gets the same ones.
+        """
+        model, settings = self._model, self._settings
+        self._weights_fd = weights_fd = os.open(packed.weights_files[0], os.O_RDONLY)
+        if files := packed.gguf_files:
+            self._arguments += [UNCONFINED] if model.uses_gpu else files
             for environment, share in zip(self._environments, self.shares, strict=True):
                 environment.update(llama_cpp_environment(share))
 
         async def load(
             share: CpuShare, process: WorkerProcess, first: EngineInfo | None
         ) -> EngineInfo | None:
-            kv_tokens = first.pages * first.page_tokens if first else settings.kv_tokens
+            """Load the model into a worker, with a pool as large as its first predecessor's."""
             describe = partial(
                 Load,
                 WORKER_PROTOCOL,
-                settings.kernels,
+                replace(model, kv_tokens=first.pages * first.page_tokens) if first else model,
+                files[0] if files else None,
                 share.threads,
                 share.decode_threads,
                 settings.lanes,
-                settings.context,
                 settings.prefill_chunk,
                 settings.speculate == "auto",
-                settings.kv,
-                kv_tokens,
                 kv_budget_bytes,
-                gguf,
             )
             return await process.load(
-                settings.lanes, settings.context or model.context, weights_fd, describe
+                settings.lanes, model.context or packed.context, weights_fd, describe
             )
 
         for supervisor, share in zip(self.supervisors, self.shares, strict=True):
@@ -171,10 +177,10 @@ class WorkerPool:
             for supervisor in [own] if own.ready else self.supervisors:
                 supervisor.wake()
 
-    def steer(self, job: Job, draw: AllowedDraw) -> None:
+    def allow_draw(self, job: Job, draw: AllowedDraw) -> None:
         was_blocked, job.draw = job.blocked, draw
         if assignment := self._assignments.get(job):
-            assignment.supervisor.steer(job)
+            assignment.supervisor.allow_draw(job)
         if was_blocked:
             self.wake(job)
 

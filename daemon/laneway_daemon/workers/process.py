@@ -95,7 +95,7 @@ class WorkerProcess:
         self.ticking = True
         self._watchdog.asked()
 
-    def steer(self, order: AttachMasks | AllowDraw, fds: Sequence[int] = ()) -> None:
+    def send_to_hook(self, order: AttachMasks | AllowDraw, fds: Sequence[int] = ()) -> None:
         self._child.link.send(order, fds)
 
     async def gone(self) -> None:

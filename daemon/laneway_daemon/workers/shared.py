@@ -43,7 +43,10 @@ class LatencyDemand:
 class SharedResources:
     """Every model has one worker on each share of the CPUs."""
 
-    def __init__(self, settings: Settings, machine: Machine, trace: Trace | None) -> None:
+    def __init__(
+        self, settings: Settings, model_count: int, machine: Machine, trace: Trace | None
+    ) -> None:
+        self.model_count = model_count
         self.totals, self.metrics, self.trace = Totals(), Metrics(), trace
         self.latency = LatencyDemand()
         self.shares = cpu_shares(settings, machine)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.packer import PackedModel
 from laneway_daemon.machine import Machine
 from laneway_daemon.settings import Settings
@@ -49,13 +50,11 @@ def llama_cpp_environment(share: CpuShare) -> dict[str, str]:
     return environment
 
 
-def fixed_bytes(settings: Settings, model: PackedModel) -> int:
-    """All that a model needs but its KV pools. Workers map the same weights, or a GPU has them."""
-    on_gpu = model.gguf_files and settings.gpu_layers
-    return (0 if on_gpu else model.resident_bytes) + (settings.workers + 1) * _PROCESS_BYTES
+def fixed_bytes(model: ModelSpec, packed: PackedModel, workers: int) -> int:
+    """Return the memory that a model needs besides its KV pools. Workers share the weights."""
+    return (0 if model.uses_gpu else packed.resident_bytes) + (workers + 1) * _PROCESS_BYTES
 
 
-def kv_budget_bytes(settings: Settings, left_bytes: int) -> int:
-    """For each worker."""
-    models = min(len(settings.model), _MODELS_AT_ONCE)
-    return int(left_bytes * _KV_SHARE) // models // settings.workers
+def kv_budget_bytes(left_bytes: int, model_count: int, workers: int) -> int:
+    """Return the memory that each worker's KV pool may take by default, of that which is left."""
+    return int(left_bytes * _KV_SHARE) // min(model_count, _MODELS_AT_ONCE) // workers

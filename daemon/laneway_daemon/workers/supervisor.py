@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from laneway_abi.errors import Error, Unavailable, WorkerFailed
@@ -22,7 +23,9 @@ from laneway_abi.protocol.options import PRIORITIES
 from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.shared_memory.regions import create_segment
 from laneway_abi.shared_memory.rings import RingError, new_shape, ring_bytes
+from laneway_daemon.backend import reportable
 from laneway_daemon.observe.telemetry import Telemetry
+from laneway_daemon.restarts import ChildDied, RestartLoop
 from laneway_daemon.scheduler.crash_isolation import SOLO_DEATHS_TO_FAIL
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.scheduler import Scheduler
@@ -33,9 +36,6 @@ from laneway_daemon.workers.time_sharing import TimeSharing
 
 log = logging.getLogger(__name__)
 
-
-_FIRST_BACKOFF_S = 0.1
-_LONGEST_BACKOFF_S = 10.0
 _STARTS_TO_GIVE_UP = 5  # that end with no reason given, as when a worker is killed while it loads
 
 
@@ -70,9 +70,8 @@ class Supervisor:
         self.process: WorkerProcess | None = None
         self.info: EngineInfo | None = None  # of the first worker; every later one must match
         self.failure: str | None = None  # why no worker can start
-        self.restarts = 0
+        self.restart_loop = RestartLoop(name)
         self._name, self._owner, self._spawn = name, owner, spawn
-        self._deaths = 0  # since the last completed step
         self._failed_starts = 0
         self._plan_due = False
         self._cores, self._latency = cores, latency
@@ -102,7 +101,7 @@ class Supervisor:
         self._cores.join(self)
         self._latency.watchers.append(self._show_latency)
         try:
-            await self._keep_running(load)
+            await self.restart_loop.run(partial(self._run_one_worker, load))
         finally:
             self._latency.watchers.remove(self._show_latency)
             self._cores.leave(self)
@@ -110,26 +109,25 @@ class Supervisor:
             if self.process:
                 self.process.kill()
 
-    async def _keep_running(self, load: LoadInto) -> None:
-        while True:
-            refusal, began_s = None, time.monotonic()
-            try:
-                process = self.spawn()
-                if info := await load(process, self.info):
-                    self.telemetry.loaded(began_s)
-                    self._serve(info)
-                    await process.gone()
-                refusal = process.refusal
-            except (Error, OSError) as error:
-                refusal = str(error)
-            was_ready, culprits = self.ready, self.scheduler.worker_died()
-            how = await self.stop(kill=refusal is not None)
-            self._report_death(was_ready, culprits, how, refusal)
-            if self._deaths:
-                doublings = min(self._deaths - 1, 16)
-                await asyncio.sleep(min(_FIRST_BACKOFF_S * 2**doublings, _LONGEST_BACKOFF_S))
-            self._deaths += 1
-            self.restarts += 1
+    async def _run_one_worker(self, load: LoadInto) -> None:
+        """Start a worker and serve on it until it dies. Return only if the first cannot load."""
+        refusal, began_s = None, time.monotonic()
+        try:
+            process = self.spawn()
+            if info := await load(process, self.info):
+                self.telemetry.loaded(began_s)
+                self._serve(info)
+                await process.gone()
+            refusal = process.refusal
+        except (ChildDied, OSError) as error:
+            refusal = str(error)
+        except Exception as error:  # of any kind, or the model would be loading for ever
+            refusal = str(reportable(error))
+        was_ready, culprits = self.ready, self.scheduler.worker_died()
+        how = await self.stop(kill=refusal is not None)
+        self._report_death(was_ready, culprits, how, refusal)
+        if self.info or not self.failure:
+            raise ChildDied(f"cannot start: {refusal}" if refusal else how)
 
     async def stop(self, *, kill: bool = True) -> str:
         process, self.process = self.process, None
@@ -147,11 +145,11 @@ class Supervisor:
             self.plan_soon()
         self._cores.changed()
 
-    def steer(self, job: Job) -> None:
+    def allow_draw(self, job: Job) -> None:
         """Passes its next draw on, if it has a lane. Otherwise that goes with the lane."""
         lane = self.scheduler.lane_table.lanes.get(job) if self.scheduler.lane_table else None
         if self.process and lane and job.draw:
-            self.process.steer(AllowDraw(lane.number, *job.draw))
+            self.process.send_to_hook(AllowDraw(lane.number, *job.draw))
 
     def ask_yield(self) -> None:
         assert self.process
@@ -182,9 +180,6 @@ class Supervisor:
         self._failed_starts += not was_ready
         if refusal or self._failed_starts >= _STARTS_TO_GIVE_UP:
             self.failure = refusal or f"it {how} while loading"
-        if self.info or not self.failure:  # or the daemon says it, as it exits
-            fate = f"cannot start: {refusal}" if refusal else how
-            log.warning("%s %s; starting another", self._name, fate)
         for job in culprits:
             reason = f"this request ran alone in a worker that {how}, {SOLO_DEATHS_TO_FAIL} times"
             self._owner.fail(job, WorkerFailed(f"{reason}; see the daemon's log"))
@@ -233,8 +228,8 @@ class Supervisor:
             process.send(process.rings.plan(decision, rings, self._owner.spellings), fds)
         for lane in decision.opened:
             if masks := lane.job.masks:
-                process.steer(AttachMasks(lane.number, masks.shape), [masks.read_fd])
-                self.steer(lane.job)
+                process.send_to_hook(AttachMasks(lane.number, masks.shape), [masks.read_fd])
+                self.allow_draw(lane.job)
         for job, refusal in refused:
             self._owner.fail(job, refusal)
 
@@ -248,7 +243,7 @@ class Supervisor:
             case RingRefused():
                 self.telemetry.ring_failed()
             case Stepped():
-                self._deaths = 0
+                self.restart_loop.note_progress()
                 self._cores.charge(self, event.ended_s - event.began_s)
                 try:
                     self._record(event)

@@ -1,10 +1,11 @@
 """The packer: a short-lived process that downloads and packs a model, so a worker only reads.
 
-usage: python -m laneway_engine.checkpoint MODEL WEIGHTS CACHE_DIR MEMORY_BYTES
+usage: python -m laneway_engine.checkpoint MODEL_SPEC_JSON CACHE_DIR MEMORY_BYTES
 
 It prints a PackedModel as JSON, or the reason why not and exits 1. Progress goes to standard error.
 """
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,9 +14,9 @@ from pathlib import Path
 
 import msgspec
 
+from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import die_with_parent
-from laneway_abi.processes.packer import GGUF_CONTEXT, PackedModel, names_gguf
-from laneway_abi.processes.plans import WeightType
+from laneway_abi.processes.packer import GGUF_CONTEXT, PackedModel
 from laneway_engine.checkpoint.cache import Progress, ensure_packed
 from laneway_engine.checkpoint.folder import read_json
 from laneway_engine.checkpoint.gguf import locate_gguf
@@ -53,31 +54,31 @@ def _check_size(memory_bytes: int, weights_bytes: int) -> None:
         )
 
 
-def _prepare(model: str, weights: WeightType, cache_dir: Path, memory_bytes: int) -> PackedModel:
-    if names_gguf(model):
-        parts = locate_gguf(model, partial(_check_size, memory_bytes))
+def _prepare(model: ModelSpec, cache_dir: Path, memory_bytes: int) -> PackedModel:
+    if model.chosen_engine == "llama.cpp":
+        parts = locate_gguf(model.source, partial(_check_size, memory_bytes))
         size = sum(part.stat().st_size for part in parts)
         return PackedModel(None, list(map(str, parts)), size, GGUF_CONTEXT)
 
     def lay_out(folder: Path) -> Layout:
-        layout = Layout(read_json(folder / "config.json"), weights)
+        layout = Layout(read_json(folder / "config.json"), model.weights)
         _check_size(memory_bytes, layout.resident_bytes)
         return layout
 
-    folder = locate(model, lay_out)
+    folder = locate(model.source, lay_out)
     layout = lay_out(folder)
-    with _progress_bar(f"Packing as {weights}") as progress:
-        path = ensure_packed(folder, weights, cache_dir, progress)
+    with _progress_bar(f"Packing as {model.weights}") as progress:
+        path = ensure_packed(folder, model.weights, cache_dir, progress)
     return PackedModel(
         str(folder), [str(path.resolve())], layout.resident_bytes, layout.graph.context
     )
 
 
-def main(model: str, weights: str, cache_dir: str, memory_bytes: str) -> int:
+def main(spec: str, cache_dir: str, memory_bytes: str) -> int:
     die_with_parent()
     try:
         packed = _prepare(
-            model, msgspec.convert(weights, WeightType), Path(cache_dir), int(memory_bytes)
+            msgspec.convert(json.loads(spec), ModelSpec), Path(cache_dir), int(memory_bytes)
         )
     except (LoadError, OSError) as error:
         print(error)

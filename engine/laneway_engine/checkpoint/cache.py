@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from laneway_abi.processes.plans import WeightType
+from laneway_abi.model_spec import WeightType
 from laneway_engine.checkpoint.folder import read_json, shard_names
 from laneway_engine.checkpoint.packed import FORMAT_VERSION, Layout, PackedWeights
 from laneway_engine.contract import LoadError

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from laneway_abi.extras import missing_extra
-from laneway_abi.processes.packer import local_path
+from laneway_abi.model_spec import local_path
 from laneway_engine.checkpoint import hub
 from laneway_engine.checkpoint.folder import refuse_lfs_pointer
 from laneway_engine.contract import LoadError

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from laneway_abi.processes.packer import TEXT_FILES, local_path
+from laneway_abi.model_spec import local_path
+from laneway_abi.processes.packer import TEXT_FILES
 from laneway_engine.checkpoint.folder import INDEX, shard_names
 from laneway_engine.contract import LoadError
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
-from laneway_abi.processes.plans import WeightType
+from laneway_abi.model_spec import WeightType
 from laneway_engine.contract import LoadError
 from laneway_engine.huge_pages import ask_for_huge_pages
 from laneway_engine.kernels.binding import packed_sizes, padded

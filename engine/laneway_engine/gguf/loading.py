@@ -9,7 +9,7 @@ import llama_cpp
 
 from laneway_abi.llama import LlamaError, metadata, open_model
 from laneway_abi.processes.packer import GGUF_CONTEXT
-from laneway_abi.processes.plans import EXTRA_ROWS, EngineInfo, GgufSettings, Load
+from laneway_abi.processes.plans import EXTRA_ROWS, EngineInfo, Load
 from laneway_engine.contract import LoadError, check_context
 from laneway_engine.gguf.engine import GgufEngine
 from laneway_engine.huge_pages import ask_for_huge_pages
@@ -52,32 +52,33 @@ def _plan_pool(load: Load, window: int, token_bytes: int) -> _Pool:
     """
     enough_lanes = min(load.lanes, _ENOUGH_LANES)
     affordable = max(_SMALLEST_DEFAULT_TOKENS, load.kv_budget_bytes // token_bytes)
-    tokens = load.kv_tokens or enough_lanes * window
-    if not load.kv_tokens and tokens > min(affordable, _MOST_DEFAULT_BYTES // token_bytes):
+    tokens = load.model.kv_tokens or enough_lanes * window
+    if not load.model.kv_tokens and tokens > min(affordable, _MOST_DEFAULT_BYTES // token_bytes):
         tokens = min(tokens, max(window, GGUF_CONTEXT), affordable)
     if (apart := min(load.lanes, tokens // window)) >= enough_lanes:
         return _Pool(tokens, apart, shared=False)
     return _Pool(tokens, load.lanes, shared=True)
 
 
-def load_engine(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, str]:
+def load_engine(file: BinaryIO, load: Load) -> tuple[GgufEngine, str]:
     """The engine, and its description for the log."""
-    if gguf.gpu_layers and not llama_cpp.llama_supports_gpu_offload():
+    if load.model.gpu_layers and not llama_cpp.llama_supports_gpu_offload():
         raise LoadError(
             "--gpu-layers: llama.cpp finds no GPU; llama-cpp-python must be built for one, as with "
             "CMAKE_ARGS=-DGGML_CUDA=on"
         )
     try:
-        return _load(file, load, gguf)
+        return _load(file, load)
     except LlamaError as error:
         raise LoadError(str(error)) from None
 
 
-def _load(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, str]:
-    if not gguf.gpu_layers:
+def _load(file: BinaryIO, load: Load) -> tuple[GgufEngine, str]:
+    if not load.model.gpu_layers:
         with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as weights:
             ask_for_huge_pages(weights, 0, len(weights))
-    model = open_model(gguf.path, gpu_layers=gguf.gpu_layers)
+    assert load.gguf_path
+    model = open_model(load.gguf_path, gpu_layers=load.model.gpu_layers)
     architecture = metadata(model, "general.architecture")
     if (
         llama_cpp.llama_model_has_encoder(model)
@@ -86,8 +87,8 @@ def _load(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, s
     ):
         raise LoadError(f"a {architecture} model does not generate one token after another")
     trained = llama_cpp.llama_model_n_ctx_train(model)
-    check_context(load.context, trained)
-    window = load.context or min(trained, GGUF_CONTEXT)
+    check_context(load.model.context, trained)
+    window = load.model.context or min(trained, GGUF_CONTEXT)
 
     layers, heads = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_head(model)
     head_dim = int(
@@ -95,10 +96,10 @@ def _load(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, s
         or llama_cpp.llama_model_n_embd(model) // max(1, heads)
     )
     values = 2 * layers * llama_cpp.llama_model_n_head_kv(model) * head_dim
-    token_bytes = max(1, int(2 * values * _KV_TYPES[load.kv][1] / 8))  # in a slot, and parked
+    token_bytes = max(1, int(2 * values * _KV_TYPES[load.model.kv][1] / 8))  # in a slot, and parked
     pool = _plan_pool(load, window, token_bytes)
     context, pages = (
-        _new_context(model, load, gguf, pool, window),
+        _new_context(model, load, pool, window),
         -(-pool.tokens // _PAGE_TOKENS),
     )
 
@@ -126,32 +127,32 @@ def _load(file: BinaryIO, load: Load, gguf: GgufSettings) -> tuple[GgufEngine, s
     return GgufEngine(context, info, shared_pool=pool.shared), (
         f"{layers} {architecture} layers on llama.cpp, {info.weights} weights, "
         f"{load.threads} threads ({load.decode_threads} for decode), "
-        f"{load.kv} KV pool of {pool.tokens:,} tokens "
+        f"{load.model.kv} KV pool of {pool.tokens:,} tokens "
         f"{'shared by' if pool.shared else 'divided among'} {pool.lanes} lanes"
     )
 
 
-def _new_context(model: Any, load: Load, gguf: GgufSettings, pool: _Pool, window: int) -> Any:
+def _new_context(model: Any, load: Load, pool: _Pool, window: int) -> Any:
     p = llama_cpp.llama_context_default_params()
     cells = pool.tokens if pool.shared else pool.lanes * (window + -window % _CELL_PADDING)
     p.n_ctx = max(cells, load.max_rows)  # or llama.cpp would shrink the batch
-    p.n_batch, p.n_ubatch = load.max_rows, gguf.micro_batch
+    p.n_batch, p.n_ubatch = load.max_rows, load.model.micro_batch
     p.n_seq_max = pool.lanes
     p.n_outputs_max, p.n_outputs_max_per_seq = load.lanes + EXTRA_ROWS, 0
     p.n_threads, p.n_threads_batch = load.decode_threads, load.threads
-    p.type_k = p.type_v = _KV_TYPES[load.kv][0]
-    p.flash_attn_type = _FLASH_ATTENTION[gguf.flash_attention]
+    p.type_k = p.type_v = _KV_TYPES[load.model.kv][0]
+    p.flash_attn_type = _FLASH_ATTENTION[load.model.flash_attention]
     p.kv_unified = pool.shared
     p.swa_full = True  # or a sliding window's sequence could not be cut
     if not (context := llama_cpp.llama_init_from_model(model, p)):
-        raise LlamaError(f"make a {load.kv} KV pool of {cells:,} tokens")
+        raise LlamaError(f"make a {load.model.kv} KV pool of {cells:,} tokens")
     return context
 
 
 def _fingerprint(file: BinaryIO, load: Load) -> str:
     """From the file's size and samples of it, so that a copy has the same one."""
     size = os.fstat(file.fileno()).st_size
-    digest = hashlib.sha256(f"{llama_cpp.__version__} {load.kv} {size}".encode())
+    digest = hashlib.sha256(f"{llama_cpp.__version__} {load.model.kv} {size}".encode())
     for eighth in range(8):
         digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * eighth // 8))
     return digest.hexdigest()

@@ -1,8 +1,10 @@
 """The one place where something other than the sampler has a say in a lane's next tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from laneway_abi.processes.plans import AllowDraw, AttachMasks
+from laneway_abi.shared_memory.regions import Region
 from laneway_engine.sampling.vocabulary import Mask
 
 
@@ -23,6 +25,12 @@ class Hook:
     def ready(self, wait_s: float = 0.0) -> bool:
         """Until it is, the lane sits steps out."""
         return True
+
+    def receive(
+        self, order: AttachMasks | AllowDraw, next_region: Callable[[bool], Region]
+    ) -> None:
+        """Take a message about masks that another process makes. Most hooks are never sent one."""
+        raise AssertionError(f"{type(self).__name__} takes no masks from another process")
 
     def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal:
         return Proposal()

@@ -19,7 +19,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import get_args
 
-from laneway_abi.processes.plans import KernelFamilyName, WeightType
+from laneway_abi.model_spec import KernelFamilyName, WeightType
 from laneway_engine.contract import LoadError
 
 BLOCK = 32

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laneway_abi.processes.plans import WeightType
+from laneway_abi.model_spec import WeightType
 from laneway_engine.kernels.binding import (
     BLOCK,
     PANEL,

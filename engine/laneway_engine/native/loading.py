@@ -19,12 +19,14 @@ def load_engine(
     weights: PackedWeights, load: Load, family: KernelFamily
 ) -> tuple[NativeEngine, str]:
     """The engine, and its description for the log."""
-    if load.kv not in KV_CODES:
-        raise LoadError(f"--kv {load.kv} is for GGUF models; this one takes {', '.join(KV_CODES)}")
+    if load.model.kv not in KV_CODES:
+        raise LoadError(
+            f"--kv {load.model.kv} is for GGUF models; this one takes {', '.join(KV_CODES)}"
+        )
     weights.advise()
     graph = weights.layout.graph
-    check_context(load.context, graph.context)
-    context = load.context or graph.context
+    check_context(load.model.context, graph.context)
+    context = load.model.context or graph.context
     kv = _reserve_kv(graph, load, context)
     engine = NativeEngine(
         weights,
@@ -46,16 +48,16 @@ def load_engine(
 
 def _reserve_kv(graph: Graph, load: Load, context: int) -> KVStore:
     """A size that was asked for is had or refused. A default steps down."""
-    page_bytes = PAGE_TOKENS * kv_bytes_per_token(graph, load.kv)
-    if load.kv_tokens is not None:
-        wanted = least = pages = -(-load.kv_tokens // PAGE_TOKENS)
+    page_bytes = PAGE_TOKENS * kv_bytes_per_token(graph, load.model.kv)
+    if load.model.kv_tokens is not None:
+        wanted = least = pages = -(-load.model.kv_tokens // PAGE_TOKENS)
     else:
         wanted = load.lanes * -(-context // PAGE_TOKENS)
         least = min(wanted, _SMALLEST_DEFAULT_PAGES)
         pages = max(least, min(wanted, load.kv_budget_bytes // page_bytes))
     while True:
         try:
-            kv = KVStore(graph, pages, load.kv)
+            kv = KVStore(graph, pages, load.model.kv)
             break
         except (OSError, OverflowError) as error:
             if pages == least:

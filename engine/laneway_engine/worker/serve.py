@@ -46,11 +46,11 @@ class _LogToDaemon(logging.Handler):
 
 
 def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[Engine, str]:
-    if not load.gguf:
+    if load.model.engine == "native":
         return native.load_engine(PackedWeights(weights), load, family)
     from laneway_engine.gguf import loading  # it needs an extra
 
-    return loading.load_engine(weights, load, load.gguf)
+    return loading.load_engine(weights, load)
 
 
 def _start(wire: Wire, load: Load, confined: bool) -> Worker:
@@ -65,7 +65,7 @@ def _start(wire: Wire, load: Load, confined: bool) -> Worker:
     token_in = RingReader(load.token_in, next_region(writable=False))
     token_out = RingWriter(load.token_out, next_region(writable=True))
     signals = Signals(next_region(writable=False))
-    family = KernelFamily(load.kernels)
+    family = KernelFamily(load.model.kernels)
     with os.fdopen(wire.take_fd(), "rb") as weights_file:
         engine, description = load_engine(weights_file, load, family)
     pacer = Pacer(engine.info.attention_parity, load.prefill_chunk, measure_floor_s(engine))
@@ -102,7 +102,7 @@ def _obey(wire: Wire, confined: bool) -> int:
                 wire.queue(encode(event))
             wire.flush()
         else:
-            worker.steer(order)
+            worker.pass_to_hook(order)
     return 0
 
 

@@ -20,7 +20,6 @@ from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingReader, RingWriter
 from laneway_abi.shared_memory.signals import Signals
 from laneway_engine.contract import Engine, Span
-from laneway_engine.hooks.controller import ControllerHook
 from laneway_engine.hooks.factory import HookFactory
 from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.worker.lane import Lane
@@ -28,7 +27,7 @@ from laneway_engine.worker.pacer import Pacer
 
 TICK_LIMIT_S = 1.0  # the daemon's priorities change with time alone, as waiting work ages
 _HOOK_POLL_S = 0.002
-_STEERING_S = 0.001  # about what the daemon and a simple controller take over a token
+_MASK_MAKING_S = 0.001  # about what the daemon and another process take to give a simple mask
 _QUICK_STEP_S = 0.025  # a delay that nobody sees
 
 
@@ -98,13 +97,9 @@ class Worker:
         if not self._lanes:
             self._engine.audit()
 
-    def steer(self, order: AttachMasks | AllowDraw) -> None:
-        hook = self._lanes[order.lane].hook
-        assert isinstance(hook, ControllerHook)
-        if isinstance(order, AllowDraw):
-            hook.steer(order)
-        else:
-            hook.masks = RingReader(order.shape, self._next_region(False))
+    def pass_to_hook(self, order: AttachMasks | AllowDraw) -> None:
+        """Give a lane's hook a message that the daemon sent for it."""
+        self._lanes[order.lane].hook.receive(order, self._next_region)
 
     def _apply(self, edit: Fork | Cut | Drop | Open | Close) -> None:
         match edit:
@@ -135,9 +130,9 @@ class Worker:
 
         Between quick steps, a report waits until the next forward pass is done. The daemon and the
         client then work on a core that is idle while this samples, and not on one of the kernels'.
-        But a controller must hear of its token at once, to work during the pass.
+        But a process that makes a lane's masks must hear of its token at once, to work meanwhile.
         """
-        if steered := any(lane.hook.undecided for lane in lanes):
+        if awaits_mask := any(lane.hook.undecided for lane in lanes):
             self._deliver()
         short = self._signals.latency_wanted
         parts = self._pacer.compose(lanes, short=short)
@@ -148,13 +143,13 @@ class Worker:
         logits = self._engine.step(
             [span for _, span in parts],
             None if short else self._signals.latency_address,
-            _STEERING_S * steered,
+            _MASK_MAKING_S * awaits_mask,
         )
         self._deliver()
         if logits is None:
             return None
-        for order in self._listen() if steered else ():
-            self.steer(order)
+        for order in self._listen() if awaits_mask else ():
+            self.pass_to_hook(order)
         reports, row = [], 0
         for lane, span in parts:
             end = lane.computed + len(span.tokens)

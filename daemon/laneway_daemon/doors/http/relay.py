@@ -12,10 +12,10 @@ from laneway_daemon.backend import Backend
 from laneway_daemon.doors.http.access import Visitor
 from laneway_daemon.doors.http.bodies import read_object
 from laneway_daemon.doors.http.events import stream_events
-from laneway_daemon.doors.http.models import served_model
 from laneway_daemon.doors.http.replies import Replies
 from laneway_daemon.doors.http.translation.fields import Json
 from laneway_daemon.doors.http.translation.writers import Writer
+from laneway_daemon.models import find_model
 from laneway_daemon.settings import Settings
 
 A = TypeVar("A", bound=Answer)
@@ -25,10 +25,19 @@ class Relay:
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self.settings, self.backend = settings, backend
 
+    @property
+    def served_names(self) -> list[str]:
+        """The names of all the models that are served."""
+        return [model.name for model in self.backend.models]
+
+    def served_name(self, asked: object) -> str:
+        """Return the name of the model that an HTTP client means by `asked`."""
+        return find_model(self.backend.models, asked, loosely=True).name
+
     async def read(self, request: web.Request) -> Json:
         """The body, with `model` as it is served."""
         fields = await read_object(request)
-        return fields | {"model": served_model(self.settings, fields.get("model"))}
+        return fields | {"model": self.served_name(fields.get("model"))}
 
     async def call(self, visitor: Visitor, call: Call, kind: type[A]) -> A:
         with Replies(self.backend, visitor.caller, [call]) as replies:

@@ -10,7 +10,6 @@ from laneway_abi.protocol.requests import CountTokens
 from laneway_daemon.doors.http.access import Visitor
 from laneway_daemon.doors.http.anthropic.message import MessageWriter
 from laneway_daemon.doors.http.anthropic.requests import NAMES, message_request
-from laneway_daemon.doors.http.models import served_model
 from laneway_daemon.doors.http.relay import Relay
 from laneway_daemon.doors.http.translation.fields import Json, known_as
 
@@ -40,12 +39,12 @@ class AnthropicRoutes:
         return web.json_response({"input_tokens": counted.count})
 
     async def models(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
-        names = self._relay.settings.model
+        names = self._relay.served_names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return web.json_response({"data": list(map(self._entry, names)), **page})
 
     async def model(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
-        name = served_model(self._relay.settings, request.match_info["name"])
+        name = self._relay.served_name(request.match_info["name"])
         return web.json_response(self._entry(name))
 
     def _entry(self, name: str) -> Json:

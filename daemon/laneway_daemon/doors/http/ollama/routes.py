@@ -12,7 +12,6 @@ from laneway_abi.protocol.requests import Tokenize
 from laneway_abi.versions import RELEASE
 from laneway_daemon.doors.http.access import Visitor
 from laneway_daemon.doors.http.bodies import read_object
-from laneway_daemon.doors.http.models import served_model
 from laneway_daemon.doors.http.ollama.models import listed, running, shown
 from laneway_daemon.doors.http.ollama.reply import Reply, line
 from laneway_daemon.doors.http.ollama.requests import NAMES, Order, chat_order, generate_order
@@ -45,7 +44,7 @@ class OllamaRoutes:
 
     async def show(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
         fields = await read_object(request)
-        name = served_model(self._relay.settings, fields.get("model") or fields.get("name"))
+        name = self._relay.served_name(fields.get("model") or fields.get("name"))
         model = next(model for model in (await self._status()).models if model.name == name)
         return web.json_response(shown(model) | self._modified)
 

@@ -9,7 +9,6 @@ from aiohttp import web
 from laneway_abi.errors import InvalidRequest
 from laneway_abi.protocol.options import Priority
 from laneway_daemon.doors.http.access import Visitor
-from laneway_daemon.doors.http.models import served_model
 from laneway_daemon.doors.http.openai.completion import Completion
 from laneway_daemon.doors.http.openai.requests import Order, chat_order, completion_order
 from laneway_daemon.doors.http.relay import Relay
@@ -23,13 +22,11 @@ class OpenAIRoutes:
 
     async def models(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
         return web.json_response(
-            {"object": "list", "data": list(map(self._entry, self._settings.model))}
+            {"object": "list", "data": list(map(self._entry, self._relay.served_names))}
         )
 
     async def model(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
-        return web.json_response(
-            self._entry(served_model(self._settings, request.match_info["name"]))
-        )
+        return web.json_response(self._entry(self._relay.served_name(request.match_info["name"])))
 
     async def chat(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
         return await self._complete(request, visitor, chat_order)

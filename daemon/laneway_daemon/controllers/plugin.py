@@ -1,34 +1,45 @@
-"""The daemon's one door to controllers: it takes uploads, and readies what a request needs."""
+"""The one place where controllers join the daemon: it takes uploads, and runs their requests."""
 
 import asyncio
 import importlib.util
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 import msgspec
 
 from laneway_abi.errors import ControllerFailed, InvalidRequest, Overloaded, Unsupported
 from laneway_abi.extras import missing_extra
 from laneway_abi.processes.controllers import BuildTrie, Compile, Limits
-from laneway_abi.protocol.answers import Finished, Started, Uploaded
-from laneway_abi.protocol.requests import StreamRequest, Ticket, UploadController
+from laneway_abi.protocol.answers import Answer, Finished, Started, Uploaded
+from laneway_abi.protocol.options import Options
+from laneway_abi.protocol.requests import (
+    Call,
+    Chat,
+    Generate,
+    StreamRequest,
+    Ticket,
+    Turn,
+    UploadController,
+)
 from laneway_daemon.controllers.branch import Bounds
 from laneway_daemon.controllers.lanes import Lanes
 from laneway_daemon.controllers.modules import Shelf, Uploads
 from laneway_daemon.controllers.outbox import Outbox
 from laneway_daemon.controllers.run import Program, Run
 from laneway_daemon.controllers.spawner import Product, Spawner
-from laneway_daemon.serving.exchange import Exchange
-from laneway_daemon.serving.instance import Instance
-from laneway_daemon.serving.model import Model
+from laneway_daemon.serving.admission import CONSTRAINTS
+from laneway_daemon.serving.model import LoadedModel
+from laneway_daemon.serving.request import RequestHandle, prompt_of
+from laneway_daemon.serving.turns import unsupported_in_conversation
 from laneway_daemon.settings import Settings, SettingsError
-from laneway_daemon.text.reply import ReplyText
 
 _KEPT_PRODUCTS = 16  # compiled modules, and the tries of models
+_UNSUPPORTED = (*CONSTRAINTS, "tools", "ignore_eos", "logits", "logprobs", "prompt_logprobs")
 
 
-class Controllers:
-    def __init__(self, settings: Settings, folder: Path) -> None:
+class ControllerPlugin:
+    """Answers every request that uploads or names a controller."""
+
+    def __init__(self, settings: Settings) -> None:
         if settings.allow_controllers and not importlib.util.find_spec("wasmtime"):
             raise SettingsError(missing_extra("running controllers", "controllers"))
         self._settings = settings
@@ -36,13 +47,34 @@ class Controllers:
         allowed_s = limits.compile_s + (limits.init_ms + limits.forks * limits.call_ms) / 1000
         self._spawner = Spawner(allowed_s + settings.hang_timeout)
         self._uploads = Uploads(settings.controller_size * 2**20)
-        self._shelf = Shelf(folder, settings.controller_disk * 2**20)
+        self._shelf = Shelf(settings.state_path / "controllers", settings.controller_disk * 2**20)
         self._products: dict[str, Product] = {}  # least recently used first
         self._producing = asyncio.Lock()  # or they could take all the cores
         self._storing = asyncio.Lock()
         self._running = 0
 
-    async def upload(self, piece: UploadController, owner: str) -> Uploaded:
+    def claims(self, request: StreamRequest | Call) -> bool:
+        """Return whether a request is an upload, or has one of the options for a controller."""
+        if isinstance(request, StreamRequest):
+            return bool(request.options.controller) or request.options.controller_arg is not None
+        return isinstance(request, UploadController)
+
+    async def answer(self, request: StreamRequest | Call, handle: RequestHandle) -> Answer:
+        """Store a piece of an upload, or generate a whole reply under its controller."""
+        if isinstance(request, UploadController):
+            return await self._upload(request, handle.caller.owner)
+        assert isinstance(request, Generate | Chat | Turn)
+        if not request.options.controller:
+            raise InvalidRequest.of_field("controller_arg", "there is no controller to give it to")
+        if isinstance(request, Turn):
+            raise unsupported_in_conversation("controller")
+        for name in _UNSUPPORTED:
+            if getattr(request.options, name) != getattr(Options(), name):
+                message = f"the option {name!r} is not supported under a controller"
+                raise Unsupported(message, field=name)
+        return await self._run(request, handle)
+
+    async def _upload(self, piece: UploadController, owner: str) -> Uploaded:
         """Only a module that compiles is kept."""
         self._check_allowed()
         if await asyncio.to_thread(self._shelf.touch, owner, piece.controller):
@@ -58,21 +90,15 @@ class Controllers:
                 await asyncio.to_thread(self._shelf.write, owner, piece.controller, wasm)
         return Uploaded(piece.id, received)
 
-    async def run(
-        self,
-        request: StreamRequest,
-        ticket: Ticket,
-        exchange: Exchange,
-        instance: Instance,
-        text: ReplyText,
-        domain: str,
-    ) -> Finished:
+    async def _run(self, request: Generate | Chat, handle: RequestHandle) -> Finished:
+        """Admit a request that names a controller, and run its branches to their end."""
         self._check_allowed()
-        options, model, settings = request.options, instance.model, self._settings
-        assert model
+        options, settings, model = request.options, self._settings, await handle.use_model()
+        ticket = await handle.issue_ticket(request, prompt_of(request))
+        model.workers.check_can_serve()
         if not model.eos_tokens:
             raise Unsupported("this model has no end-of-turn token, which a controller needs")
-        lanes = Lanes(instance.workers, model, ticket, options, exchange, domain)
+        lanes = Lanes(handle, ticket, options)
         if self._running >= settings.controller_requests:
             raise Overloaded(
                 f"{self._running} requests are under controllers, which is the limit "
@@ -80,15 +106,14 @@ class Controllers:
             )
         self._running += 1
         try:
-            program = await self._program(request, ticket, exchange.caller.owner, model)
+            program = await self._program(request, ticket, handle.caller.owner, model)
             if not request.resume:
-                exchange.sink(Started(request.id, ticket))
+                handle.sink(Started(request.id, ticket))
             bounds = Bounds(ticket.max_tokens, model.context, model.eos_tokens, options.stop_tokens)
-            outbox = Outbox(request.id, exchange.sink, request.resume.mark if request.resume else 0)
-            exchange.stream = run = Run(
-                program, bounds, text, self._spawner, lanes, outbox, instance
-            )
-            run.pause(exchange.paused)
+            outbox = Outbox(request.id, handle.sink, request.resume.mark if request.resume else 0)
+            text = handle.reply_text(request, ticket)
+            handle.reply = run = Run(program, bounds, text, self._spawner, lanes, outbox, model)
+            run.pause(handle.paused)
             return await run.to_end()
         finally:
             self._running -= 1
@@ -101,7 +126,7 @@ class Controllers:
             raise Unsupported("this daemon runs no controllers; start it with --allow-controllers")
 
     async def _program(
-        self, request: StreamRequest, ticket: Ticket, owner: str, model: Model
+        self, request: StreamRequest, ticket: Ticket, owner: str, model: LoadedModel
     ) -> Program:
         controller, settings = request.options.controller, self._settings
         assert controller
@@ -115,7 +140,7 @@ class Controllers:
             return await self._compile(await asyncio.to_thread(self._shelf.read, owner, controller))
 
         def trie() -> Awaitable[Product]:
-            pieces = (model.text.token_bytes + [b""] * model.vocabulary)[: model.vocabulary]
+            pieces = (model.text_info.token_bytes + [b""] * model.vocabulary)[: model.vocabulary]
             return self._spawner.produce(BuildTrie(pieces, model.eos_tokens[0]))
 
         return Program(

@@ -1,0 +1,75 @@
+"""The one record that describes a model, from the settings to the packer and the worker."""
+
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from laneway_abi.protocol.options import Count, Divisor, Fraction, Heat
+from laneway_abi.protocol.records import EngineName
+
+WeightType = Literal["q8", "q4", "bf16"]
+KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]  # the last four for GGUF alone
+KernelFamilyName = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
+Switch = Literal["auto", "on", "off"]
+
+
+class SamplingDefaults(Struct, frozen=True):
+    """The sampling settings for a request that gives none of its own. None leaves one unset."""
+
+    do_sample: bool | None = None
+    temperature: Heat | None = None
+    top_k: Count | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: Divisor | None = None
+
+    def over(self, others: Self) -> Self:
+        """Return these defaults, with each one that is unset taken from `others`."""
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if self.temperature is not None:  # or a checkpoint's greedy default would overrule it
+            given.setdefault("do_sample", None)
+        return replace(others, **given)
+
+
+class ModelSpec(Struct, frozen=True):
+    """A model as the operator asked for it: where it comes from, and how it is to be run."""
+
+    name: str  # by which requests ask for it
+    source: str  # a Hugging Face id, a checkpoint folder, a GGUF file or repo:quant
+    engine: EngineName | Literal["auto"] = "auto"
+    weights: WeightType = "q8"
+    kv: KVType = "f16"
+    context: int | None = None  # None for the model's own
+    kv_tokens: int | None = None  # in each worker's pool; None for what memory allows
+    sampling: SamplingDefaults = SamplingDefaults()  # these beat the checkpoint's own
+    kernels: KernelFamilyName | None = None  # None for the fastest
+    # These are for llama.cpp alone.
+    gpu_layers: int = 0
+    flash_attention: Switch = "auto"
+    micro_batch: int = 512
+
+    @property
+    def chosen_engine(self) -> EngineName:
+        """The engine that runs the model. For `auto`, that depends on what its source is now."""
+        if self.engine != "auto":
+            return self.engine
+        return "llama.cpp" if _is_gguf(self.source) else "native"
+
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether some of the model's layers are to be on a GPU."""
+        return bool(self.gpu_layers) and self.chosen_engine == "llama.cpp"
+
+
+def local_path(source: str) -> Path:
+    """Return a model's source as a path, with a leading `~` expanded."""
+    return Path(os.path.expanduser(source))  # noqa: PTH111  (Path raises for an unknown user)
+
+
+def _is_gguf(source: str) -> bool:
+    """Return whether a source is a GGUF: a file of any name, or a hub id of the form repo:quant."""
+    path = local_path(source)
+    return not path.is_dir() and (path.exists() or path.suffix.lower() == ".gguf" or ":" in source)

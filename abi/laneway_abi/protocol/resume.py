@@ -1,0 +1,33 @@
+"""Keeps what a request has been answered so far, so that it can go on at another daemon."""
+
+from msgspec.structs import replace
+
+from laneway_abi.protocol.answers import Answer, Chunk, Started
+from laneway_abi.protocol.requests import Request, Resume, Ticket
+
+
+class ResumeState:
+    """A request, with the ticket and the reply that it has received."""
+
+    def __init__(self, request: Request) -> None:
+        self.ticket: Ticket | None = None
+        self.reply = Chunk(request.id, "", [])  # all the chunks, joined
+        self._request = request
+        self._mark = 0  # it takes the place of `reply` where chunks can take tokens back
+
+    def record(self, answer: Answer) -> None:
+        """Take note of an answer, if it is a ticket or a chunk."""
+        if isinstance(answer, Started):
+            self.ticket = answer.ticket
+        elif isinstance(answer, Chunk) and answer.steering:
+            self._mark = answer.steering.mark
+        elif isinstance(answer, Chunk):
+            self.reply.extend(answer)
+
+    def next_request(self) -> Request:
+        """Return the request to send now: one that resumes, or the original if nothing has come."""
+        if not self.ticket:
+            return self._request
+        had = self.reply
+        resume = Resume(self.ticket, had.tokens, len(had.text), len(had.reasoning), self._mark)
+        return replace(self._request, resume=resume)

@@ -1,0 +1,44 @@
+"""The models that a daemon serves: their specs from its settings, and the lookup by name."""
+
+from collections.abc import Sequence
+
+from laneway_abi.errors import ModelNotFound
+from laneway_abi.model_spec import ModelSpec
+from laneway_daemon.settings import Settings
+
+
+def model_specs(settings: Settings) -> list[ModelSpec]:
+    """Return a spec for each `--model`. Nothing else reads the settings that describe a model."""
+    return [
+        ModelSpec(
+            name=source,
+            source=source,
+            weights=settings.weights,
+            kv=settings.kv,
+            context=settings.context,
+            kv_tokens=settings.kv_tokens,
+            kernels=settings.kernels,
+            gpu_layers=settings.gpu_layers,
+            flash_attention=settings.flash_attention,
+            micro_batch=settings.micro_batch,
+        )
+        for source in settings.model
+    ]
+
+
+def find_model(models: Sequence[ModelSpec], name: object, *, loosely: bool = False) -> ModelSpec:
+    """Return the model that a request names. No name is used in any other way, such as a path.
+
+    An only model need not be named. With `loosely`, as over HTTP, any name reaches an only model,
+    since many clients insist on a name of their own, and Ollama's tag `:latest` is ignored.
+    """
+    if len(models) == 1 and (loosely or name is None):
+        return models[0]
+    untagged = name.removesuffix(":latest") if loosely and isinstance(name, str) else name
+    for wanted in (name, untagged):
+        for model in models:
+            if model.name == wanted:
+                return model
+    names = ", ".join(repr(model.name) for model in models)
+    advice = "name one of them" if len(models) > 1 else "name that, or none"
+    raise ModelNotFound.of_field("model", f"this daemon serves {names}; {advice}")

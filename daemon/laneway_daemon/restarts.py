@@ -1,0 +1,55 @@
+"""The loop that restarts a child process: a worker, a text process or a controller's process."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+log = logging.getLogger(__name__)
+
+TASK_ATTEMPTS = 3  # so a task outlives a killed process, unless the task is what kills it
+_FIRST_BACKOFF_S = 0.1
+_LONGEST_BACKOFF_S = 10.0
+
+T = TypeVar("T")
+
+
+class ChildDied(Exception):
+    """A child process is gone. The message says how, as in "exited with status 1"."""
+
+
+class RestartLoop:
+    """Runs work that needs a child process, and runs it again each time that the child dies.
+
+    The first restart is immediate. Each further death without progress doubles the wait.
+    """
+
+    def __init__(self, child_name: str, *, attempts: int | None = None) -> None:
+        """`attempts` is how many deaths without progress end the loop. None allows any number."""
+        self.restarts = 0
+        self._child_name, self._attempts = child_name, attempts
+        self._deaths = 0  # since the last progress
+        self._backoff_s = 0.0
+
+    def note_progress(self) -> None:
+        """Forget the deaths so far, since the child has done something useful."""
+        self._deaths, self._backoff_s = 0, 0.0
+
+    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Return the result of the first attempt that does not raise ChildDied.
+
+        Each attempt starts its own child if there is none, and clears away one that has died. When
+        the attempts run out, the last one's ChildDied is raised.
+        """
+        while True:
+            try:
+                return await attempt()
+            except ChildDied as death:
+                self._deaths += 1
+                if self._deaths == self._attempts:
+                    raise
+                log.warning("%s %s; starting another", self._child_name, death)
+            if self._backoff_s:
+                await asyncio.sleep(self._backoff_s)
+            self._backoff_s = min(2 * self._backoff_s or _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S)
+            self.restarts += 1

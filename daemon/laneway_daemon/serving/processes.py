@@ -1,0 +1,91 @@
+"""Starts and stops the processes of one model."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from laneway_abi.model_spec import ModelSpec
+from laneway_abi.processes.plans import EngineInfo
+from laneway_abi.versions import RELEASE
+from laneway_daemon.packer import Packer
+from laneway_daemon.serving.model import LoadedModel
+from laneway_daemon.settings import Settings
+from laneway_daemon.text.service import TextService
+from laneway_daemon.workers.pool import WorkerPool
+from laneway_daemon.workers.shared import SharedResources
+from laneway_daemon.workers.sizing import fixed_bytes, kv_budget_bytes
+
+log = logging.getLogger(__name__)
+
+
+class ModelProcesses:
+    """One model's workers and text processes, from its first loading step until it unloads."""
+
+    def __init__(
+        self, spec: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
+    ) -> None:
+        self._spec = replace(spec, engine=spec.chosen_engine)
+        self._settings, self._model_count = settings, shared.model_count
+        self._text = TextService(settings.template_timeout)
+        self.workers = WorkerPool(self._spec, settings, shared, model_index)
+        self.fixed_bytes = self.kv_bytes = 0  # the memory that it has been promised
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that the model takes once its KV pools are full."""
+        return self.fixed_bytes + self.kv_bytes
+
+    async def load(
+        self, packer: Packer | None, make_room: Callable[[int], Awaitable[int]]
+    ) -> LoadedModel:
+        """Pack the model, unless `packer` is already at it, and load it into its processes.
+
+        `make_room` frees that many bytes of memory or raises, and returns how many more there are.
+        """
+        spec, workers = self._spec, self._settings.workers
+        if spec.engine == "native":  # a GGUF's processes must know its path as they start
+            self._text.spawn()
+            for supervisor in self.workers.supervisors:
+                supervisor.spawn()
+        packed = await (packer or Packer(self._settings, spec)).result()
+        needed_bytes = fixed_bytes(spec, packed, workers)
+        budget_bytes = kv_budget_bytes(await make_room(needed_bytes), self._model_count, workers)
+        self.fixed_bytes, self.kv_bytes = needed_bytes, budget_bytes * workers
+
+        # Both run to their end, so neither is left half started. The engine's reason comes first.
+        engines, text = await asyncio.gather(
+            self.workers.start(packed, budget_bytes),
+            self._text.start(packed),
+            return_exceptions=True,
+        )
+        if isinstance(engines, BaseException):
+            raise engines
+        if isinstance(text, BaseException):
+            raise text
+        if not text.confined:
+            log.warning(
+                "the workers are not confined: this kernel does not offer Landlock and seccomp"
+            )
+        self.kv_bytes = sum(engine.kv_bytes for engine in engines)
+        identity = f"{RELEASE} {engines[0].fingerprint} {text.fingerprint}"
+        fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        context = _usable_context(spec, engines)
+        model = LoadedModel(spec, fingerprint, context, engines[0], text, self.workers, self._text)
+        self.workers.spellings = model.spellings
+        return model
+
+    async def stop(self) -> None:
+        """End all the model's processes."""
+        await asyncio.gather(self.workers.stop(), self._text.stop())
+
+
+def _usable_context(spec: ModelSpec, engines: list[EngineInfo]) -> int:
+    """Return the engine's context, or less if some worker's KV pool cannot hold that much."""
+    wanted = engines[0].context
+    context = min(wanted, spec.kv_tokens or wanted, *(e.pages * e.page_tokens for e in engines))
+    if context < wanted:
+        log.warning("the context is %d tokens, not %d: the KV pool holds no more", context, wanted)
+    return context
