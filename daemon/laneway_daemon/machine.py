@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,12 +17,12 @@ class Machine:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
 
-    def cpus(self) -> list[int]:
-        """Those of one core are next to each other, so that a slice takes whole cores."""
-        return sorted(os.sched_getaffinity(0), key=lambda cpu: (self._core_of(cpu), cpu))
-
-    def cores(self, cpus: list[int]) -> int:
-        return len({self._core_of(cpu) for cpu in cpus})
+    def cores(self) -> list[list[int]]:
+        """Return the CPUs that this process may use, grouped by core and in order of socket."""
+        cores: dict[tuple[int, int], list[int]] = {}
+        for cpu in sorted(os.sched_getaffinity(0)):
+            cores.setdefault(self._socket_and_core(cpu), []).append(cpu)
+        return [cores[key] for key in sorted(cores)]
 
     def usable_cpus(self) -> int:
         """A quota is rounded down: a throttled thread would hold up all the others."""
@@ -55,9 +56,12 @@ class Machine:
                 if (limit := _words(group / name)) and limit[0].isdigit():
                     yield int(limit[0]), int(counts.get("anon", counts.get("total_rss", 0)))
 
-    def _core_of(self, cpu: int) -> str:
-        siblings = self._root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-        return "".join(_words(siblings)) or str(cpu)
+    def _socket_and_core(self, cpu: int) -> tuple[int, int]:
+        """Return a CPU's socket, and the number of the first CPU on its core."""
+        topology = self._root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        socket = _text(topology / "physical_package_id") or "0"
+        siblings = _text(topology / "thread_siblings_list") or str(cpu)  # such as "2-3" or "2,10"
+        return int(socket), int(re.split("[-,]", siblings)[0])
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
         """This process's group and every parent, in version 2 and in version 1."""

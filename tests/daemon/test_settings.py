@@ -130,15 +130,67 @@ def test_a_limit_on_a_parent_cgroup_sizes_the_threads_and_the_pool(machine, file
 
 def test_workers_get_whole_cores_and_decode_on_one_thread_of_each(machine):
     assert cpu_shares(Settings(workers=2), machine({})) == [
-        CpuShare([0, 4, 1, 5], 4, 2),
-        CpuShare([2, 6, 3, 7], 4, 2),
+        CpuShare([[0, 4], [1, 5]], 4, 2),
+        CpuShare([[2, 6], [3, 7]], 4, 2),
     ]
+
+
+@pytest.fixture
+def topology(machine, monkeypatch):
+    """Builds a machine from its sockets, each a list of its cores' CPUs."""
+
+    def build(*sockets):
+        files = {}
+        for socket, cores in enumerate(sockets):
+            for core in cores:
+                for cpu in core:
+                    at = f"sys/devices/system/cpu/cpu{cpu}/topology"
+                    files[f"{at}/physical_package_id"] = f"{socket}\n"
+                    files[f"{at}/thread_siblings_list"] = "-".join(map(str, core)) + "\n"
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(len(files) // 2)))
+        return machine(files)
+
+    return build
+
+
+HYBRID = [[n, n + 1] for n in range(0, 12, 2)] + [[n] for n in range(12, 20)]
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3, 5, 14])
+def test_no_two_workers_share_a_core_of_a_hybrid_cpu(topology, workers):
+    shares = cpu_shares(Settings(workers=workers), topology(HYBRID))
+    assert [core for share in shares for core in share.cores] == HYBRID
+    assert [share.threads for share in shares] == [len(share.cpus) for share in shares]
+
+
+def test_llama_cpps_decode_threads_each_get_a_core_of_a_hybrid_cpu(topology):
+    (share,) = cpu_shares(Settings(), topology(HYBRID))
+    environment = llama_cpp_environment(share)
+    first_places = environment["OMP_PLACES"].split(",")[: share.decode_threads]
+    assert first_places == [f"{{{core[0]}}}" for core in HYBRID]
+    assert environment["OMP_PROC_BIND"] == "close"
+
+
+@pytest.mark.parametrize(
+    "sockets",
+    [(range(12), range(12, 24)), (range(0, 24, 2), range(1, 24, 2))],
+    ids=["numbered in runs", "numbered alternately"],
+)
+def test_two_workers_get_a_socket_each(topology, sockets):
+    machine = topology(*([[cpu] for cpu in cpus] for cpus in sockets))
+    shares = cpu_shares(Settings(workers=2), machine)
+    assert [share.cpus for share in shares] == list(map(list, sockets))
+
+
+def test_more_workers_than_cores_get_a_cpu_each(machine):
+    shares = cpu_shares(Settings(workers=8), machine({}))
+    assert [share.cpus for share in shares] == [[cpu] for cpu in (0, 4, 1, 5, 2, 6, 3, 7)]
 
 
 @pytest.mark.parametrize(
     ("threads", "places"),
-    [(1, "{0,3,1,4,2,5}"), (3, "{0,3},{1,4},{2,5}"), (4, "{0},{3,1},{4},{2,5}"), (7, None)],
+    [(1, "{0,3,1,4,2,5}"), (3, "{0,3},{1,4},{2,5}"), (4, "{0},{1,4},{2,5},{3}"), (7, None)],
 )
 def test_llama_cpps_threads_divide_a_workers_cpus(threads, places):
-    environment = llama_cpp_environment(CpuShare([0, 3, 1, 4, 2, 5], threads, 1))
+    environment = llama_cpp_environment(CpuShare([[0, 3], [1, 4], [2, 5]], threads, 1))
     assert environment.get("OMP_PLACES") == places
