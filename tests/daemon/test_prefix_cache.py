@@ -132,6 +132,20 @@ def test_a_preempted_request_keeps_its_sequence_until_it_goes_on_or_is_cancelled
         assert world.cached_tokens([*prompt, 0], "normal") == cached
 
 
+def test_a_preempted_request_whose_client_has_stalled_does_not_keep_chats_out_of_the_cache():
+    world = World(lanes=1, pages=34)
+    stalled = world.submit([1, *world.words(159)], 50, "background")
+    world.run(until=lambda: stalled.generated)
+    stalled.paused = True
+    world.wake(stalled)
+    hits = []
+    for prompt in [[first, *world.words(79)] for first in (2, 3)] * 2:
+        chat = world.submit(prompt, 1, "interactive")
+        world.run(until=lambda chat=chat: chat in world.ended)
+        hits.append(chat.cached_tokens)
+    assert hits == [0, 0, 79, 79]
+
+
 def test_a_daemon_keeps_a_chats_prompt_through_640_tiny_background_requests(daemons, tiny_model):
     prompt = [5, *range(10, 290)] * 4
     with daemons.start(model=tiny_model).connect() as client:

@@ -141,8 +141,11 @@ class LaneTable:
         return sequence
 
     def _victims(self, spare: KVSequence | None, *, per_page: bool) -> Iterator[KVSequence]:
-        """Yield the cached sequences but `spare`, in the order in which they should be evicted."""
-        awaited = set(self._preempted.values())
+        """Yield the cached sequences but `spare`, in the order in which they should be evicted.
+
+        A preempted job's sequence comes last, unless the job is blocked, which may last for ever.
+        """
+        awaited = {sequence for job, sequence in self._preempted.items() if not job.blocked}
         for sequence in self.prefix_cache.eviction_order(awaited, per_page=per_page):
             if sequence is not spare:
                 yield sequence
