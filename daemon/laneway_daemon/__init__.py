@@ -1,1 +1,1 @@
-"""The process that decides: admission, scheduling, supervision, text and the front doors."""
+"""The daemon admits and schedules requests, supervises the workers, and serves the front doors."""

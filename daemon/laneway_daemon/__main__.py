@@ -1,4 +1,4 @@
-"""The daemon's entry point, which `laneway serve` becomes."""
+"""The daemon starts here, when `laneway serve` replaces itself with this module."""
 
 import logging
 import os
@@ -29,6 +29,7 @@ log = logging.getLogger("laneway")
 
 
 def main() -> int:
+    """Read the settings, open the listeners, serve until stopped, and return the exit status."""
     die_with_parent(signal.SIGTERM)
     start_logging("info")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

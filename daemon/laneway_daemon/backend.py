@@ -1,4 +1,4 @@
-"""What a front door needs from a daemon or a cluster: answers to requests, and its status."""
+"""Front doors reach a daemon or a cluster only through the interfaces defined here."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Caller:
-    """Who sent a request, as a front door has identified them."""
+    """A caller is the sender of a request, as a front door has identified them."""
 
     owner: str  # of conversations and cached prefixes, such as "uid:1000"
     client: Hashable  # lanes are shared fairly among these
@@ -26,14 +26,14 @@ class Caller:
 
 
 class Sink(Protocol):
-    """The function through which a request's answers return to its front door."""
+    """A sink is the function through which a request's answers return to its front door."""
 
     def __call__(self, answer: Answer, fds: Sequence[int] = (), /) -> None:
         """Take one answer, which never comes during `submit`. The descriptors are only lent."""
 
 
 class Handle(Protocol):
-    """A front door's means of acting on a request that it has submitted."""
+    """A handle lets a front door act on a request that it has submitted."""
 
     def cancel(self) -> None:
         """Stop the request's work. Its last answer still follows."""
@@ -49,7 +49,7 @@ class Handle(Protocol):
 
 
 class Backend(Protocol):
-    """What answers the requests that come through the front doors: one daemon, or a cluster."""
+    """A backend answers the requests that come through the doors. It is a daemon or a cluster."""
 
     models: Sequence[ModelSpec]
 

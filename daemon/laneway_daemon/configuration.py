@@ -1,4 +1,4 @@
-"""Reads the settings from flags, the environment and a TOML file, and writes them as flags."""
+"""Settings are read here from flags, the environment and TOML, and written back as flags."""
 
 import argparse
 import difflib
@@ -17,9 +17,10 @@ _TYPES = get_type_hints(Settings, include_extras=True)
 
 
 def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
-    flags = vars(_parser().parse_args(arguments))
+    """Read the settings. A flag beats a `LANEWAY_` variable, which beats the TOML file."""
+    flags = vars(_build_parser().parse_args(arguments))
     config = flags["config"] or environment.get("LANEWAY_CONFIG")
-    from_file = _read_file(Path(_from_home(config))) if config else {}
+    from_file = _read_file(Path(_expand_home(config))) if config else {}
 
     values = {}
     for name in _TYPES:
@@ -31,16 +32,19 @@ def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> S
         )
         if given := next((source for source in sources if source[1] is not None), None):
             values[name] = _convert(name, *given)
-    return _checked(Settings(**values))
+    return _check_consistency(Settings(**values))
 
 
 def settings_from(table: Mapping[str, object], source: str) -> Settings:
-    """From keys and values like those of the TOML file."""
-    values = _by_name(table, source)
-    return _checked(Settings(**{n: _convert(n, f"{n} in {source}", v) for n, v in values.items()}))
+    """Build settings from a table like the TOML file's. `source` names the table in errors."""
+    values = _normalize_keys(table, source)
+    return _check_consistency(
+        Settings(**{n: _convert(n, f"{n} in {source}", v) for n, v in values.items()})
+    )
 
 
 def as_flags(settings: Settings) -> list[str]:
+    """Return the command-line flags for every setting that differs from its default."""
     flags = []
     for name in _TYPES:
         if (value := getattr(settings, name)) != getattr(Settings(), name):
@@ -49,7 +53,8 @@ def as_flags(settings: Settings) -> list[str]:
     return flags
 
 
-def _checked(settings: Settings) -> Settings:
+def _check_consistency(settings: Settings) -> Settings:
+    """Return the settings unchanged, or raise SettingsError if they contradict each other."""
     if len(set(settings.model)) < len(settings.model):
         raise SettingsError("--model: a model is listed twice")
     if settings.context and settings.kv_tokens and settings.kv_tokens < settings.context:
@@ -60,18 +65,22 @@ def _checked(settings: Settings) -> Settings:
 
 
 def _flag(name: str) -> str:
+    """Return a setting's flag, such as `--kv-tokens` for `kv_tokens`."""
     return "--" + name.replace("_", "-")
 
 
 def _description(name: str) -> str:
+    """Return a setting's help text."""
     return str(get_args(_TYPES[name])[-1].description)
 
 
 def _is_list(name: str) -> bool:
+    """Return whether a setting's value is a list."""
     return get_origin(get_args(_TYPES[name])[0]) is list
 
 
-def _parser() -> argparse.ArgumentParser:
+def _build_parser() -> argparse.ArgumentParser:
+    """Build the parser of `laneway serve`, with a flag for each setting."""
     parser = argparse.ArgumentParser(
         "laneway serve",
         usage="%(prog)s [--model MODEL] [--http HOST:PORT] [--config FILE] [FLAG...]",
@@ -97,8 +106,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _convert(name: str, source: str, value: object) -> Any:
+    """Convert a raw value to its setting's type, or raise a SettingsError that names `source`."""
     if isinstance(value, str) and name in _PATHS:
-        value = _from_home(value)
+        value = _expand_home(value)
     if isinstance(value, str) and name == "model":  # whole, since a path may hold anything
         value = [value]
     if isinstance(value, str) and name == "kv":
@@ -113,19 +123,22 @@ def _convert(name: str, source: str, value: object) -> Any:
         ) from None
 
 
-def _from_home(path: str) -> str:
+def _expand_home(path: str) -> str:
+    """Replace a leading `~` or `~user` in a path with that home folder."""
     return os.path.expanduser(path)  # noqa: PTH111  (Path raises for an unknown user)
 
 
 def _read_file(path: Path) -> dict[str, object]:
+    """Read a TOML file, and return its values by the names of their settings."""
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"cannot read the configuration {path}: {error}") from None
-    return _by_name(table, str(path))
+    return _normalize_keys(table, str(path))
 
 
-def _by_name(table: Mapping[str, object], source: str) -> dict[str, object]:
+def _normalize_keys(table: Mapping[str, object], source: str) -> dict[str, object]:
+    """Return the table with its keys spelt as settings. Refuse unknown and repeated keys."""
     values: dict[str, object] = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")

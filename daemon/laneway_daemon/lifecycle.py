@@ -1,4 +1,4 @@
-"""The daemon's life: open the doors, load, serve until a signal, drain, and stop."""
+"""The daemon opens its doors, loads, serves until a signal, drains its requests, and stops."""
 
 import asyncio
 import logging
@@ -28,12 +28,16 @@ async def serve(
     keys: list[Key],
     packer: Packer | None,
 ) -> None:
-    """The first SIGTERM or SIGINT starts the drain, and a second cuts it short."""
+    """Run the daemon until it is signalled to stop, or its only model fails to load.
+
+    The first SIGTERM or SIGINT starts the drain, and a second cuts it short.
+    """
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
 
     async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` to its end, or cancel it when the next signal comes."""
         working, signalled = asyncio.create_task(work), asyncio.create_task(signals.get())
         await asyncio.wait([working, signalled], return_when=asyncio.FIRST_COMPLETED)
         signalled.cancel()
@@ -43,6 +47,7 @@ async def serve(
             working.result()
 
     async def load_and_serve() -> None:
+        """Wait for the model if one is preloading, announce readiness, and then wait for ever."""
         if loading and isinstance(failure := await loading, Error):
             raise failure
         log.info("listening on %s", listeners)

@@ -1,4 +1,7 @@
-"""A Wire on the event loop. uvloop's own transports cannot carry descriptors."""
+"""A link sends and receives a socket's frames on the event loop.
+
+It exists because uvloop's own transports cannot carry descriptors.
+"""
 
 import asyncio
 import logging
@@ -16,9 +19,10 @@ _CONGESTED_BYTES = 2**16  # beyond what the kernel has taken
 
 
 class Link:
-    """Whatever goes wrong in handling a frame costs this link and nothing else.
+    """A link is a non-blocking connection that passes each frame that arrives to a callback.
 
-    With `on_congestion`, it also stops reading while the peer is not reading.
+    An error in handling a frame closes this link and harms nothing else. With `on_congestion`, the
+    link also stops reading while the peer is not reading.
     """
 
     def __init__(
@@ -43,7 +47,7 @@ class Link:
         self._loop.add_reader(self._fd, self._read)
 
     def send(self, message: Struct, fds: Sequence[int] = ()) -> None:
-        """What is sent in one turn of the loop goes out in one write."""
+        """Queue a message. All that is queued in one pass of the event loop goes in one write."""
         if self.closed:
             return
         self._wire.queue(encode(message), fds)
@@ -52,6 +56,7 @@ class Link:
             self._loop.call_soon(self.flush)
 
     def close(self) -> None:
+        """Send what the socket will still take, close it, and call `on_close` once."""
         if self.closed:
             return
         self.closed = True
@@ -63,6 +68,7 @@ class Link:
         self._on_close()
 
     def _read(self) -> None:
+        """Handle the frames that have arrived. Close the link at end of file or on any error."""
         try:
             for fields in self._wire.receive():
                 if self.closed:
@@ -78,7 +84,10 @@ class Link:
         self.close()
 
     def flush(self) -> None:
-        """Now, and not at the end of this turn of the loop."""
+        """Write the queued messages at once, and report any change in congestion.
+
+        What the socket cannot take yet is written when it has room.
+        """
         self._flush_due = False
         if self.closed:
             return

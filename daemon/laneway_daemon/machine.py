@@ -1,4 +1,4 @@
-"""How much of the machine this process may use, under its affinity and its cgroups' limits."""
+"""The CPUs and memory that this process may use follow from its affinity and its cgroups."""
 
 import ctypes
 import mmap
@@ -14,6 +14,8 @@ _libc = ctypes.CDLL(None)
 
 
 class Machine:
+    """A machine reports the CPUs and memory open to this process, from /proc and /sys."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
 
@@ -25,47 +27,59 @@ class Machine:
         return [cores[key] for key in sorted(cores)]
 
     def usable_cpus(self) -> int:
-        """A quota is rounded down: a throttled thread would hold up all the others."""
+        """Return how many CPUs this process can keep busy, under its affinity and CPU quota.
+
+        A quota is rounded down, since a throttled thread would hold up all the others.
+        """
         count = len(os.sched_getaffinity(0))
         for group in self._cgroups("cpu"):
-            quota = _words(group / "cpu.max") or (
-                _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+            quota = _read_words(group / "cpu.max") or (
+                _read_words(group / "cpu.cfs_quota_us") + _read_words(group / "cpu.cfs_period_us")
             )
             if quota and quota[0].isdigit():
                 count = min(count, max(1, int(quota[0]) // int(quota[1])))
         return count
 
     def total_bytes(self) -> int:
-        return min([self._meminfo("MemTotal:"), *(limit for limit, _ in self._memory_limits())])
+        """Return the machine's memory, or the lowest cgroup limit if that is less."""
+        return min(
+            [self._meminfo_bytes("MemTotal:"), *(limit for limit, _ in self._memory_limits())]
+        )
 
     def available_bytes(self) -> int:
-        """Mapped files count as available, since the kernel can drop their pages."""
-        left = (max(0, limit - used) for limit, used in self._memory_limits())
-        return min([self._meminfo("MemAvailable:"), *left])
+        """Return how much more memory this process can take, within its cgroups' limits.
 
-    def _meminfo(self, name: str) -> int:
-        meminfo = _words(self._root / "proc/meminfo")
+        Mapped files count as available, since the kernel can drop them from memory.
+        """
+        left = (max(0, limit - used) for limit, used in self._memory_limits())
+        return min([self._meminfo_bytes("MemAvailable:"), *left])
+
+    def _meminfo_bytes(self, name: str) -> int:
+        """Return one field of /proc/meminfo, in bytes."""
+        meminfo = _read_words(self._root / "proc/meminfo")
         return int(meminfo[meminfo.index(name) + 1]) * 1024
 
     def _memory_limits(self) -> Iterator[tuple[int, int]]:
-        """Each cgroup's limit, and how much under it cannot be reclaimed."""
+        """Yield each cgroup's memory limit, with the bytes under it that cannot be reclaimed."""
         for group in self._cgroups("memory"):
-            stat = _words(group / "memory.stat")
+            stat = _read_words(group / "memory.stat")
             counts = dict(zip(stat[::2], stat[1::2], strict=True))
             for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-                if (limit := _words(group / name)) and limit[0].isdigit():
+                if (limit := _read_words(group / name)) and limit[0].isdigit():
                     yield int(limit[0]), int(counts.get("anon", counts.get("total_rss", 0)))
 
     def _socket_and_core(self, cpu: int) -> tuple[int, int]:
         """Return a CPU's socket, and the number of the first CPU on its core."""
         topology = self._root / f"sys/devices/system/cpu/cpu{cpu}/topology"
-        socket = _text(topology / "physical_package_id") or "0"
-        siblings = _text(topology / "thread_siblings_list") or str(cpu)  # such as "2-3" or "2,10"
+        socket = _read_text(topology / "physical_package_id") or "0"
+        siblings = _read_text(topology / "thread_siblings_list") or str(
+            cpu
+        )  # such as "2-3" or "2,10"
         return int(socket), int(re.split("[-,]", siblings)[0])
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
-        """This process's group and every parent, in version 2 and in version 1."""
-        for line in _text(self._root / "proc/self/cgroup").splitlines():
+        """Yield the folders of this process's cgroup and its parents, in versions 1 and 2."""
+        for line in _read_text(self._root / "proc/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 group = Path(path.lstrip("/"))
@@ -74,8 +88,9 @@ class Machine:
 
 
 def process_use(pid: int) -> WorkerUse:
+    """Return a process's CPU time and resident memory, or only its pid if it has ended."""
     clock = ctypes.c_int()
-    resident = _words(Path(f"/proc/{pid}/statm"))
+    resident = _read_words(Path(f"/proc/{pid}/statm"))
     try:
         if resident and not _libc.clock_getcpuclockid(pid, ctypes.byref(clock)):
             return WorkerUse(
@@ -86,12 +101,14 @@ def process_use(pid: int) -> WorkerUse:
     return WorkerUse(pid)
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
+    """Return a file's text, or an empty string if it cannot be read."""
     try:
         return path.read_text()
     except OSError:
         return ""
 
 
-def _words(path: Path) -> list[str]:
-    return _text(path).split()
+def _read_words(path: Path) -> list[str]:
+    """Return a file's text split at whitespace, or no words if it cannot be read."""
+    return _read_text(path).split()

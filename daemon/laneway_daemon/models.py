@@ -1,4 +1,4 @@
-"""The models that a daemon serves: their specs from its settings, and the lookup by name."""
+"""The settings give a spec for each model that a daemon serves, and requests find it by name."""
 
 from collections.abc import Sequence
 

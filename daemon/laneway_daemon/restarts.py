@@ -1,4 +1,4 @@
-"""The loop that restarts a child process: a worker, a text process or a controller's process."""
+"""One loop restarts every kind of child process that dies under its work."""
 
 import asyncio
 import logging
@@ -19,13 +19,13 @@ class ChildDied(Exception):
 
 
 class RestartLoop:
-    """Runs work that needs a child process, and runs it again each time that the child dies.
+    """A restart loop runs work that needs a child process, again each time that the child dies.
 
     The first restart is immediate. Each further death without progress doubles the wait.
     """
 
     def __init__(self, child_name: str, *, attempts: int | None = None) -> None:
-        """`attempts` is how many deaths without progress end the loop. None allows any number."""
+        """Give up after `attempts` deaths without progress, or never if that is None."""
         self.restarts = 0
         self._child_name, self._attempts = child_name, attempts
         self._deaths = 0  # since the last progress

@@ -1,4 +1,4 @@
-"""The table of the daemon's settings: each one's type, bounds, default and help."""
+"""One table gives the type, bounds, default and help of each of the daemon's settings."""
 
 import sys
 from pathlib import Path
@@ -12,10 +12,11 @@ from laneway_abi.model_spec import KernelFamilyName, KVType, Switch, WeightType
 
 
 class SettingsError(Exception):
-    pass
+    """A setting, or a file that one names, is wrong. The message tells the operator why."""
 
 
 def _about(description: str) -> Meta:
+    """Return the annotation that carries a setting's help text."""
     return Meta(description=description)
 
 
@@ -27,6 +28,8 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class Settings(Struct, frozen=True):
+    """The settings hold all that an operator can configure. Each field is also a flag."""
+
     model: Annotated[
         tuple[Text, ...],
         Meta(min_length=1, max_length=256),
@@ -146,9 +149,10 @@ class Settings(Struct, frozen=True):
 
     @property
     def state_path(self) -> Path:
-        """The folder that holds what users have stored: `state_dir`, or else the default one."""
+        """Return the folder for what users have stored: `state_dir`, or else the default one."""
         return Path(self.state_dir) if self.state_dir else defaults.state_dir()
 
     @property
     def memory_bytes(self) -> int:
+        """Return `--memory` in bytes, or a limit too large to matter if it is not set."""
         return self.memory * 10**6 if self.memory else sys.maxsize

@@ -1,4 +1,4 @@
-"""The daemon's side of systemd's protocols: inherited listeners, readiness and the watchdog."""
+"""The daemon takes listeners from systemd, tells it of readiness, and feeds its watchdog."""
 
 import asyncio
 import logging
@@ -12,7 +12,10 @@ _EXTEND_EVERY_S = 5
 
 
 def inherited_listeners() -> list[socket.socket]:
-    """The variables are taken out of the environment, since they are not for children."""
+    """Return the listening sockets that systemd passed to this process, if any.
+
+    Their variables are taken out of the environment, since they are not meant for children.
+    """
     pid, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "0")
     if pid != str(os.getpid()):
         return []
@@ -23,7 +26,10 @@ def inherited_listeners() -> list[socket.socket]:
 
 
 class Notifier:
-    """Without a service manager it does nothing, and sets no timer."""
+    """A notifier tells the service manager that the daemon is loading, ready or stopping.
+
+    Without a service manager it does nothing, and sets no timer.
+    """
 
     def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")
@@ -33,20 +39,28 @@ class Notifier:
         self._timer: asyncio.TimerHandle | None = None
 
     def loading(self) -> None:
-        """A first start downloads and packs, which no fixed timeout suits."""
+        """Report that the model is loading, and keep extending the time allowed for the start.
+
+        A first start downloads and packs the model, which no fixed timeout suits.
+        """
         self._send("STATUS=loading the model")
         self._repeat(f"EXTEND_TIMEOUT_USEC={6 * _EXTEND_EVERY_S * 10**6}", _EXTEND_EVERY_S)
 
     def ready(self) -> None:
-        """The watchdog is fed from the event loop, so it shows that the loop turns."""
+        """Report that the daemon is serving, and start feeding systemd's watchdog.
+
+        The watchdog is fed from the event loop, so it shows that the loop still runs.
+        """
         self._send("READY=1\nSTATUS=serving")
         self._repeat("WATCHDOG=1", self._watchdog_s / 3)
 
     def stopping(self, within_s: float) -> None:
+        """Report that the daemon is draining, and ask for `within_s` seconds to do it in."""
         within_us = int((within_s + _EXTEND_EVERY_S) * 1e6)
         self._send(f"STOPPING=1\nSTATUS=draining\nEXTEND_TIMEOUT_USEC={within_us}")
 
     def _repeat(self, message: str, every_s: float) -> None:
+        """Send a message now and then at intervals, in place of the one that was repeating."""
         if self._timer:
             self._timer.cancel()
         if self._address and every_s:
@@ -56,6 +70,7 @@ class Notifier:
             )
 
     def _send(self, message: str) -> None:
+        """Send one message to the service manager, if there is one. A failure is only logged."""
         if self._address:
             try:
                 with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:

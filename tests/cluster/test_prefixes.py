@@ -3,7 +3,7 @@
 import pytest
 
 from laneway_abi.protocol.requests import Chat, Generate, Message
-from laneway_daemon.cluster.prefixes import Homes, prefixes_of
+from laneway_daemon.cluster.prefixes import ReplicaChooser, prefixes_of
 from laneway_daemon.configuration import as_flags, load_settings, settings_from
 
 LONG = "You answer questions about a long manual. " * 30
@@ -15,35 +15,39 @@ def chat(*texts, owner="me"):
 
 
 def test_a_conversation_stays_and_strangers_spread():
-    homes = Homes(room=4)
-    first = [homes.choose(chat("Be brief.", f"Topic {i}"), EVEN) for i in range(6)]
+    chooser = ReplicaChooser(room=4)
+    first = [chooser.choose(chat("Be brief.", f"Topic {i}"), EVEN) for i in range(6)]
     assert first == ["a", "b", "c"] * 2
-    later = [homes.choose(chat("Be brief.", f"Topic {i}", "Yes", "And?"), EVEN) for i in (4, 2, 0)]
+    later = [
+        chooser.choose(chat("Be brief.", f"Topic {i}", "Yes", "And?"), EVEN) for i in (4, 2, 0)
+    ]
     assert later == ["b", "c", "a"]
 
 
 @pytest.mark.parametrize("make", [chat, lambda text: prefixes_of(Generate(0, text), "me")])
 def test_a_shared_opening_draws_requests_while_there_is_room(make):
-    homes = Homes(room=4)
-    assert homes.choose(make(LONG + "1"), EVEN) == "a"
-    assert homes.choose(make(LONG + "2"), EVEN | {"a": 3}) == "a"
-    assert homes.choose(make(LONG + "3"), {"a": 9, "b": 9, "c": 9}) == "a"
-    assert homes.choose(make(LONG + "4"), {"a": 4, "b": 2, "c": 1}) == "c"
-    assert homes.choose(make(LONG + "5"), {"a": 1, "b": 0}) == "b"
+    chooser = ReplicaChooser(room=4)
+    assert chooser.choose(make(LONG + "1"), EVEN) == "a"
+    assert chooser.choose(make(LONG + "2"), EVEN | {"a": 3}) == "a"
+    assert chooser.choose(make(LONG + "3"), {"a": 9, "b": 9, "c": 9}) == "a"
+    assert chooser.choose(make(LONG + "4"), {"a": 4, "b": 2, "c": 1}) == "c"
+    assert chooser.choose(make(LONG + "5"), {"a": 1, "b": 0}) == "b"
 
 
 def test_the_longest_match_wins_and_owners_are_apart():
-    homes = Homes(room=1)
-    assert homes.choose(chat(LONG, "Mine"), EVEN) == "a"
-    assert homes.choose(chat(LONG, "Yours"), {"a": 1, "b": 0}) == "b"
-    assert homes.choose(chat(LONG, "Mine", "Yes", "And?"), EVEN) == "a"
-    assert homes.choose(chat(LONG, "Mine", owner="you"), EVEN | {"a": 0.5, "b": 0.5}) == "c"
+    chooser = ReplicaChooser(room=1)
+    assert chooser.choose(chat(LONG, "Mine"), EVEN) == "a"
+    assert chooser.choose(chat(LONG, "Yours"), {"a": 1, "b": 0}) == "b"
+    assert chooser.choose(chat(LONG, "Mine", "Yes", "And?"), EVEN) == "a"
+    assert chooser.choose(chat(LONG, "Mine", owner="you"), EVEN | {"a": 0.5, "b": 0.5}) == "c"
 
 
 def test_gateways_that_saw_different_turns_agree():
     def choose(*texts):
         messages = [Message("system", texts[0]), *(Message("user", text) for text in texts[1:])]
-        return Homes(room=4, alone=False).choose(prefixes_of(Chat(0, messages), "me"), EVEN)
+        return ReplicaChooser(room=4, alone=False).choose(
+            prefixes_of(Chat(0, messages), "me"), EVEN
+        )
 
     first = [choose("Be brief.", f"Topic {i}") for i in range(30)]
     assert set(first) == set(EVEN)

@@ -33,13 +33,13 @@ def ask(client, question, guest=None, **options):
     ],
 )
 def test_allowing_every_token_changes_nothing(client, options):
-    plain, steered = (
+    plain, controlled = (
         ask(client, CAPITAL, guest, seed=3, **options).result() for guest in (None, "everything")
     )
-    assert (steered.text, steered.tokens) == (plain.text, plain.tokens)
-    assert steered.finish_reason == plain.finish_reason
-    assert steered.usage.generated_tokens == plain.usage.generated_tokens
-    assert steered.usage.prompt_tokens == plain.usage.prompt_tokens
+    assert (controlled.text, controlled.tokens) == (plain.text, plain.tokens)
+    assert controlled.finish_reason == plain.finish_reason
+    assert controlled.usage.generated_tokens == plain.usage.generated_tokens
+    assert controlled.usage.prompt_tokens == plain.usage.prompt_tokens
 
 
 def test_choose_gives_exactly_one_of_its_answers(client):

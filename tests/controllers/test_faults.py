@@ -79,7 +79,7 @@ def test_a_bad_guest_fails_alone(client, cause):
     plain = client.generate("The sea", **NEIGHBOUR)
     next(plain)
     failing = client.generate("a", controller=bad)
-    steered = client.generate(
+    controlled = client.generate(
         "The sea",
         controller=everything,
         controller_arg="endless",
@@ -89,7 +89,7 @@ def test_a_bad_guest_fails_alone(client, cause):
     )
     with pytest.raises(laneway.ControllerFailed, match=cause):
         failing.result()
-    assert plain.result().tokens == steered.result().tokens == wanted
+    assert plain.result().tokens == controlled.result().tokens == wanted
     assert client.status().workers[0].restarts == 0
 
 

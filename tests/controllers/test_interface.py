@@ -47,7 +47,7 @@ def test_a_scan_by_pop_counts_finds_every_token_and_the_last_of_equals():
         if second >> 8 == 1:
             stack = stack[: -(second & 0xFF)]
     assert found == {piece: token for token, piece in enumerate(pieces) if piece}
-    assert Trie(build_trie([b"a", b"abc", b"b"], 0)).greedy(b"abxabc") == [0, 2, 1]
+    assert Trie(build_trie([b"a", b"abc", b"b"], 0)).tokenize_greedily(b"abxabc") == [0, 2, 1]
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pytest
 import laneway
 from laneway_abi.errors import InvalidRequest
 from laneway_abi.protocol import requests as r
-from laneway_daemon.store.calls import answer_store_request
 from laneway_daemon.store.database import Database
+from laneway_daemon.store.requests import answer_store_request
 from tests.support.daemons import ENDLESS
 
 SHORT = {"seed": 1, "max_tokens": 12, "ignore_eos": True}

@@ -229,4 +229,4 @@ def test_an_idle_worker_takes_from_a_full_one():
         world.submit([*opening, n], 50)
     assert [len(scheduler.jobs) for scheduler in world.schedulers] == [4, 0]
     finish(world)
-    assert all(seat.steps for seat in world.workers)
+    assert all(worker.steps for worker in world.workers)

@@ -1,1 +1,1 @@
-"""How Laneway starts and confines its child processes, and the messages that it sends them."""
+"""Laneway starts and confines its child processes, and sends them the messages defined here."""

@@ -1,1 +1,1 @@
-"""Laneway on Ray Serve: a gateway with the HTTP dialects, before one daemon for each replica."""
+"""A cluster runs on Ray Serve, with HTTP gateways in front of one daemon for each replica."""

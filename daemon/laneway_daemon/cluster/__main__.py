@@ -1,4 +1,4 @@
-"""The cluster's entry point, which `laneway cluster` becomes."""
+"""A cluster starts here, when `laneway cluster` replaces itself with this module."""
 
 import argparse
 import importlib.util
@@ -18,6 +18,7 @@ log = logging.getLogger("laneway")
 
 
 def main() -> int:
+    """Read the flags, serve a cluster until interrupted, and return the exit status."""
     parser = argparse.ArgumentParser(
         "laneway cluster",
         usage="%(prog)s --http HOST:PORT [--replicas N] [--address RAY_ADDRESS] [FLAG...]",

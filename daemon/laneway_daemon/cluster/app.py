@@ -1,4 +1,7 @@
-"""The Ray Serve application: serve run laneway_daemon.cluster.app:build model=M replicas=2"""
+"""The Ray Serve application is built here, from its gateways and replicas.
+
+Ray can run it directly: serve run laneway_daemon.cluster.app:build model=M replicas=2
+"""
 
 from typing import Any
 
@@ -20,7 +23,7 @@ _NOT_NICED = {"runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}}}
 
 
 def build(arguments: dict[str, Any]) -> Any:
-    """The arguments are `replicas`, `gateways`, and the keys of Laneway's TOML file."""
+    """Build the application from `replicas`, `gateways`, and the keys of Laneway's TOML file."""
     table = dict(arguments)
     replicas, gateways = int(table.pop("replicas", 2)), int(table.pop("gateways", 1))
     settings = settings_from(table, "the application's arguments")
@@ -31,7 +34,11 @@ def build(arguments: dict[str, Any]) -> Any:
 def assemble(
     settings: Settings, keys: list[Key], replicas: int, gateways: int, home: str | None = None
 ) -> Any:
-    """Without `threads`, a daemon takes all of its node's cores, so no node gets two."""
+    """Return the Ray Serve application: a deployment of gateways bound to one of replicas.
+
+    Without `threads`, a daemon takes all of its node's cores, so no node gets two. `home` is the
+    daemons' home folder, for when Ray runs with another.
+    """
     placement: dict[str, Any] = {"max_replicas_per_node": 1} if not settings.threads else {}
     daemons = serve.deployment(
         Replica,

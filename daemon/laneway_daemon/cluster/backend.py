@@ -1,4 +1,4 @@
-"""The gateway's Backend: a request goes to a replica, and on to another if that one dies."""
+"""A gateway's Backend sends each request to a replica, and on to another if that one dies."""
 
 import asyncio
 import logging
@@ -27,14 +27,14 @@ from laneway_daemon.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_FINDING_S = 60.0  # for a replica to take a request, which is time enough for one to restart
+_FIND_REPLICA_S = 60.0  # to wait for a replica to take a request: time for one to restart
 _RETRY_S = 0.1
-_FRUITLESS_REPLICAS = 4  # in a row, before it seems that a request is what kills them
+_FRUITLESS_REPLICAS = 4  # if this many in a row die with no answer, the request may be the cause
 _STATUS_S = 5.0
 
 
 class _RelayedRequest:
-    """A front door's handle on a request that is relayed to a replica."""
+    """A relayed request is a front door's handle on work that a replica is doing."""
 
     task: asyncio.Task[Answer]
     spellings: list[bytes]  # once the request has been admitted
@@ -55,14 +55,14 @@ class _RelayedRequest:
 
 
 class ClusterBackend:
-    """Answers a gateway's requests by relaying each to one of the replicas."""
+    """The cluster's backend answers a gateway's requests by relaying each to a replica."""
 
     def __init__(self, settings: Settings, handle: Any) -> None:
         self.models: Sequence[ModelSpec] = model_specs(settings)
         self._settings, self._handle = settings, handle
         self._relay = handle.options(method_name="relay", stream=True)
         self._spellings: dict[str | None, list[bytes]] = {}
-        self._survey: asyncio.Task[Status] | None = None
+        self._status_task: asyncio.Task[Status] | None = None
 
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
         """Start to relay a request. All its answers, and any failure, go to `sink`."""
@@ -72,15 +72,17 @@ class ClusterBackend:
         return handle
 
     async def status(self) -> Status:
-        """Those who ask at the same time share one round of the replicas."""
-        if not self._survey or self._survey.done():
-            self._survey = asyncio.create_task(self._ask_all())
-        return await asyncio.shield(self._survey)
+        """Return the whole cluster's status. Callers at the same time share one poll of it."""
+        if not self._status_task or self._status_task.done():
+            self._status_task = asyncio.create_task(self._collect_statuses())
+        return await asyncio.shield(self._status_task)
 
     async def render_metrics(self) -> bytes:
+        """Return the metrics that follow from the cluster's status, in Prometheus's format."""
         return render_status(await self.status())
 
     def watch_lanes(self) -> AsyncGenerator[Update]:
+        """Raise Unsupported, since a cluster has no timeline."""
         raise Unsupported("a cluster has no timeline; its lanes are on many machines")
 
     async def _answer(
@@ -89,20 +91,24 @@ class ClusterBackend:
         """Relay a request and return its last answer. A stream first needs the vocabulary."""
         if isinstance(request, StreamRequest):
             if (model := request.options.model) not in self._spellings:
-                answer = await self._follow(GetVocabulary(request.id, model), caller, sink)
+                answer = await self._relay_with_failover(
+                    GetVocabulary(request.id, model), caller, sink
+                )
                 if not isinstance(answer, Vocabulary):
                     return answer
                 self._spellings[model] = answer.spellings
             handle.spellings = self._spellings[model]
-        return await self._follow(request, caller, sink)
+        return await self._relay_with_failover(request, caller, sink)
 
-    async def _follow(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Answer:
+    async def _relay_with_failover(
+        self, request: StreamRequest | Call, caller: Caller, sink: Sink
+    ) -> Answer:
         """Send a request to a replica, and resume it on another each time that one dies."""
         received, loop = ResumeState(request), asyncio.get_running_loop()
         hello = encode(Hello(SOCKET_PROTOCOL, caller.owner, str(caller.client)))
         shared = self._settings.share_prefixes == "all"
         prefixes = prefixes_of(request, "" if shared else caller.owner)
-        deadline, fruitless = loop.time() + _FINDING_S, 0
+        deadline, fruitless = loop.time() + _FIND_REPLICA_S, 0
         while fruitless < _FRUITLESS_REPLICAS:
             batches, taken = (
                 self._relay.remote(hello + encode(received.next_request()), prefixes=prefixes),
@@ -124,17 +130,20 @@ class ClusterBackend:
                             sink(answer)
                             fruitless = 0
             except TimeoutError:
-                raise Unavailable(f"no replica took the request within {_FINDING_S:g} s") from None
+                raise Unavailable(
+                    f"no replica took the request within {_FIND_REPLICA_S:g} s"
+                ) from None
             except (RayError, RayServeException) as error:
                 log.warning("a replica failed (%s); trying another", type(error).__name__)
             except asyncio.CancelledError:
                 batches.cancel()
                 raise
-            deadline = loop.time() + _FINDING_S if taken else deadline
+            deadline = loop.time() + _FIND_REPLICA_S if taken else deadline
             await asyncio.sleep(_RETRY_S)
         raise Unavailable("replicas keep dying before they answer; see Ray's logs")
 
-    async def _ask_all(self) -> Status:
+    async def _collect_statuses(self) -> Status:
+        """Ask every replica for its status, and merge those that answer in time."""
         reports: list[Any] = []
         with suppress(TimeoutError, RayError, RayServeException):
             async with asyncio.timeout(2 * _STATUS_S):

@@ -1,6 +1,6 @@
-"""The cluster's front: it hands each request from Ray's proxy to the daemon's own HTTP door.
+"""A gateway hands each request from Ray's proxy to the same HTTP door that a daemon has.
 
-Ray speaks ASGI and the door reads connections, so each request becomes a connection in memory. It
+Ray speaks ASGI and the door reads connections, so each request becomes a connection in memory. That
 is in HTTP/1.0, whose response is a head, and then the body's own bytes until the close.
 """
 
@@ -18,11 +18,13 @@ from laneway_daemon.doors.http.server import HttpDoor
 from laneway_daemon.doors.keys import Key
 from laneway_daemon.settings import Settings
 
-_OF_ONE_HOP = {b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade"}
-_THE_PROXYS = {b"connection", b"date", b"server"}
+_HOP_BY_HOP = {b"connection", b"content-length", b"expect", b"transfer-encoding", b"upgrade"}
+_SET_BY_PROXY = {b"connection", b"date", b"server"}
 
 
-class _Connection(asyncio.Transport):
+class _MemoryConnection(asyncio.Transport):
+    """A memory connection stands in for a socket, and collects what the HTTP door writes."""
+
     def __init__(self, protocol: asyncio.Protocol, addresses: dict[str, Any]) -> None:
         super().__init__(addresses)
         self.written = asyncio.StreamReader(limit=REQUEST_LIMIT_BYTES)
@@ -30,12 +32,14 @@ class _Connection(asyncio.Transport):
         protocol.connection_made(self)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
+        """Add the door's bytes to `written`, from which the response is read."""
         self.written.feed_data(bytes(data))
 
     def is_closing(self) -> bool:
         return self._closing
 
     def close(self) -> None:
+        """End the response, and tell the door that the connection is lost."""
         if not self._closing:
             self._closing = True
             self.written.feed_eof()
@@ -44,16 +48,19 @@ class _Connection(asyncio.Transport):
     abort = close
 
     def pause_reading(self) -> None:
-        """The whole request is there from the start."""
+        """Do nothing, since the whole request is given to the door at the start."""
 
     resume_reading = pause_reading
 
 
-class _Streamed(StreamingResponse):  # type: ignore[misc]
-    """Closing the connection early is what stops the work of a client that has left."""
+class _ConnectionResponse(StreamingResponse):  # type: ignore[misc]
+    """This ASGI response streams a memory connection's body, and then closes the connection.
 
-    def __init__(self, connection: _Connection, status: int) -> None:
-        super().__init__(_body(connection.written), status)
+    Closing it early is what stops the work of a client that has left.
+    """
+
+    def __init__(self, connection: _MemoryConnection, status: int) -> None:
+        super().__init__(_read_body(connection.written), status)
         self._connection = connection
 
     async def __call__(self, *asgi: Any) -> None:
@@ -61,17 +68,21 @@ class _Streamed(StreamingResponse):  # type: ignore[misc]
             await super().__call__(*asgi)
 
 
-async def _body(written: asyncio.StreamReader) -> AsyncIterator[bytes]:
+async def _read_body(written: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Yield the response's bytes as the door writes them, until it closes the connection."""
     while data := await written.read(REQUEST_LIMIT_BYTES):
         yield data
 
 
 class Gateway:
+    """A gateway is the Ray deployment that takes HTTP requests and relays them to the replicas."""
+
     async def __init__(self, settings: Settings, keys: list[Key], replicas: Any) -> None:  # type: ignore[misc]
         self._door = HttpDoor(settings, keys, ClusterBackend(settings, replicas))
         await self._door.open([])
 
     async def __call__(self, request: Request) -> Response:
+        """Pass one ASGI request through the HTTP door, and return its response as a stream."""
         scope, body = request.scope, bytearray()
         async for piece in request.stream():
             body += piece
@@ -79,26 +90,31 @@ class Gateway:
                 break
         protocol = self._door.connection()
         addresses = {"sockname": scope.get("server") or ("", 0), "peername": scope.get("client")}
-        connection = _Connection(protocol, addresses)
+        connection = _MemoryConnection(protocol, addresses)
         try:
-            protocol.data_received(_head(scope, len(body)) + body)
+            protocol.data_received(_request_head(scope, len(body)) + body)
             status, *lines = (await connection.written.readuntil(b"\r\n\r\n")).splitlines()[:-1]
         except BaseException:
             connection.close()
             raise
-        response = _Streamed(connection, int(status.split()[1]))
+        response = _ConnectionResponse(connection, int(status.split()[1]))
         headers = ((name.lower(), value) for name, _, value in (x.partition(b": ") for x in lines))
-        response.raw_headers = _without(_THE_PROXYS, headers)
+        response.raw_headers = _drop_headers(_SET_BY_PROXY, headers)
         return response
 
 
-def _head(scope: Any, body_bytes: int) -> bytes:
-    headers = [*_without(_OF_ONE_HOP, scope["headers"]), (b"content-length", b"%d" % body_bytes)]
+def _request_head(scope: Any, body_bytes: int) -> bytes:
+    """Return the HTTP/1.0 request line and headers for an ASGI request."""
+    headers = [
+        *_drop_headers(_HOP_BY_HOP, scope["headers"]),
+        (b"content-length", b"%d" % body_bytes),
+    ]
     start = b"%s %s HTTP/1.0" % (scope["method"].encode(), scope["raw_path"])
     return b"\r\n".join([start, *map(b": ".join, headers), b"", b""])
 
 
-def _without(
+def _drop_headers(
     names: set[bytes], headers: Iterable[tuple[bytes, bytes]]
 ) -> list[tuple[bytes, bytes]]:
+    """Return the headers whose names are not among `names`."""
     return [(name, value) for name, value in headers if name not in names]

@@ -1,4 +1,4 @@
-"""Deploys the application on a running Ray or on a private one, and takes it down at a signal."""
+"""The launcher deploys a cluster on a running Ray or a private one, until a signal comes."""
 
 import logging
 import os
@@ -25,6 +25,7 @@ _OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray takes; little passe
 
 
 def launch(settings: Settings, replicas: int, gateways: int, address: str | None) -> None:
+    """Deploy on the Ray at `address`, or else on a private one, and block until interrupted."""
     host, port = http_address(settings)
     keys = keys_for(settings)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
@@ -38,7 +39,9 @@ def launch(settings: Settings, replicas: int, gateways: int, address: str | None
             folder = stack.enter_context(
                 tempfile.TemporaryDirectory(prefix="laneway-", ignore_cleanup_errors=True)
             )
-            options = _private_ray(folder, replicas * settings.workers * (settings.threads or 1))
+            options = _configure_private_ray(
+                folder, replicas * settings.workers * (settings.threads or 1)
+            )
 
         import ray  # only now: it reads the environment as it is imported
         from ray import serve
@@ -65,8 +68,8 @@ def launch(settings: Settings, replicas: int, gateways: int, address: str | None
             signal.pause()
 
 
-def _private_ray(folder: str, cpus: int) -> dict[str, Any]:
-    """Sets the environment for a Ray that talks to nothing else, and gives its options.
+def _configure_private_ray(folder: str, cpus: int) -> dict[str, Any]:
+    """Set the environment for a Ray that talks to nothing else, and return its options.
 
     Even with usage reporting off, Ray asks the clouds' metadata addresses where it is, unless its
     home folder describes a cluster. So it gets a home of its own.

@@ -1,4 +1,4 @@
-"""Remembers which replica last saw each opening of a prompt. It knows nothing of Ray."""
+"""A request is routed to the replica that last saw its prompt's prefix. Ray plays no part here."""
 
 import hashlib
 from collections import OrderedDict
@@ -11,66 +11,74 @@ from laneway_abi.protocol.requests import Chat, Generate, Request
 
 R = TypeVar("R", bound=Hashable)
 
-_BLOCK_BYTES = 256  # sharing less is not worth an uneven load
-_MOST_BLOCKS = 256
-_REMEMBERED = 2**18
+_PIECE_BYTES = 256  # sharing less is not worth an uneven load
+_MOST_PIECES = 256
+_REMEMBERED_HASHES = 2**18
 
 
-class Prefixes(NamedTuple):
-    """Hashes of a prompt's openings, shortest first."""
+class PrefixHashes(NamedTuple):
+    """Prefix hashes name the prefixes of one prompt, shortest first."""
 
-    sought: Sequence[bytes] = ()  # at each block, and at the end of each message
-    offered: Sequence[bytes] = ()  # at each block, and at the end of it all
-    anchor: bytes = b""  # one that a conversation has from its first turn on
+    sought: Sequence[bytes] = ()  # to look up: after each piece, and after each message
+    offered: Sequence[bytes] = ()  # to remember: after each piece, and after the whole prompt
+    anchor: bytes = b""  # a hash that every turn of a conversation has in common
 
 
-def prefixes_of(request: Request, owner: str) -> Prefixes:
+def prefixes_of(request: Request, owner: str) -> PrefixHashes:
+    """Hash a request's prompt in pieces, in a chain that starts from its owner and model."""
     if isinstance(request, Chat):
         parts = [msgspec.json.encode(part) for part in (request.options.tools, *request.messages)]
         opening = next((i for i, m in enumerate(request.messages, 1) if m.role == "user"), 0)
     elif isinstance(request, Generate):
         parts, opening = [msgspec.json.encode(request.prompt)], 0
     else:
-        return Prefixes()
+        return PrefixHashes()
     running = hashlib.blake2b(msgspec.json.encode([owner, request.options.model]), digest_size=8)
     sought: list[bytes] = []
-    blocks: list[bytes] = []
+    at_pieces: list[bytes] = []
     for index, part in enumerate(parts):
-        whole = min(len(part) // _BLOCK_BYTES, _MOST_BLOCKS - len(blocks)) * _BLOCK_BYTES
-        for start in range(0, whole, _BLOCK_BYTES):
-            running.update(part[start : start + _BLOCK_BYTES])
-            blocks.append(running.digest())
-            sought.append(blocks[-1])
+        whole = min(len(part) // _PIECE_BYTES, _MOST_PIECES - len(at_pieces)) * _PIECE_BYTES
+        for start in range(0, whole, _PIECE_BYTES):
+            running.update(part[start : start + _PIECE_BYTES])
+            at_pieces.append(running.digest())
+            sought.append(at_pieces[-1])
         running.update(part[whole:])
         sought.append(running.digest())
         if index == opening:
-            anchor = (blocks or sought[-1:])[0]
-    return Prefixes(sought, [*blocks, sought[-1]], anchor)
+            anchor = (at_pieces or sought[-1:])[0]
+    return PrefixHashes(sought, [*at_pieces, sought[-1]], anchor)
 
 
-class Homes(Generic[R]):
-    """One of several gateways has seen only some of the requests, so they all guess alike."""
+class ReplicaChooser(Generic[R]):
+    """A replica chooser remembers where each prefix was sent, and picks a replica by that.
+
+    `room` is how many requests a replica runs at once. Unless it is `alone`, a gateway has seen
+    only some of the requests, so all gateways place an unknown prefix by the same hash.
+    """
 
     def __init__(self, room: int, *, alone: bool = True) -> None:
         self._room, self._alone = room, alone
-        self._homes: OrderedDict[bytes, R] = OrderedDict()  # least recently used first
+        self._last_replica: OrderedDict[bytes, R] = OrderedDict()  # least recently used first
         self._turn = 0
 
-    def choose(self, prefixes: Prefixes, loads: Mapping[R, int]) -> R:
-        """Where its longest known opening is, while that has room; or else the least busy."""
-        known = (self._homes.get(prefix) for prefix in reversed(prefixes.sought))
-        home, least = next((r for r in known if r in loads), None), min(loads.values())
-        if home is None and prefixes.anchor and not self._alone:
-            home = max(
+    def choose(self, prefixes: PrefixHashes, loads: Mapping[R, int]) -> R:
+        """Choose the replica with the longest known prefix, or the least busy if that is full.
+
+        The choice is remembered for the request's own prefixes.
+        """
+        known = (self._last_replica.get(prefix) for prefix in reversed(prefixes.sought))
+        chosen, least = next((r for r in known if r in loads), None), min(loads.values())
+        if chosen is None and prefixes.anchor and not self._alone:
+            chosen = max(
                 loads, key=lambda r: hashlib.sha256(prefixes.anchor + str(r).encode()).digest()
             )
-        if home is None or loads[home] >= max(self._room, least + 1):
+        if chosen is None or loads[chosen] >= max(self._room, least + 1):
             idlest = [replica for replica, load in loads.items() if load == least]
-            home = idlest[self._turn % len(idlest)]
+            chosen = idlest[self._turn % len(idlest)]
             self._turn += bool(prefixes.sought)
         for prefix in prefixes.offered:
-            self._homes[prefix] = home
-            self._homes.move_to_end(prefix)
-        while len(self._homes) > _REMEMBERED:
-            self._homes.popitem(last=False)
-        return home
+            self._last_replica[prefix] = chosen
+            self._last_replica.move_to_end(prefix)
+        while len(self._last_replica) > _REMEMBERED_HASHES:
+            self._last_replica.popitem(last=False)
+        return chosen

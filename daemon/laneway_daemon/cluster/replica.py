@@ -1,4 +1,4 @@
-"""A replica: it runs one daemon, and passes requests to that daemon's socket."""
+"""A replica runs one daemon, and passes requests to that daemon's socket."""
 
 import asyncio
 import os
@@ -28,7 +28,10 @@ _GATHER_S = 0.05  # Ray takes milliseconds of CPU over a message, however little
 
 
 class Replica:
-    """It dies with its daemon, and its daemon with it, so Ray has one kind of failure to mend."""
+    """A replica is the Ray deployment that starts a daemon and relays requests to it.
+
+    It dies with its daemon, and its daemon with it, so Ray has one kind of failure to mend.
+    """
 
     _retired = False
 
@@ -49,13 +52,13 @@ class Replica:
         threading.Thread(target=self._die_with_daemon, daemon=True).start()
 
     def __del__(self) -> None:
-        """Ray calls this to retire it. The daemon ends when this process does."""
+        """Note that Ray is retiring this replica. The daemon ends when this process does."""
         self._retired = True
 
     async def relay(self, frames: bytes, prefixes: object) -> AsyncIterator[list[Answer]]:
-        """Sends a hello and a request, and gives the answers as they come.
+        """Send the daemon a hello and a request, and yield its answers in batches as they come.
 
-        `prefixes` is for the router.
+        Only the router reads `prefixes`.
         """
         incoming, outgoing = await asyncio.open_unix_connection(self._path)
         decoder = FrameDecoder(TRUSTED_LIMIT_BYTES)
@@ -76,6 +79,7 @@ class Replica:
             return self._id, await client.status()
 
     async def check_health(self) -> None:
+        """Raise if the daemon does not answer or its only model has failed, so Ray replaces it."""
         _, status = await self.identified_status()
         if len(status.models) == 1 and status.models[0].state == "failed":
             raise RuntimeError(status.detail)
@@ -90,6 +94,7 @@ class Replica:
         raise RuntimeError("a replica's daemon could not start; its log says why")
 
     def _die_with_daemon(self) -> None:
+        """Wait for the daemon to exit, and then end this process unless Ray is retiring it."""
         self._daemon.wait()
         if not self._retired:
             os._exit(1)

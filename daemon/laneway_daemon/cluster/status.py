@@ -1,4 +1,4 @@
-"""Joins the statuses of a cluster's replicas into one. It knows nothing of Ray."""
+"""The statuses of a cluster's replicas are merged into one. Ray plays no part here."""
 
 from collections.abc import Mapping
 

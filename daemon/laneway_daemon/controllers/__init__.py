@@ -1,1 +1,5 @@
-"""Requests under controllers. The guests themselves run in processes of their own."""
+"""The daemon's side of controllers stores their modules, and runs requests under them.
+
+A controller is a client's WebAssembly program that directs a reply. Each running copy of one is a
+guest, and guests run in processes of their own.
+"""

@@ -1,4 +1,4 @@
-"""One branch of a controlled request: its tokens, and what its client has been told. No I/O."""
+"""A branch is one of the replies that a controlled request can fork into. It has no I/O."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -12,19 +12,21 @@ from laneway_daemon.text.reply import ReplyText
 _KEPT_LOG_CHARACTERS = 4000
 
 
-class Misstep(Exception):
-    """The controller asked for what this branch cannot do."""
+class ImpossibleChoice(Exception):
+    """The controller asked for something that its branch cannot do."""
 
 
-class Bounds(NamedTuple):
+class ReplyLimits(NamedTuple):
+    """Reply limits are the lengths and the tokens at which a branch must end."""
+
     max_tokens: int
     context: int
-    eos_tokens: Sequence[int]  # the guest knows them all as the first
+    eos_tokens: Sequence[int]  # the guest sees each of these as the first of them
     stop_tokens: Collection[int]
 
 
-class _Told(NamedTuple):
-    """The state after some of the reply's tokens, for a backtrack to return to."""
+class _TextState(NamedTuple):
+    """A text state is the decoder after some of a reply's tokens, for a backtrack to return to."""
 
     text: ReplyText
     characters: int
@@ -32,40 +34,52 @@ class _Told(NamedTuple):
 
 
 class Branch:
-    """An end-of-turn token goes to the controller, and to the client only if more follows it."""
+    """A branch holds one reply's tokens and text, and what its client has yet to be sent.
 
-    def __init__(self, prompt: list[int], text: ReplyText, bounds: Bounds) -> None:
+    An end-of-turn token goes to the controller, and to the client only if more follows it.
+    """
+
+    def __init__(self, prompt: list[int], text: ReplyText, limits: ReplyLimits) -> None:
         self.number = 0
         self.tokens, self.prompt_tokens = list(prompt), len(prompt)
-        self.draws = 0  # it never rewinds, or a backtrack would only lead to the same tokens
+        self.draws = 0  # never rewound, or a backtrack would only draw the same tokens again
         self.temperature: float | None = None
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
-        self.log = ""  # the end of it
-        self._bounds = bounds
-        self._told = [_Told(text, 0, 0)]
-        self._news = Steering()
+        self.log = ""  # the end of the guest's log, for an error message
+        self._limits = limits
+        self._text_states = [_TextState(text, 0, 0)]
+        self._unsent_events = Steering()
         self._unsent = Chunk(0, "", [])
 
     @property
     def max_tokens(self) -> int:
-        return min(self._bounds.max_tokens, self._bounds.context - self.prompt_tokens)
+        """Return the most tokens that the reply may have, after the prompt as it now stands."""
+        return min(self._limits.max_tokens, self._limits.context - self.prompt_tokens)
 
     def fork(self, number: int) -> "Branch":
-        """Only when all its tokens have been taken."""
+        """Return a copy of this branch under a new number. No tokens may be waiting to be sent."""
         twin = copy.copy(self)
-        twin.number, twin.tokens, twin._told = number, list(self.tokens), list(self._told)
-        twin._news, twin._unsent = Steering(number, self.number), Chunk(0, "", [])
+        twin.number, twin.tokens, twin._text_states = (
+            number,
+            list(self.tokens),
+            list(self._text_states),
+        )
+        twin._unsent_events, twin._unsent = Steering(number, self.number), Chunk(0, "", [])
         return twin
 
-    def note(self, log: str, writes: Sequence[StorageWrite] = ()) -> None:
+    def record_log(self, log: str, writes: Sequence[StorageWrite] = ()) -> None:
+        """Queue a guest's log text and storage writes for the client, and keep the log's end."""
         self.log = (self.log + log)[-_KEPT_LOG_CHARACTERS:]
-        self._news.log += log
-        self._news.writes += writes
+        self._unsent_events.log += log
+        self._unsent_events.writes += writes
 
     def apply(self, choice: Choice, drawn: int | None) -> tuple[Change, bool]:
-        """The change as its controller is to see it, and whether a splice made any of it."""
-        eos_tokens, tokens = self._bounds.eos_tokens, [] if drawn is None else [drawn]
+        """Apply the drawn token, if any, and the first of the controller's splices that matches.
+
+        Return the change as the controller is to see it, and whether a splice made any of it.
+        """
+        eos_tokens, tokens = self._limits.eos_tokens, [] if drawn is None else [drawn]
         seen = eos_tokens[0] if choice.allows_eos and drawn in eos_tokens else drawn
         splice = next(
             (s for s in choice.splices if not s.when_sampled or seen in s.when_sampled), None
@@ -81,55 +95,64 @@ class Branch:
         return Change(self.number, backtrack, kept + forced, seen), spliced
 
     def finish(self, reason: FinishReason) -> None:
-        text = self._told[-1].text.copy()
+        """End the branch, and queue the text that was held back and the reason for ending."""
+        text = self._text_states[-1].text.copy()
         text.finish(self._unsent)
         self.stop_string = text.stopped or None
-        self.finish_reason = self._news.finish_reason = "stop_string" if text.stopped else reason
+        self.finish_reason = self._unsent_events.finish_reason = (
+            "stop_string" if text.stopped else reason
+        )
 
-    def take(self) -> Chunk | None:
-        """What the client has yet to hear."""
+    def take_chunk(self) -> Chunk | None:
+        """Return one chunk of all that the client has yet to be sent, if there is anything."""
         chunk, quiet = self._unsent, Steering(self.number)
-        if not chunk.tokens and self._news == quiet:
+        if not chunk.tokens and self._unsent_events == quiet:
             return None
-        chunk.steering, self._news, self._unsent = self._news, quiet, Chunk(0, "", [])
+        chunk.steering, self._unsent_events, self._unsent = (
+            self._unsent_events,
+            quiet,
+            Chunk(0, "", []),
+        )
         return chunk
 
     def _cut(self, count: int) -> None:
+        """Take back the last `count` tokens, and note how much text the client must erase."""
         if count > len(self.tokens):
-            raise Misstep(f"it took back {count} tokens, of {len(self.tokens)}")
+            raise ImpossibleChoice(f"it took back {count} tokens, of {len(self.tokens)}")
         del self.tokens[len(self.tokens) - count :]
         self.prompt_tokens = min(self.prompt_tokens, len(self.tokens))
-        before, told = self._told[-1], len(self._told)
-        del self._told[len(self.tokens) - self.prompt_tokens + 1 :]
-        after, news = self._told[-1], self._news
-        news.backtrack = told - len(self._told)
-        news.erased = before.characters - after.characters
-        news.erased_reasoning = before.reasoning_characters - after.reasoning_characters
+        before, state_count = self._text_states[-1], len(self._text_states)
+        del self._text_states[len(self.tokens) - self.prompt_tokens + 1 :]
+        after, events = self._text_states[-1], self._unsent_events
+        events.backtrack = state_count - len(self._text_states)
+        events.erased = before.characters - after.characters
+        events.erased_reasoning = before.reasoning_characters - after.reasoning_characters
 
     def _extend(self, tokens: list[int]) -> None:
+        """Append tokens and decode them, and finish the branch if it meets a stop or its limit."""
         reason: FinishReason | None = None
         end = self.prompt_tokens + self.max_tokens
         for token in tokens[: end - len(self.tokens)]:
-            if token in self._bounds.stop_tokens:
+            if token in self._limits.stop_tokens:
                 reason = "stop_token"
                 break
             self.tokens.append(token)
-        untold = self.tokens[self.prompt_tokens + len(self._told) - 1 :]
-        at_eos = bool(untold) and untold[-1] in self._bounds.eos_tokens
-        for token in untold[: len(untold) - at_eos]:
-            if self._tell(token):
+        undecoded = self.tokens[self.prompt_tokens + len(self._text_states) - 1 :]
+        at_eos = bool(undecoded) and undecoded[-1] in self._limits.eos_tokens
+        for token in undecoded[: len(undecoded) - at_eos]:
+            if self._decode_token(token):
                 reason = "stop_string"
                 break
         if reason or len(self.tokens) == end:
             self.finish(reason or ("eos" if at_eos else "length"))
 
-    def _tell(self, token: int) -> bool:
-        """Whether it completed a stop string."""
-        last, piece = self._told[-1], Chunk(0, "", [token])
+    def _decode_token(self, token: int) -> bool:
+        """Add a token and its text to the unsent chunk. Return whether it ended a stop string."""
+        last, piece = self._text_states[-1], Chunk(0, "", [token])
         (text := last.text.copy()).feed(token, piece)
         self._unsent.extend(piece)
-        self._told.append(
-            _Told(
+        self._text_states.append(
+            _TextState(
                 text,
                 last.characters + len(piece.text),
                 last.reasoning_characters + len(piece.reasoning),

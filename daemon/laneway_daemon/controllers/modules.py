@@ -1,4 +1,4 @@
-"""Uploaded modules: their pieces as they come, and then their files, as OWNER/SHA-256.wasm."""
+"""A controller's module is uploaded in pieces, and then stored as OWNER/SHA-256.wasm."""
 
 import asyncio
 import hashlib
@@ -14,13 +14,18 @@ _MOST_UPLOADS = 8
 _UPLOAD_TIMEOUT_S = 60.0
 
 
-class Uploads:
+class PartialUploads:
+    """Partial uploads hold the pieces of modules in memory, until each is whole or times out."""
+
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
         self._partial: dict[tuple[str, str], bytearray] = {}
 
     def add(self, piece: UploadController, owner: str) -> bytearray:
-        """The module so far. A piece that does not come next is ignored, and will be sent again."""
+        """Add a piece to its upload, and return the module so far. A whole one has been checked.
+
+        A piece that does not come next is ignored, and the client will send it again.
+        """
         if piece.size > self._limit_bytes:
             raise InvalidRequest.of_field(
                 "controller",
@@ -45,20 +50,24 @@ class Uploads:
         return wasm
 
 
-class Shelf:
-    """Its methods block. Past its quota, a user loses the modules that were used longest ago."""
+class ModuleStore:
+    """The module store keeps each user's uploaded modules on disk. Its methods block.
+
+    Past the quota, a user loses the modules that were used longest ago.
+    """
 
     def __init__(self, folder: Path, quota_bytes: int) -> None:
         self._folder, self._quota_bytes = folder, quota_bytes
 
     def touch(self, owner: str, controller: str) -> bool:
-        """Whether it is there."""
+        """Mark a module as just used, and return whether it is stored."""
         with suppress(OSError):
             os.utime(self._path(owner, controller))
             return True
         return False
 
     def read(self, owner: str, controller: str) -> bytes:
+        """Return a stored module. If it does not match its hash, delete it and raise."""
         path = self._path(owner, controller)
         try:
             if hashlib.sha256(wasm := path.read_bytes()).hexdigest() == controller:
@@ -69,6 +78,7 @@ class Shelf:
         raise InvalidRequest.of_field("controller", "its file was damaged; upload it again")
 
     def write(self, owner: str, controller: str, wasm: bytes) -> None:
+        """Store a module atomically, after making room for it under its owner's quota."""
         path = self._path(owner, controller)
         try:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -82,10 +92,12 @@ class Shelf:
             raise Unavailable(f"cannot store a controller as {path}: {error.strerror}") from None
 
     def _make_room(self, folder: Path, size: int) -> None:
+        """Delete a folder's least recently used modules until `size` more bytes fit the quota."""
         for path in sorted(folder.iterdir(), key=lambda each: -each.stat().st_mtime_ns):
             size += path.stat().st_size
             if size > self._quota_bytes:
                 path.unlink()
 
     def _path(self, owner: str, controller: str) -> Path:
+        """Return the file in which an owner's module with this hash is stored."""
         return self._folder / owner.replace(":", "-") / f"{controller}.wasm"

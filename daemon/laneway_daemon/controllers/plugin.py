@@ -1,4 +1,4 @@
-"""The one place where controllers join the daemon: it takes uploads, and runs their requests."""
+"""Controllers join the daemon only here, as a plugin that takes uploads and runs requests."""
 
 import asyncio
 import importlib.util
@@ -20,36 +20,38 @@ from laneway_abi.protocol.requests import (
     Turn,
     UploadController,
 )
-from laneway_daemon.controllers.branch import Bounds
-from laneway_daemon.controllers.lanes import Lanes
-from laneway_daemon.controllers.modules import Shelf, Uploads
-from laneway_daemon.controllers.outbox import Outbox
-from laneway_daemon.controllers.run import Program, Run
-from laneway_daemon.controllers.spawner import Product, Spawner
+from laneway_daemon.controllers.branch import ReplyLimits
+from laneway_daemon.controllers.branch_jobs import BranchJobs
+from laneway_daemon.controllers.chunk_sender import ChunkSender
+from laneway_daemon.controllers.modules import ModuleStore, PartialUploads
+from laneway_daemon.controllers.reply import ControlledReply, ControllerSetup
+from laneway_daemon.controllers.spawner import MemoryFile, Spawner
 from laneway_daemon.serving.admission import CONSTRAINTS
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.serving.request import RequestHandle, prompt_of
 from laneway_daemon.serving.turns import unsupported_in_conversation
 from laneway_daemon.settings import Settings, SettingsError
 
-_KEPT_PRODUCTS = 16  # compiled modules, and the tries of models
+_KEPT_FILES = 16  # compiled modules, and the tries of models
 _UNSUPPORTED = (*CONSTRAINTS, "tools", "ignore_eos", "logits", "logprobs", "prompt_logprobs")
 
 
 class ControllerPlugin:
-    """Answers every request that uploads or names a controller."""
+    """The controller plugin answers every request that uploads or names a controller."""
 
     def __init__(self, settings: Settings) -> None:
         if settings.allow_controllers and not importlib.util.find_spec("wasmtime"):
             raise SettingsError(missing_extra("running controllers", "controllers"))
         self._settings = settings
-        self._limits = limits = _limits(settings)
+        self._limits = limits = _limits_from(settings)
         allowed_s = limits.compile_s + (limits.init_ms + limits.forks * limits.call_ms) / 1000
         self._spawner = Spawner(allowed_s + settings.hang_timeout)
-        self._uploads = Uploads(settings.controller_size * 2**20)
-        self._shelf = Shelf(settings.state_path / "controllers", settings.controller_disk * 2**20)
-        self._products: dict[str, Product] = {}  # least recently used first
-        self._producing = asyncio.Lock()  # or they could take all the cores
+        self._uploads = PartialUploads(settings.controller_size * 2**20)
+        self._module_store = ModuleStore(
+            settings.state_path / "controllers", settings.controller_disk * 2**20
+        )
+        self._built_files: dict[str, MemoryFile] = {}  # least recently used first
+        self._building = asyncio.Lock()  # builds in parallel could take all the cores
         self._storing = asyncio.Lock()
         self._running = 0
 
@@ -72,25 +74,28 @@ class ControllerPlugin:
             if getattr(request.options, name) != getattr(Options(), name):
                 message = f"the option {name!r} is not supported under a controller"
                 raise Unsupported(message, field=name)
-        return await self._run(request, handle)
+        return await self._generate(request, handle)
 
     async def _upload(self, piece: UploadController, owner: str) -> Uploaded:
-        """Only a module that compiles is kept."""
+        """Take one piece of a module, and answer with how many of its bytes have arrived.
+
+        A whole module is stored only if it compiles.
+        """
         self._check_allowed()
-        if await asyncio.to_thread(self._shelf.touch, owner, piece.controller):
+        if await asyncio.to_thread(self._module_store.touch, owner, piece.controller):
             return Uploaded(piece.id, piece.size)
         so_far = self._uploads.add(piece, owner)
         if (received := len(so_far)) == piece.size:
             wasm = bytes(so_far)
             try:
-                await self._product(piece.controller, lambda: self._compile(wasm))
+                await self._cached_or_built(piece.controller, lambda: self._compile(wasm))
             except ControllerFailed as error:
                 raise InvalidRequest.of_field("controller", str(error)) from None
             async with self._storing:
-                await asyncio.to_thread(self._shelf.write, owner, piece.controller, wasm)
+                await asyncio.to_thread(self._module_store.write, owner, piece.controller, wasm)
         return Uploaded(piece.id, received)
 
-    async def _run(self, request: Generate | Chat, handle: RequestHandle) -> Finished:
+    async def _generate(self, request: Generate | Chat, handle: RequestHandle) -> Finished:
         """Admit a request that names a controller, and run its branches to their end."""
         self._check_allowed()
         options, settings, model = request.options, self._settings, await handle.use_model()
@@ -98,7 +103,7 @@ class ControllerPlugin:
         model.workers.check_can_serve()
         if not model.eos_tokens:
             raise Unsupported("this model has no end-of-turn token, which a controller needs")
-        lanes = Lanes(handle, ticket, options)
+        jobs = BranchJobs(handle, ticket, options)
         if self._running >= settings.controller_requests:
             raise Overloaded(
                 f"{self._running} requests are under controllers, which is the limit "
@@ -106,46 +111,59 @@ class ControllerPlugin:
             )
         self._running += 1
         try:
-            program = await self._program(request, ticket, handle.caller.owner, model)
+            setup = await self._prepare_controller(request, ticket, handle.caller.owner, model)
             if not request.resume:
                 handle.sink(Started(request.id, ticket))
-            bounds = Bounds(ticket.max_tokens, model.context, model.eos_tokens, options.stop_tokens)
-            outbox = Outbox(request.id, handle.sink, request.resume.mark if request.resume else 0)
+            limits = ReplyLimits(
+                ticket.max_tokens, model.context, model.eos_tokens, options.stop_tokens
+            )
+            sender = ChunkSender(
+                request.id, handle.sink, request.resume.mark if request.resume else 0
+            )
             text = handle.reply_text(request, ticket)
-            handle.reply = run = Run(program, bounds, text, self._spawner, lanes, outbox, model)
-            run.pause(handle.paused)
-            return await run.to_end()
+            handle.reply = reply = ControlledReply(
+                setup, limits, text, self._spawner, jobs, sender, model
+            )
+            reply.pause(handle.paused)
+            return await reply.run()
         finally:
             self._running -= 1
 
     async def stop(self) -> None:
+        """Kill the spawner, and with it every controller's process."""
         await self._spawner.stop()
 
     def _check_allowed(self) -> None:
+        """Raise Unsupported unless the daemon was started with `--allow-controllers`."""
         if not self._settings.allow_controllers:
             raise Unsupported("this daemon runs no controllers; start it with --allow-controllers")
 
-    async def _program(
+    async def _prepare_controller(
         self, request: StreamRequest, ticket: Ticket, owner: str, model: LoadedModel
-    ) -> Program:
+    ) -> ControllerSetup:
+        """Gather a request's compiled module, its model's token trie, its argument and limits."""
         controller, settings = request.options.controller, self._settings
         assert controller
-        argument = _argument(request.options.controller_arg)
-        if not await asyncio.to_thread(self._shelf.touch, owner, controller):
+        argument = _encode_argument(request.options.controller_arg)
+        if not await asyncio.to_thread(self._module_store.touch, owner, controller):
             raise InvalidRequest.of_field(
                 "controller", "this user has no module with that id; upload it"
             )
 
-        async def code() -> Product:
-            return await self._compile(await asyncio.to_thread(self._shelf.read, owner, controller))
+        async def code() -> MemoryFile:
+            """Read the stored module and compile it."""
+            return await self._compile(
+                await asyncio.to_thread(self._module_store.read, owner, controller)
+            )
 
-        def trie() -> Awaitable[Product]:
+        def trie() -> Awaitable[MemoryFile]:
+            """Build the trie of the model's vocabulary."""
             pieces = (model.text_info.token_bytes + [b""] * model.vocabulary)[: model.vocabulary]
-            return self._spawner.produce(BuildTrie(pieces, model.eos_tokens[0]))
+            return self._spawner.build_file(BuildTrie(pieces, model.eos_tokens[0]))
 
-        return Program(
-            await self._product(controller, code),
-            await self._product(model.fingerprint, trie),
+        return ControllerSetup(
+            await self._cached_or_built(controller, code),
+            await self._cached_or_built(model.fingerprint, trie),
             argument,
             ticket,
             request.options.priority,
@@ -154,20 +172,25 @@ class ControllerPlugin:
             settings.controller_idle_steps,
         )
 
-    def _compile(self, wasm: bytes) -> Awaitable[Product]:
-        return self._spawner.produce(Compile(wasm, self._limits))
+    def _compile(self, wasm: bytes) -> Awaitable[MemoryFile]:
+        """Compile a module in another process, to a file of machine code."""
+        return self._spawner.build_file(Compile(wasm, self._limits))
 
-    async def _product(self, key: str, make: Callable[[], Awaitable[Product]]) -> Product:
-        if not (product := self._products.pop(key, None)):
-            async with self._producing:
-                product = self._products.pop(key, None) or await make()
-        self._products[key] = product
-        if len(self._products) > _KEPT_PRODUCTS:
-            del self._products[next(iter(self._products))]
-        return product
+    async def _cached_or_built(
+        self, key: str, make: Callable[[], Awaitable[MemoryFile]]
+    ) -> MemoryFile:
+        """Return the file cached under `key`, or else build it with `make`, one build at a time."""
+        if not (file := self._built_files.pop(key, None)):
+            async with self._building:
+                file = self._built_files.pop(key, None) or await make()
+        self._built_files[key] = file
+        if len(self._built_files) > _KEPT_FILES:
+            del self._built_files[next(iter(self._built_files))]
+        return file
 
 
-def _argument(value: object) -> bytes:
+def _encode_argument(value: object) -> bytes:
+    """Return `controller_arg` as a guest reads it: text and bytes as they are, all else as JSON."""
     if isinstance(value, str | bytes):
         return value.encode() if isinstance(value, str) else value
     try:
@@ -178,7 +201,8 @@ def _argument(value: object) -> bytes:
         ) from None
 
 
-def _limits(settings: Settings) -> Limits:
+def _limits_from(settings: Settings) -> Limits:
+    """Return the limits on a controller that the settings give, in the guest host's units."""
     return Limits(
         step_ms=settings.controller_step_ms,
         late_steps=settings.controller_late_steps,

@@ -1,4 +1,7 @@
-"""The daemon's side of the controllers' processes: the spawner, and a channel to each task."""
+"""The daemon gets a process from the spawner for each task, and talks to it over a channel.
+
+A task compiles a module, builds a token trie, or runs one request's guests.
+"""
 
 import asyncio
 import fcntl
@@ -33,19 +36,23 @@ _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
 _read_report = reader(Report)
 
 
-class Product:
-    """A file in memory that one task wrote and others read. It lasts while it is referred to."""
+class MemoryFile:
+    """A memory file is written by one task and read by others. It lasts while it is referred to."""
 
     def __init__(self) -> None:
         self.fd = os.memfd_create("laneway", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         weakref.finalize(self, os.close, self.fd)
 
     def seal(self) -> None:
+        """Forbid any further change to the file, by any process."""
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _SEALS)
 
 
-class Channel:
-    """Closing it ends the task."""
+class TaskChannel:
+    """A task channel carries orders to one task's process, and its reports back.
+
+    Closing the channel ends the task.
+    """
 
     def __init__(self, sock: socket.socket, timeout_s: float, on_hang: Callable[[], None]) -> None:
         self._on_hang = on_hang
@@ -54,11 +61,12 @@ class Channel:
         self._watchdog = Watchdog(timeout_s, lambda: not self._answer.done(), self._give_up)
         self._link = Link(
             Wire(sock, limit_bytes=REPORT_LIMIT_BYTES, accept_fds=False),
-            lambda fields: self._settle(_read_report(fields)),
-            lambda: self._settle(None),
+            lambda fields: self._set_answer(_read_report(fields)),
+            lambda: self._set_answer(None),
         )
 
     async def ask(self, order: Order, fds: Sequence[int] = ()) -> Report:
+        """Send an order and return the report, or raise ChildDied if the process dies or hangs."""
         self._answer = self._loop.create_future()
         self._link.send(order, fds)
         self._link.flush()  # the guest can start while the daemon does the rest
@@ -72,43 +80,50 @@ class Channel:
         self._link.close()
 
     def _give_up(self) -> None:
+        """Have the silent process killed, and close the channel."""
         log.warning("a controller's process stopped answering")
         self._on_hang()
         self.close()
 
-    def _settle(self, report: Report | None) -> None:
+    def _set_answer(self, report: Report | None) -> None:
+        """Hand a report to the waiting `ask`. None means that the process has gone."""
         if not self._answer.done():
             self._answer.set_result(report)
 
 
 class Spawner:
-    """It starts with the first task. Killing it kills every task's process."""
+    """The spawner is a child process that forks a process for each task.
+
+    It is not started until the first task. Killing it kills every task's process.
+    """
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._child: Child | None = None
         self._reaping: set[asyncio.Task[str]] = set()
 
-    def open(self) -> Channel:
+    def open(self) -> TaskChannel:
+        """Have the spawner fork a process for a new task, and return the channel to it."""
         child = self._child = self._child or Child(
             "laneway_engine.controllers", [], lambda fields: None, self._reap
         )
         ours, theirs = socket.socketpair()
         with theirs:
             child.link.send(Spawn(WORKER_PROTOCOL), [theirs.fileno()])
-        return Channel(ours, self._timeout_s, child.kill)
+        return TaskChannel(ours, self._timeout_s, child.kill)
 
-    async def produce(self, order: Compile | BuildTrie) -> Product:
+    async def build_file(self, order: Compile | BuildTrie) -> MemoryFile:
         """Have a process compile a module or build a trie, and return the file that it wrote."""
 
-        async def once() -> Product:
-            product = Product()
+        async def once() -> MemoryFile:
+            """Run the task in one new process, and return its sealed file."""
+            file = MemoryFile()
             with closing(self.open()) as channel:
-                report = await channel.ask(order, [product.fd])
+                report = await channel.ask(order, [file.fd])
             if isinstance(report, Failure):
                 raise ControllerFailed(report.reason)
-            product.seal()
-            return product
+            file.seal()
+            return file
 
         try:
             return await RestartLoop("a controller's process", attempts=TASK_ATTEMPTS).run(once)
@@ -118,11 +133,13 @@ class Spawner:
             ) from None
 
     async def stop(self) -> None:
+        """Kill the spawner, and wait until it has exited."""
         if self._child:
             self._child.kill()
         await asyncio.gather(*self._reaping)
 
     def _reap(self) -> None:
+        """Forget a spawner whose link has closed, and collect its exit in the background."""
         if child := self._child:
             self._child = None
             self._reaping.add(task := asyncio.create_task(child.reap()))

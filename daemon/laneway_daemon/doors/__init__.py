@@ -1,1 +1,1 @@
-"""The front doors: each turns its protocol into requests for a Backend."""
+"""Each front door turns its own protocol into requests for a Backend."""

@@ -1,4 +1,4 @@
-"""Claims the socket's path, so that a stale socket is taken over and a live one never is."""
+"""A daemon claims its socket's path, so that it takes over a stale socket and never a live one."""
 
 import fcntl
 import os
@@ -12,7 +12,10 @@ from laneway_abi.errors import Unavailable
 
 @contextmanager
 def claim(path: Path, mode: int) -> Iterator[socket.socket]:
-    """The lock dies with its process. Its file stays, or two daemons could lock two files."""
+    """Lock a Unix socket's path and yield a listener on it, or raise Unavailable.
+
+    The lock dies with its process. Its file stays, or two daemons could lock two different files.
+    """
     with ExitStack() as stack:
         try:
             path.parent.mkdir(mode=0o755 if mode & 0o077 else 0o700, parents=True, exist_ok=True)
@@ -39,7 +42,10 @@ def claim(path: Path, mode: int) -> Iterator[socket.socket]:
 
 
 def _refuse_if_served(path: Path) -> None:
-    """By a program that holds no lock, or whose lock file was deleted."""
+    """Raise BlockingIOError if some program is listening on the socket.
+
+    That finds a program that holds no lock, or whose lock file was deleted.
+    """
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

@@ -1,4 +1,4 @@
-"""API keys: the file that lists them, and who a presented key is."""
+"""API keys are read from a file, and the key that a request presents is looked up among them."""
 
 import hashlib
 import hmac
@@ -13,24 +13,32 @@ _PRIORITIES: dict[str, Priority] = {priority: priority for priority in PRIORITIE
 
 @dataclass(frozen=True)
 class Key:
+    """A key is kept as its hash, with the highest priority that its requests may have."""
+
     digest: bytes
     highest: Priority
 
     @property
     def owner(self) -> str:
+        """Return the name under which this key's requests own their cached prefixes."""
         return f"key:{self.digest.hex()[:32]}"
 
 
 def _digest(key: str) -> bytes:
+    """Return a key's SHA-256."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
 def keys_for(settings: Settings) -> list[Key]:
+    """Return the keys in `--api-key-file`, or none if it is not set."""
     return read_keys(Path(settings.api_key_file)) if settings.api_key_file else []
 
 
 def read_keys(path: Path) -> list[Key]:
-    """A line is a key, and then perhaps its highest priority. No message quotes the file."""
+    """Read a file in which each line is a key, and then perhaps its highest priority.
+
+    No error message quotes the file.
+    """
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except OSError as error:
@@ -56,7 +64,7 @@ def read_keys(path: Path) -> list[Key]:
 
 
 def find_key(keys: list[Key], presented: str) -> Key | None:
-    """Compares with every key, each in constant time."""
+    """Return the key that was presented, or None. Every key is compared, in constant time."""
     digest = _digest(presented)
     matches = [key for key in keys if hmac.compare_digest(key.digest, digest)]
     return matches[0] if matches else None

@@ -1,4 +1,4 @@
-"""The sockets that the daemon listens on: systemd's, or else its own."""
+"""The daemon listens on the sockets that systemd passes to it, or else opens its own."""
 
 import ipaddress
 import socket
@@ -19,6 +19,8 @@ _HTTP_UNAVAILABLE = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\
 
 @dataclass(frozen=True)
 class Listeners:
+    """Listeners are the open sockets on which the daemon accepts Unix and HTTP connections."""
+
     unix: list[socket.socket]
     http: list[socket.socket]
 
@@ -28,6 +30,7 @@ class Listeners:
 
 
 def is_loopback(address: str) -> bool:
+    """Return whether a string is a loopback IP address. A host name never is."""
     try:
         return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
     except ValueError:
@@ -36,6 +39,7 @@ def is_loopback(address: str) -> bool:
 
 @contextmanager
 def open_listeners(settings: Settings, inherited: list[socket.socket]) -> Iterator[Listeners]:
+    """Yield the inherited listeners, with our own for a Unix socket or HTTP if they lack it."""
     with ExitStack() as stack:
         unix = [listener for listener in inherited if listener.family == socket.AF_UNIX]
         http = [listener for listener in inherited if listener.family != socket.AF_UNIX]
@@ -50,7 +54,10 @@ def open_listeners(settings: Settings, inherited: list[socket.socket]) -> Iterat
 
 
 def turn_away(inherited: list[socket.socket]) -> None:
-    """Empties the listeners' queues, or systemd would start this failing daemon again."""
+    """Refuse every connection that waits on the inherited listeners, after a failed start.
+
+    Otherwise systemd would see them waiting, and start this failing daemon again.
+    """
     goodbye = encode(Goodbye(Unavailable.code, "the daemon could not start; see its log"))
     for listener in inherited:
         listener.setblocking(False)
@@ -63,7 +70,7 @@ def turn_away(inherited: list[socket.socket]) -> None:
 
 
 def http_address(settings: Settings) -> tuple[str, int]:
-    """--http, resolved and checked."""
+    """Resolve `--http` to an IP address and a port, and check that it is safe to serve there."""
     host, _, port = (settings.http or "").rpartition(":")
     if not (host and port.isdecimal() and int(port) < 2**16):
         raise SettingsError(
@@ -79,6 +86,7 @@ def http_address(settings: Settings) -> tuple[str, int]:
 
 
 def listen_http(settings: Settings) -> socket.socket:
+    """Open a listening socket at the address of `--http`."""
     address = http_address(settings)
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     try:
@@ -88,14 +96,17 @@ def listen_http(settings: Settings) -> socket.socket:
 
 
 def url_of(host: str, port: int) -> str:
+    """Return the HTTP URL of a host and port, with brackets around an IPv6 address."""
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _cannot_listen(settings: Settings, error: Exception) -> Unavailable:
+    """Return the error for an `--http` address that cannot be resolved or bound."""
     return Unavailable(f"cannot listen on {settings.http}: {error}; choose another --http")
 
 
 def _check_exposure(address: str, settings: Settings) -> None:
+    """Refuse to serve HTTP beyond loopback without API keys, unless the operator allowed it."""
     if not (is_loopback(address) or settings.api_key_file or settings.allow_keyless):
         raise SettingsError(
             f"HTTP on {address} would let anyone on the network use this daemon; "

@@ -1,4 +1,4 @@
-"""The Unix socket's front door."""
+"""Clients on this machine reach the daemon through a Unix socket, served here."""
 
 import asyncio
 import logging
@@ -26,29 +26,34 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 class UnixDoor:
+    """The Unix door accepts connections on one listener, and hands their requests to a backend."""
+
     def __init__(self, listener: socket.socket, backend: Backend) -> None:
         self._listener, self._backend = listener, backend
-        self._connections: set[_Connection] = set()
+        self._connections: set[_ClientConnection] = set()
         self._loop = asyncio.get_running_loop()
         self._retry: asyncio.TimerHandle | None = None
         listener.setblocking(False)
         self._listen()
 
     def _stop_accepting(self) -> None:
+        """Stop watching the listener, and cancel any timer that would start again."""
         if self._retry:
             self._retry.cancel()
         self._loop.remove_reader(self._listener.fileno())
 
     def close(self) -> None:
-        """A stream that is cut off here resumes on the next daemon."""
+        """Stop accepting, and close every connection. A stream resumes on the next daemon."""
         self._stop_accepting()
         for connection in list(self._connections):
             connection.link.close()
 
     def _listen(self) -> None:
+        """Have the event loop call `_accept` whenever a connection is waiting."""
         self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
+        """Accept one connection, and dismiss it if there are too many."""
         try:
             sock, _ = self._listener.accept()
         except BlockingIOError:
@@ -58,7 +63,7 @@ class UnixDoor:
             self._stop_accepting()
             self._retry = self._loop.call_later(_ACCEPT_RETRY_S, self._listen)
             return
-        connection = _Connection(sock, self._backend, self._connections.discard)
+        connection = _ClientConnection(sock, self._backend, self._connections.discard)
         self._connections.add(connection)
         if len(self._connections) > MAX_CONNECTIONS:
             connection.dismiss(
@@ -66,9 +71,11 @@ class UnixDoor:
             )
 
 
-class _Connection:
+class _ClientConnection:
+    """A client connection takes one client's frames, and tracks its open requests."""
+
     def __init__(
-        self, sock: socket.socket, backend: Backend, forget: Callable[["_Connection"], None]
+        self, sock: socket.socket, backend: Backend, forget: Callable[["_ClientConnection"], None]
     ) -> None:
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         self._caller = Caller(f"uid:{_CREDENTIALS.unpack(credentials)[1]}", object())
@@ -87,11 +94,15 @@ class _Connection:
         )
 
     def dismiss(self, error: Error) -> None:
+        """Tell the client why its connection is ending, and close it."""
         self.link.send(Goodbye(error.code, str(error)))
         self.link.close()
 
     def _on_frame(self, fields: Fields) -> None:
-        """A bad request fails alone. A frame that cannot be answered costs the connection."""
+        """Handle one frame from the client: first its hello, and then its requests.
+
+        A bad request fails alone. A frame that cannot be answered ends the connection.
+        """
         request_id = fields.get("id")
         try:
             if not self._greeted:
@@ -107,6 +118,7 @@ class _Connection:
                 self.dismiss(error)
 
     def _greet(self, fields: Fields) -> None:
+        """Check the client's hello, note who the client is, and answer with a welcome."""
         if fields.get("type") != "hello":
             raise InvalidRequest("the first frame must be a hello")
         hello, owner = validate(fields, Hello), self._caller.owner
@@ -120,6 +132,7 @@ class _Connection:
         self.link.send(Welcome(min(protocol, SOCKET_PROTOCOL), RELEASE, REQUEST_LIMIT_BYTES))
 
     def _dispatch(self, request: AnyRequest) -> None:
+        """Submit a new request to the backend, or apply a cancel or a release to an open one."""
         handle = self._handles.get(request.id)
         full = len(self._handles) >= MAX_REQUESTS_PER_CONNECTION
         if isinstance(request, Cancel):
@@ -138,15 +151,18 @@ class _Connection:
             self._handles[request.id] = self._backend.submit(request, self._caller, self._send)
 
     def _send(self, answer: Answer, fds: Sequence[int] = ()) -> None:
+        """Send an answer to the client, and forget its request if it is the last."""
         if is_last(answer):
             self._handles.pop(answer.id, None)
         self.link.send(answer, fds)
 
     def _on_congestion(self, congested: bool) -> None:
+        """Pause all the connection's requests while the client is not reading, or resume them."""
         for handle in self._handles.values():
             handle.pause(congested)
 
     def _on_close(self) -> None:
+        """Cancel every request that is open, since the client has gone."""
         self._hello_timer.cancel()
         self._forget(self)
         for handle in self._handles.values():

@@ -1,1 +1,1 @@
-"""What an operator sees: logs, metrics, traces and the timeline. None holds anyone's text."""
+"""An operator sees logs, metrics, traces and the timeline. None holds anyone's text."""

@@ -1,4 +1,4 @@
-"""Logs to standard error, in the journal's form when that is where it leads."""
+"""The daemon logs to standard error, in the journal's form when that is where it leads."""
 
 import logging
 import os
@@ -9,7 +9,10 @@ _SYSLOG_ERROR = 3
 
 
 class _JournalFormatter(logging.Formatter):
-    """The journal adds the time, and takes each line's level from its prefix."""
+    """This formatter starts each line with its syslog level, which systemd's journal reads.
+
+    It leaves out the time, since the journal adds that.
+    """
 
     def format(self, record: logging.LogRecord) -> str:
         priority = _SYSLOG_PRIORITIES.get(record.levelno, _SYSLOG_ERROR)
@@ -17,6 +20,7 @@ class _JournalFormatter(logging.Formatter):
 
 
 def start_logging(level: str) -> None:
+    """Send all logging at or above `level` to standard error, replacing any earlier setup."""
     stream = os.fstat(sys.stderr.fileno())
     handler = logging.StreamHandler()
     if os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":

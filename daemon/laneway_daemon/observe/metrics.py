@@ -1,4 +1,4 @@
-"""Prometheus metrics: timings as they happen, and all else from the status when it is scraped."""
+"""Prometheus metrics record timings as they happen, and take all else from the status."""
 
 from collections.abc import Iterator
 
@@ -14,11 +14,14 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics:
+    """Metrics hold a daemon's histograms and counters, and its timeline of the lanes."""
+
     def __init__(self) -> None:
         self.timeline = Timeline()
         registry = self._registry = CollectorRegistry()
 
         def by_priority(name: str, about: str) -> dict[Priority, Histogram]:
+            """Register a histogram of seconds, and return its series for each priority."""
             histogram = Histogram(
                 f"laneway_{name}_seconds", about, ["priority"], buckets=_SECONDS, registry=registry
             )
@@ -47,18 +50,23 @@ class Metrics:
         )
 
     def render(self, status: Status) -> bytes:
+        """Return the recorded metrics and those from `status`, in Prometheus's text format."""
         return generate_latest(self._registry) + render_status(status)
 
 
 def render_status(status: Status) -> bytes:
+    """Return only the metrics that follow from a status, in Prometheus's text format."""
     return generate_latest(_StatusCollector(status))
 
 
 class _StatusCollector(Collector):
+    """A status collector presents one status to Prometheus as gauges and counters."""
+
     def __init__(self, status: Status) -> None:
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the metrics of the whole daemon, and then of its lanes, models and workers."""
         status, totals = self._status, self._status.totals
         yield GaugeMetricFamily("laneway_ready", "1 if requests can be served", status.ready)
         yield GaugeMetricFamily("laneway_queued_requests", "Requests without a lane", status.queued)

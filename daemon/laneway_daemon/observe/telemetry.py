@@ -1,4 +1,4 @@
-"""Turns one worker's events into metrics, trace events and the timeline."""
+"""Telemetry turns one worker's events into metrics, trace events and the timeline."""
 
 import time
 
@@ -9,11 +9,14 @@ from laneway_daemon.scheduler.lane_table import Lane
 
 
 class Telemetry:
+    """Telemetry hears of one worker's events from its supervisor, and records each of them."""
+
     def __init__(self, worker: int, metrics: Metrics, trace: Trace | None) -> None:
         self._worker, self._metrics, self._trace = worker, metrics, trace
         self._yield_asked_s: float | None = None
 
     def loaded(self, began_s: float) -> None:
+        """Record that a new worker has loaded the model, which it began to do at `began_s`."""
         self._yield_asked_s = None
         if self._trace:
             self._trace.name_lane(self._worker, 0, "worker")
@@ -21,12 +24,13 @@ class Telemetry:
             self._trace.flush()
 
     def opened(self, lane: Lane) -> None:
+        """Record that a job has been given a lane."""
         self._metrics.timeline.moved()
         if self._trace:
             self._trace.name_lane(self._worker, lane.number, f"{lane.job.priority} lane")
 
     def stepped(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
-        """Before the scheduler records it."""
+        """Record one lane's part of a step. Call this before the scheduler records the step."""
         self._metrics.timeline.stepped(event, step, lane)
         if self._trace:
             name, tokens = "decode" if lane.decoding else "prefill", step.computed - lane.computed
@@ -41,15 +45,18 @@ class Telemetry:
             )
 
     def cancelled(self, lane: Lane | None) -> None:
+        """Mark a cancellation in the trace: on the job's lane, or on the worker if it had none."""
         if self._trace:
             self._trace.instant(
                 "cancel", self._worker, lane.number if lane else 0, time.monotonic()
             )
 
     def yield_asked(self) -> None:
+        """Note when the worker was first asked to end its current tick."""
         self._yield_asked_s = self._yield_asked_s or time.monotonic()
 
     def tick_ended(self) -> None:
+        """Record how long the worker took to yield, if it was asked to, and flush the trace."""
         asked_s, self._yield_asked_s, now_s = self._yield_asked_s, None, time.monotonic()
         if asked_s:
             self._metrics.yields.inc()
@@ -60,4 +67,5 @@ class Telemetry:
             self._trace.flush()
 
     def ring_failed(self) -> None:
+        """Count a reference that a ring refused."""
         self._metrics.ring_errors.inc()

@@ -1,4 +1,4 @@
-"""Tells watchers where each request is and what its lane does. Unwatched, it records nothing."""
+"""The timeline tells watchers where each request is, and what its lane is doing."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ from laneway_daemon.scheduler.lane_table import Lane
 from laneway_daemon.scheduler.scheduler import Scheduler
 
 MAX_WATCHERS = 16
-BACKLOG_UPDATES = 32  # that a slow watcher is owed; older ones are dropped
+BACKLOG_UPDATES = 32  # the most that are kept for a slow watcher; older ones are dropped
 LISTED_WAITING = 16  # of a worker's queue; a request that has had a lane is always listed
 _UPDATE_EVERY_S = 0.1
 _SEAMLESS_MS = 3.0  # a shorter gap between two steps is only the worker's own bookkeeping
@@ -25,25 +25,29 @@ _SEAMLESS_MS = 3.0  # a shorter gap between two steps is only the worker's own b
 
 @dataclass(eq=False, slots=True)
 class _Watcher:
+    """A watcher is one client of the timeline, with the updates that it has yet to read."""
+
     backlog: deque[Update] = field(default_factory=lambda: deque(maxlen=BACKLOG_UPDATES))
     news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass(slots=True)
 class _Track:
-    """One request's way since the last update."""
+    """A track records where one request has been since the last update."""
 
     id: int
     stays: list[Stay] = field(default_factory=list)
     lane: Lane | None = None
 
     def move(self, stay: Stay, lane: Lane | None = None) -> None:
+        """End the request's present stay and begin `stay`, which is in `lane` if one is given."""
         if self.stays:
             self.stays[-1].ended_ms = stay.began_ms
         self.stays.append(stay)
         self.lane = lane
 
     def take_update(self, job: Job) -> RequestUpdate:
+        """Return the request's stays since the last update, and keep only the present one."""
         stays, self.stays = self.stays, [replace(self.stays[-1], steps=[])]
         return RequestUpdate(
             self.id, job.priority, job.settings.prompt_tokens, job.generated, stays
@@ -51,7 +55,11 @@ class _Track:
 
 
 class Timeline:
-    """It reads the schedulers when told that something moved, so they need not know of it."""
+    """The timeline follows every job through the queue and the lanes, and publishes updates.
+
+    It reads the schedulers when told that something moved, so they need not know of it. While
+    nobody watches, it records nothing.
+    """
 
     def __init__(self) -> None:
         self._workers: dict[Scheduler, tuple[int, str]] = {}
@@ -60,28 +68,30 @@ class Timeline:
         self._ended: list[RequestUpdate] = []
         self._ids = count(1)
         self._epoch_s = time.monotonic()
-        self._due: asyncio.TimerHandle | None = None
+        self._publish_timer: asyncio.TimerHandle | None = None
         self._closed = False
 
     def follow(self, scheduler: Scheduler, worker: int, model: str) -> None:
+        """Start showing a scheduler's jobs, under its worker's number and its model's name."""
         self._workers[scheduler] = worker, model
 
     def forget(self, scheduler: Scheduler) -> None:
+        """Stop showing a scheduler, whose model is being unloaded."""
         self._workers.pop(scheduler, None)
         self.moved()
 
     def moved(self) -> None:
-        """A request came, went or got a lane, or a worker started or died."""
+        """Take note that a request came, went or got a lane, or that a worker started or died."""
         if self._watchers:
-            self._survey()
+            self._update_tracks()
             self._publish_soon()
 
     def stepped(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
-        """Before the scheduler records it."""
+        """Add a step to its request's track. Call this before the scheduler records the step."""
         if not (track := self._tracks.get(lane.job)):
             return
         kind: Work = "decode" if lane.decoding else "prefill"
-        began_ms, ended_ms = self._ms(event.began_s), self._ms(event.ended_s)
+        began_ms, ended_ms = self._to_ms(event.began_s), self._to_ms(event.ended_s)
         steps = track.stays[-1].steps
         if not steps or steps[-1].kind != kind or began_ms - steps[-1].ended_ms > _SEAMLESS_MS:
             steps.append(Steps(kind, began_ms, ended_ms, 0))
@@ -90,6 +100,7 @@ class Timeline:
         self._publish_soon()
 
     async def watch(self) -> AsyncGenerator[Update]:
+        """Yield the present state, and then an update after each change, until shutdown."""
         if self._closed:
             raise ShuttingDown("the daemon is shutting down; watch again once it is back")
         if len(self._watchers) >= MAX_WATCHERS:
@@ -109,29 +120,37 @@ class Timeline:
         finally:
             self._watchers.remove(watcher)
             if not self._watchers:
-                self._cancel_due()
+                self._cancel_publish()
                 self._tracks, self._ended = {}, []
 
     def close(self) -> None:
+        """End every watch and refuse new ones, as the daemon stops."""
         self._closed = True
         for watcher in self._watchers:
             watcher.news.set()
 
-    def _ms(self, monotonic_s: float) -> float:
+    def _to_ms(self, monotonic_s: float) -> float:
+        """Convert a monotonic time to milliseconds since the timeline began."""
         return round((monotonic_s - self._epoch_s) * 1000, 1)
 
-    def _survey(self) -> None:
-        """Lanes are given up first, so that a newcomer is shown in the lane that it took."""
-        now_ms = self._ms(time.monotonic())
-        seated = {scheduler: scheduler.lanes for scheduler in self._workers}
-        self._release({lane.job: lane for lanes in seated.values() for lane in lanes}, now_ms)
-        for scheduler, lanes in seated.items():
-            self._seat(self._workers[scheduler][0], lanes, now_ms)
+    def _update_tracks(self) -> None:
+        """Bring every track up to date with where the schedulers have its job.
+
+        Departures come first, so that a newcomer is shown in the lane that it took.
+        """
+        now_ms = self._to_ms(time.monotonic())
+        by_scheduler = {scheduler: scheduler.lanes for scheduler in self._workers}
+        self._record_departures(
+            {lane.job: lane for lanes in by_scheduler.values() for lane in lanes}, now_ms
+        )
+        for scheduler, lanes in by_scheduler.items():
+            self._record_new_lanes(self._workers[scheduler][0], lanes, now_ms)
             for job in islice(scheduler.waiting, LISTED_WAITING):
-                if not (track := self._track(job)).stays:
+                if not (track := self._track_of(job)).stays:
                     track.move(Stay("queued" if job.lane_given_s is None else "preempted", now_ms))
 
-    def _release(self, lanes: dict[Job, Lane], now_ms: float) -> None:
+    def _record_departures(self, lanes: dict[Job, Lane], now_ms: float) -> None:
+        """End the tracks of jobs that have gone, and mark as preempted those that lost a lane."""
         for job, track in list(self._tracks.items()):
             if job not in lanes and not any(job in each.waiting for each in self._workers):
                 track.stays[-1].ended_ms = now_ms
@@ -139,34 +158,43 @@ class Timeline:
             elif track.lane and track.lane is not lanes.get(job):
                 track.move(Stay("preempted", now_ms))
 
-    def _seat(self, worker: int, lanes: list[Lane], now_ms: float) -> None:
-        """The scheduler's lanes are numbered by sequence, so here each gets the first free row."""
-        tracks = {lane: self._track(lane.job) for lane in lanes}
+    def _record_new_lanes(self, worker: int, lanes: list[Lane], now_ms: float) -> None:
+        """Begin a stay for each of a worker's jobs that has newly got a lane.
+
+        The scheduler's lane numbers grow without end, so each is shown in the first free row.
+        """
+        tracks = {lane: self._track_of(lane.job) for lane in lanes}
         taken = {track.stays[-1].lane for track in tracks.values() if track.lane}
         free = (row for row in count() if row not in taken)
         for lane, track in tracks.items():
             if not track.lane:
                 track.move(Stay("lane", now_ms, worker=worker, lane=next(free)), lane)
 
-    def _track(self, job: Job) -> _Track:
+    def _track_of(self, job: Job) -> _Track:
+        """Return a job's track, starting one if it has none."""
         if job not in self._tracks:
             self._tracks[job] = _Track(next(self._ids))
         return self._tracks[job]
 
     def _publish_soon(self) -> None:
-        if not self._due:
-            self._due = asyncio.get_running_loop().call_later(_UPDATE_EVERY_S, self._publish)
+        """Set the timer for the next update, unless it is already set."""
+        if not self._publish_timer:
+            self._publish_timer = asyncio.get_running_loop().call_later(
+                _UPDATE_EVERY_S, self._publish
+            )
 
-    def _cancel_due(self) -> None:
-        if self._due:
-            self._due.cancel()
-        self._due = None
+    def _cancel_publish(self) -> None:
+        """Cancel the timer for the next update."""
+        if self._publish_timer:
+            self._publish_timer.cancel()
+        self._publish_timer = None
 
     def _publish(self) -> None:
-        self._cancel_due()
-        self._survey()
+        """Queue for each watcher an update of all that has happened since the last one."""
+        self._cancel_publish()
+        self._update_tracks()
         update = Update(
-            self._ms(time.monotonic()),
+            self._to_ms(time.monotonic()),
             [WorkerLanes(*named, each.max_lanes) for each, named in self._workers.items()],
             sum(len(scheduler.waiting) for scheduler in self._workers),
             [*self._ended, *(track.take_update(job) for job, track in self._tracks.items())],

@@ -1,4 +1,4 @@
-"""Writes a trace in the Trace Event JSON format, which Perfetto opens."""
+"""A trace is written in the Trace Event JSON format, which Perfetto opens."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ TRACE_LIMIT_BYTES = 256 * 2**20
 
 
 class Trace:
-    """A track is a worker's lane, or with lane 0 the worker itself.
+    """A trace writes events to a file, on a track for each lane. Lane 0 is the worker itself.
 
     The format lets the closing bracket be missing, so a killed daemon's trace opens too.
     """
@@ -26,22 +26,27 @@ class Trace:
     def span(
         self, name: str, worker: int, lane: int, began_s: float, ended_s: float, **facts: object
     ) -> None:
+        """Write an event that lasted from `began_s` to `ended_s`, with `facts` as its details."""
         self._write(name, "X", worker, lane, facts, ts=began_s * 1e6, dur=(ended_s - began_s) * 1e6)
 
     def instant(self, name: str, worker: int, lane: int, at_s: float) -> None:
+        """Write an event that has no duration."""
         self._write(name, "i", worker, lane, {}, ts=at_s * 1e6, s="t")
 
     def name_lane(self, worker: int, lane: int, label: str) -> None:
+        """Label a lane's track, and its worker too if that is new to the trace."""
         if worker not in self._named:
             self._named.add(worker)
             self._write("process_name", "M", worker, 0, {"name": f"worker {worker}"})
         self._write("thread_name", "M", worker, lane, {"name": label})
 
     def flush(self) -> None:
+        """Write the buffered events to the file, ignoring any error."""
         with suppress(OSError, ValueError):  # the next write says why, or it is closed
             self._file.flush()
 
     def close(self) -> None:
+        """End the JSON array and close the file. Later events are ignored."""
         with suppress(OSError, ValueError), self._file:
             self._file.write(b"\n]\n" if self._bytes else b"[]\n")
 
@@ -54,6 +59,7 @@ class Trace:
         facts: dict[str, object],
         **more: object,
     ) -> None:
+        """Append one event. If the file is at its limit or cannot be written, end the trace."""
         if self._file.closed:
             return
         event = {"name": name, "ph": phase, "pid": worker + 1, "tid": lane, "args": facts, **more}

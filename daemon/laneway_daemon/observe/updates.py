@@ -1,4 +1,4 @@
-"""What a watcher of the lanes is sent. Times are in milliseconds on one clock of the daemon's."""
+"""A watcher of the lanes is sent these records. Times are milliseconds on one daemon's clock."""
 
 from typing import Literal
 
@@ -11,7 +11,7 @@ Work = Literal["prefill", "decode"]
 
 
 class Steps(Struct):
-    """Steps of one kind that followed each other without a gap."""
+    """This record sums up steps of one kind that followed each other without a gap."""
 
     kind: Work
     began_ms: float
@@ -20,7 +20,7 @@ class Steps(Struct):
 
 
 class Stay(Struct, omit_defaults=True):
-    """A request's time in one place. It has no end while it lasts."""
+    """A stay is a request's time in one place, such as a lane. It has no end while it lasts."""
 
     place: Place
     began_ms: float
@@ -31,6 +31,8 @@ class Stay(Struct, omit_defaults=True):
 
 
 class RequestUpdate(Struct, frozen=True):
+    """A request update gives one request's sizes, and where it has been since the last update."""
+
     id: int  # means nothing outside the timeline
     priority: Priority
     prompt_tokens: int
@@ -39,13 +41,15 @@ class RequestUpdate(Struct, frozen=True):
 
 
 class WorkerLanes(Struct, frozen=True):
+    """This record names a worker and its model, and says how many lanes it has."""
+
     worker: int
     model: str
     lanes: int
 
 
 class Update(Struct, frozen=True):
-    """It gives the whole present, so a watcher that misses some loses only history."""
+    """An update gives the whole present state, so a watcher that misses some loses only history."""
 
     now_ms: float
     workers: list[WorkerLanes]

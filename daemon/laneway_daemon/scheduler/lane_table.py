@@ -1,4 +1,4 @@
-"""One worker's lanes: it gives each a sequence, and evicts cached ones to make room for them."""
+"""A lane table gives each of a worker's lanes a sequence, and evicts cached ones for room."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
@@ -14,7 +14,7 @@ _WORTH_TAKING_OVER = 3 / 4  # of a cached sequence, on an engine whose forks cop
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """A job's place in a worker, with the sequence that holds its KV."""
+    """A lane is a job's place in a worker, with the sequence that holds its KV."""
 
     job: Job
     sequence: KVSequence
@@ -22,22 +22,25 @@ class Lane:
 
     @property
     def number(self) -> int:
-        """The number by which the worker knows both the lane and its sequence."""
+        """Return the number by which the worker knows both the lane and its sequence."""
         return self.sequence.number
 
     @property
     def computed(self) -> int:
-        """The number of the job's tokens whose KV the worker holds."""
+        """Return the number of the job's tokens whose KV the worker holds."""
         return len(self.sequence.tokens)
 
     @property
     def decoding(self) -> bool:
-        """Whether the prefill is done, so that only the newest token is left to compute."""
+        """Return whether the prefill is done, so that only the newest token is left to compute."""
         return self.computed >= self.job.length - 1
 
 
 class LaneTable:
-    """The lanes, KV pages and prefix cache of one worker process. Each process gets a new one."""
+    """A lane table tracks the lanes, KV pages and prefix cache of one worker process.
+
+    A worker that replaces another gets a new table.
+    """
 
     def __init__(self, info: EngineInfo) -> None:
         self.pages, self.prefix_cache = PageAccounts(info), PrefixCache(info)
@@ -89,7 +92,7 @@ class LaneTable:
 
         Where forks share pages, a sequence loses only as much of its end as is needed.
         """
-        victims = self._victims(spare, per_page=True)
+        victims = self._eviction_order(spare, per_page=True)
         while self.pages.free < pages and (victim := next(victims, None)):
             if self._info.forks_share and (length := self.pages.length_that_frees(victim, pages)):
                 self._cut(victim, length)
@@ -97,8 +100,11 @@ class LaneTable:
                 self._drop(victim)
         return self.pages.free >= pages
 
-    def demand(self, lanes: Iterable[Lane], lookahead: int, also: Iterable[int] = ()) -> int:
-        """Count the pages that lanes hold once they have grown by `lookahead`, and `also` those."""
+    def pages_needed(self, lanes: Iterable[Lane], lookahead: int, also: Iterable[int] = ()) -> int:
+        """Count the pages that `lanes` will hold once each has grown by `lookahead` tokens.
+
+        The pages in `also` are counted too, and a page that is shared counts once.
+        """
         held, owed = set(also), 0
         for lane in lanes:
             held.update(lane.sequence.pages)
@@ -135,12 +141,12 @@ class LaneTable:
         if not self.make_room(to_copy, spare=source):
             shared = sharable * pages.page_tokens
         if len(cache) >= self._info.max_sequences:
-            self._drop(next(self._victims(source, per_page=False)))
+            self._drop(next(self._eviction_order(source, per_page=False)))
         sequence = pages.create(job.tokens[:shared], source)
         cache.add(sequence, job.cache_domain)
         return sequence
 
-    def _victims(self, spare: KVSequence | None, *, per_page: bool) -> Iterator[KVSequence]:
+    def _eviction_order(self, spare: KVSequence | None, *, per_page: bool) -> Iterator[KVSequence]:
         """Yield the cached sequences but `spare`, in the order in which they should be evicted.
 
         A preempted job's sequence comes last, unless the job is blocked, which may last for ever.

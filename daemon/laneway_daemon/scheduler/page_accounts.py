@@ -1,4 +1,4 @@
-"""The daemon's count of a worker's KV pages, and of the sequences that hold them."""
+"""The daemon keeps its own count of a worker's KV pages, and of the sequences that hold them."""
 
 import itertools
 from collections import Counter
@@ -10,7 +10,7 @@ from laneway_daemon.scheduler.job import Tokens
 
 @dataclass(eq=False, slots=True)
 class KVSequence:
-    """The daemon's copy of one of a worker's sequences: the tokens whose KV it has computed."""
+    """A KV sequence is the daemon's record of the tokens whose KV a worker has computed."""
 
     number: int
     tokens: Tokens
@@ -18,7 +18,7 @@ class KVSequence:
 
 
 class PageAccounts:
-    """Counts the holders of each KV page, so that no plan asks for a page that is not there.
+    """Page accounts count each KV page's holders, so that no plan asks for more than there are.
 
     Each fork, cut and drop is also queued in `edits`, for the worker to repeat.
     """
@@ -32,12 +32,12 @@ class PageAccounts:
 
     @property
     def used(self) -> int:
-        """The number of pages that some sequence holds."""
+        """Return the number of pages that some sequence holds."""
         return len(self._holders)
 
     @property
     def free(self) -> int:
-        """The number of pages that no sequence holds."""
+        """Return the number of pages that no sequence holds."""
         return self.capacity - len(self._holders)
 
     def pages_for(self, tokens: int) -> int:
@@ -78,7 +78,7 @@ class PageAccounts:
         self.edits.append(Drop(sequence.number))
 
     def length_that_frees(self, sequence: KVSequence, pages: int) -> int:
-        """Return the longest cut of a sequence that leaves `pages` free, or else 0."""
+        """Return the greatest length to cut a sequence to so that `pages` are free, or else 0."""
         kept, missing = len(sequence.pages), pages - self.free
         while kept and missing > 0:
             kept -= 1

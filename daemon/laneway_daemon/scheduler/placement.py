@@ -1,4 +1,4 @@
-"""Which of several workers a job goes to."""
+"""Placement chooses a worker for each job, and moves waiting jobs to workers that have room."""
 
 from laneway_daemon.scheduler.job import Job, common_prefix
 from laneway_daemon.scheduler.scheduler import Scheduler
@@ -8,14 +8,15 @@ _RECENT_JOBS = 32
 
 
 def place(job: Job, schedulers: list[Scheduler]) -> Scheduler:
-    """Where its prefix is or soon will be, unless that worker is much busier."""
+    """Choose the worker that has a job's prefix, or soon will, unless it is much busier."""
     if len(schedulers) == 1:
         return schedulers[0]
 
     def merit(scheduler: Scheduler) -> tuple[bool, int]:
+        """Score a worker: first by being up, then by its shared prefix less its competing jobs."""
         jobs, lane_table = scheduler.jobs, scheduler.lane_table
-        kin = [other for other in jobs[-_RECENT_JOBS:] if other.cache_domain == job.cache_domain]
-        shared = [common_prefix(other.tokens, job.reusable) for other in kin]
+        recent = [other for other in jobs[-_RECENT_JOBS:] if other.cache_domain == job.cache_domain]
+        shared = [common_prefix(other.tokens, job.reusable) for other in recent]
         if lane_table:
             shared.append(lane_table.cached_prefix(job)[1])
         rivals = [
@@ -29,13 +30,20 @@ def place(job: Job, schedulers: list[Scheduler]) -> Scheduler:
 
 
 def surplus(scheduler: Scheduler) -> list[Job]:
-    """The waiting jobs that it has no lane for: all of them, while its worker is down."""
+    """Return the runnable jobs that wait for more lanes than a worker has free.
+
+    While the worker is down, that is all of its runnable jobs.
+    """
     free_lanes = scheduler.max_lanes - len(scheduler.lanes) if scheduler.lane_table else 0
     return [job for job in scheduler.waiting if not job.blocked][free_lanes:]
 
 
 def steal(thief: Scheduler, schedulers: list[Scheduler]) -> list[Job]:
-    """Takes all the jobs of a worker that is down, and fills free lanes from others' surplus."""
+    """Move waiting jobs from the other workers to `thief`, and return them.
+
+    It takes every runnable job of a worker that is down, and then fills its free lanes with jobs
+    that other workers have no lane for.
+    """
     offers = [(other, job) for other in schedulers if other is not thief for job in surplus(other)]
     taken = [offer for offer in offers if not offer[0].lane_table]
     room = max(0, thief.max_lanes - len(thief.jobs) - len(taken))

@@ -1,4 +1,4 @@
-"""Finds the computed sequence that shares the most with a prompt, and chooses which to evict.
+"""The prefix cache finds the sequence that shares most with a prompt, and picks which to evict.
 
 Every full page of a sequence has a hash, which covers its tokens and the hash of the page before.
 So one hash names a whole prefix. The chain starts from the engine's fingerprint and the cache
@@ -22,7 +22,7 @@ _WORTH_COPYING = 1 / 50  # of a sequence, on an engine whose forks copy all of i
 
 @dataclass(eq=False, slots=True)
 class _Entry:
-    """What the cache knows about one sequence."""
+    """An entry holds what the cache knows about one sequence."""
 
     sequence: KVSequence
     hashes: list[bytes]  # hashes[n] names its first n pages
@@ -32,11 +32,12 @@ class _Entry:
 
 
 class PrefixCache:
-    """An index of one worker's sequences by their prefixes. It has no I/O, and changes no sequence.
+    """A prefix cache indexes one worker's sequences by their prefixes.
 
-    A sequence that is in a lane can be found but not evicted. Once released, it is idle, and is
-    worth the work of computing again what it alone holds, times the weight of its priority, divided
-    by its age. The clock for that age ticks once for each release.
+    It has no I/O, and changes no sequence. A sequence that is in a lane can be found but not
+    evicted. Once released, it is idle, and is worth the work of computing again what it alone
+    holds, times the weight of its priority, divided by its age. The clock for that age advances
+    once for each release.
     """
 
     def __init__(self, info: EngineInfo) -> None:
@@ -124,7 +125,7 @@ class PrefixCache:
     ) -> Iterator[KVSequence]:
         """Yield the idle sequences, least worth first. The caller may evict each as it comes.
 
-        Those in `awaited` are sure to be needed again, so they come last. With `per_page`, worth is
+        Those in `awaited` will soon be needed again, so they come last. With `per_page`, worth is
         divided by the number of pages that an eviction would free.
         """
         heap = [

@@ -1,4 +1,4 @@
-"""The scheduler of one worker: it admits, preempts and plans, and records what was really done."""
+"""A worker's scheduler admits and preempts jobs, plans ticks, and records what was really done."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -18,13 +18,14 @@ from laneway_daemon.scheduler.page_accounts import KVSequence
 from laneway_daemon.scheduler.ranking import Rank, Ranking
 
 LOOKAHEAD_TOKENS = 64  # how far a lane may decode on one plan
-OPEN_LIMIT_TOKENS = 2**17  # that one plan brings through the token-in ring, unless a lane has more
+# The most tokens that one plan brings through the token-in ring, unless a single lane has more.
+OPEN_LIMIT_TOKENS = 2**17
 _HEADROOM_TOKENS = 32  # room to grow that a newcomer must leave, or it would be preempted at once
 
 
 @dataclass(frozen=True, slots=True)
-class Decision:
-    """A plan, before its tokens are put in a ring."""
+class PlanOutline:
+    """A plan outline says what the next tick must do, before its tokens are put in a ring."""
 
     edits: list[Close | Fork | Cut | Drop]
     opened: list[Lane]
@@ -33,32 +34,40 @@ class Decision:
 
 
 class Scheduler:
-    """Jobs may be added and removed at any time. Lanes change only in `plan`, between ticks."""
+    """A scheduler decides which of one worker's jobs get lanes, and how far each runs.
+
+    Jobs may be added and removed at any time. Lanes change only in `plan`, between ticks.
+    """
 
     def __init__(self, totals: Totals) -> None:
-        self.max_lanes = 0  # until a worker says
+        self.max_lanes = 0  # until a worker has loaded
         self.waiting: dict[Job, None] = {}
         self.lane_table: LaneTable | None = None  # None while there is no worker
         self._totals = totals
         self._ranking = Ranking()
-        self._leaving: list[Job] = []
+        self._leaving: list[Job] = []  # removed, but in their lanes until the next plan
         self._running: dict[int, Lane] = {}
-        self._following: dict[Job, tuple[Lane, int]] = {}  # until that lane reaches that length
+        # Each of these jobs waits until that lane has computed that many tokens of a shared prefix.
+        self._following: dict[Job, tuple[Lane, int]] = {}
         self._suspect_ran_last = False
 
     @property
     def lanes(self) -> list[Lane]:
-        seated = self.lane_table.lanes.values() if self.lane_table else ()
-        return [lane for lane in seated if lane.job not in self._leaving]
+        """Return the lanes in use, leaving out those whose jobs have been removed."""
+        assigned = self.lane_table.lanes.values() if self.lane_table else ()
+        return [lane for lane in assigned if lane.job not in self._leaving]
 
     @property
     def jobs(self) -> list[Job]:
+        """Return all the jobs: those in lanes, and then those that wait."""
         return [*(lane.job for lane in self.lanes), *self.waiting]
 
     def add(self, job: Job) -> None:
+        """Put a job in the queue for a lane."""
         self.waiting[job] = None
 
     def remove(self, job: Job) -> None:
+        """Take a job out of the queue, or mark its lane to be released by the next plan."""
         self._following.pop(job, None)
         if job in self.waiting:
             del self.waiting[job]
@@ -68,10 +77,14 @@ class Scheduler:
             self._leaving.append(job)
 
     def worker_started(self, info: EngineInfo) -> None:
+        """Begin with empty lanes and an empty cache, for a worker that has just loaded."""
         self.lane_table, self.max_lanes = LaneTable(info), info.lanes
 
     def worker_died(self) -> list[Job]:
-        """Its lanes go back to waiting, but for those that keep killing it, which are returned."""
+        """Put the dead worker's jobs back in the queue, and return those that keep killing it.
+
+        The jobs that are returned are not queued again, and the caller must fail them.
+        """
         lanes = self.lanes
         running = [lane for lane in self._running.values() if lane in lanes]
         culprits = record_death(running, alone=len(self._running) == 1)
@@ -81,10 +94,15 @@ class Scheduler:
         return culprits
 
     def running(self, lane: int) -> Lane:
+        """Return the lane with this number, which must be in the current tick."""
         return self._running[lane]
 
     def stepped(self, step: LaneStep, tokens: list[int], now_s: float) -> None:
-        """Also for a job that was removed during the tick, since its sequence grew all the same."""
+        """Record what one step computed and generated in one lane.
+
+        Call this also for a job that was removed during the tick, since its sequence grew all the
+        same.
+        """
         assert self.lane_table
         lane = self._running[step.lane]
         self._totals.computed_tokens += step.computed - lane.computed
@@ -92,11 +110,12 @@ class Scheduler:
         lane.job.append(tokens)
         if tokens:
             lane.job.draw = None
-        lane.job.scored(len(step.prompt_scores))
+        lane.job.record_scored(len(step.prompt_scores))
         self.lane_table.record_computed(lane, step.computed)
         record_progress(lane, now_s)
 
     def tick_ended(self, pages_used: int) -> None:
+        """Record the end of a tick, and raise if the worker's count of pages differs from ours."""
         assert self.lane_table
         self._running = {}
         if pages_used != self.lane_table.pages.used:
@@ -104,28 +123,29 @@ class Scheduler:
                 f"the worker uses {pages_used} pages, not {self.lane_table.pages.used}"
             )
 
-    def plan(self, now_s: float) -> Decision | None:
-        """None means that there is nothing to tell the worker."""
+    def plan(self, now_s: float) -> PlanOutline | None:
+        """Release, preempt and admit jobs, and return the next tick's work, if there is any."""
         lane_table = self.lane_table
         assert lane_table
         while self._leaving:
             lane_table.release(self._leaving.pop())
         self._ranking.age([job for job in self.jobs if job not in self._following], now_s)
-        while lane_table.demand(lane_table.lanes.values(), 0) > lane_table.pages.capacity:
+        while lane_table.pages_needed(lane_table.lanes.values(), 0) > lane_table.pages.capacity:
             self._preempt(
                 lane_table, self._most_expendable(list(lane_table.lanes), lane_table.lanes_held)
             )
         more_to_open = self._admit(lane_table, now_s)
         lanes, one_step = self._lanes_to_run(lane_table)
-        runs = self._runs(lane_table, lanes)
+        runs = self._plan_runs(lane_table, lanes)
         self._running = {lane.number: lane for lane in lanes}
         edits, opened = lane_table.take_changes()
-        return Decision(edits, opened, runs, one_step or more_to_open) if edits or runs else None
+        return PlanOutline(edits, opened, runs, one_step or more_to_open) if edits or runs else None
 
     def _admit(self, lane_table: LaneTable, now_s: float) -> bool:
-        """Stops at the first job that does not fit, so that small ones cannot starve it.
+        """Give lanes to waiting jobs in order of rank, preempting others where they outrank them.
 
-        True if more could be admitted on the next plan.
+        Admission stops at the first job that does not fit, so that small ones cannot starve it.
+        Return True if it stopped only because one plan can carry no more tokens.
         """
         self._following = {
             job: (leader, length)
@@ -136,9 +156,9 @@ class Scheduler:
         opened_tokens = 0
         for job in self._ranking.order(ready, lane_table.lanes_held):
             source, shared = lane_table.cached_prefix(job)
-            if self._follow(lane_table, job, shared):
+            if self._follow_leader(lane_table, job, shared):
                 continue
-            if (victims := self._victims(lane_table, job, source, shared)) is None:
+            if (victims := self._jobs_to_preempt(lane_table, job, source, shared)) is None:
                 break
             if opened_tokens and opened_tokens + job.length > OPEN_LIMIT_TOKENS:
                 return True
@@ -156,10 +176,11 @@ class Scheduler:
                 self._totals.cache_hits += bool(job.cached_tokens)
         return False
 
-    def _follow(self, lane_table: LaneTable, job: Job, shared: int) -> bool:
-        """Makes it wait for a lane that is about to compute a good part of its prompt.
+    def _follow_leader(self, lane_table: LaneTable, job: Job, shared: int) -> bool:
+        """Make a job wait for a lane that is about to compute a good part of its prompt.
 
-        A request's branches step together, so one loses nothing by waiting for another.
+        Return whether there is such a lane. Jobs that share a mask ring step together, so one loses
+        nothing by waiting for another over any length.
         """
         longest = shared
         for leader in lane_table.lanes.values():
@@ -172,6 +193,7 @@ class Scheduler:
         return job in self._following
 
     def _may_follow(self, lane_table: LaneTable, job: Job, leader: Lane) -> bool:
+        """Return whether a job may wait for `leader` to compute a prefix that they share."""
         return (
             lane_table.lanes.get(leader.job) is leader
             and leader.job.cache_domain == job.cache_domain
@@ -179,17 +201,17 @@ class Scheduler:
             and self._ranking.rank(leader.job) <= self._ranking.rank(job)
         )
 
-    def _victims(
+    def _jobs_to_preempt(
         self, lane_table: LaneTable, job: Job, source: KVSequence | None, shared: int
     ) -> list[Job] | None:
-        """Who must give up a lane for it to fit. None if that would still not be enough."""
+        """Return the jobs that must give up their lanes for `job` to fit, or None if it cannot."""
         pages = lane_table.pages
         borrowed = pages.shared_by_fork(source, shared)
         own = pages.pages_for(job.length_after(_HEADROOM_TOKENS)) - len(borrowed)
         staying, held, victims = dict(lane_table.lanes), lane_table.lanes_held.copy(), []
         while (
             len(staying) >= self.max_lanes
-            or lane_table.demand(staying.values(), _HEADROOM_TOKENS, borrowed) + own
+            or lane_table.pages_needed(staying.values(), _HEADROOM_TOKENS, borrowed) + own
             > pages.capacity
         ):
             lower = [other for other in staying if self._ranking.outranks(job, other, held)]
@@ -201,15 +223,21 @@ class Scheduler:
         return victims
 
     def _most_expendable(self, jobs: list[Job], held: Counter[Hashable]) -> Job:
+        """Return the one of `jobs` that should be the first to give up its lane."""
         return max(jobs, key=lambda job: self._ranking.expendability(job, held))
 
     def _preempt(self, lane_table: LaneTable, job: Job) -> None:
+        """Take a job's lane away, and put the job back in the queue."""
         lane_table.release(job, preempted=True)
         self.waiting[job] = None
         self._totals.preemptions += 1
 
     def _lanes_to_run(self, lane_table: LaneTable) -> tuple[list[Lane], bool]:
-        """In order. While there are suspects, every other plan is one step of one of them."""
+        """Return the next tick's lanes in order, and whether the tick must be only one step.
+
+        While some lanes are suspected of killing workers, every other plan is one step of one
+        suspect alone.
+        """
         counted: Counter[Hashable] = Counter()
         suspects: list[Lane] = []
         others: list[Lane] = []
@@ -222,10 +250,13 @@ class Scheduler:
         self._suspect_ran_last = bool(suspects) and not (self._suspect_ran_last and others)
         return (suspects[:1] if self._suspect_ran_last else others), bool(suspects)
 
-    def _runs(self, lane_table: LaneTable, lanes: list[Lane]) -> list[Run]:
-        """Frees every page that the runs could take, so a tick never finds the pool empty."""
+    def _plan_runs(self, lane_table: LaneTable, lanes: list[Lane]) -> list[Run]:
+        """Decide how far each lane may compute in the next tick.
+
+        Every page that the runs could take is freed now, so a tick never finds the pool empty.
+        """
         pages = lane_table.pages
-        spare = pages.capacity - lane_table.demand(lane_table.lanes.values(), 0)
+        spare = pages.capacity - lane_table.pages_needed(lane_table.lanes.values(), 0)
         runs, owed = [], 0
         for lane in lanes:
             job = lane.job

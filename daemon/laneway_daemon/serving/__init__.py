@@ -1,1 +1,1 @@
-"""A request's way from a front door to the workers, and its answers' way back."""
+"""Serving takes a request from a front door to the workers, and brings its answers back."""

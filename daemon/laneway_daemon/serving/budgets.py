@@ -1,4 +1,4 @@
-"""The bounds on what requests may hold: places in the queue, and shared memory for logits."""
+"""Budgets bound what requests may hold: places in the queue, and shared memory for logits."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,18 +14,24 @@ LOGITS_BUDGET_BYTES = 32 * 2**20
 _MOST_LOGITS_RINGS = 64  # one plan may carry the descriptors of them all
 
 
-Queue = Priority | Literal["laneless"]  # such as tokenize, and calls on the store
+Queue = Priority | Literal["laneless"]  # laneless: tokenizing, calls on the store, and the like
 
 
 class QueueBudget:
-    """Each priority has its own places, so a queue full of batch work never turns a person away."""
+    """The queue budget limits how many requests may be running or waiting.
+
+    Each priority has its own places, so a queue full of batch work never turns a person away.
+    """
 
     def __init__(self, lanes: int, max_queue: int) -> None:
         self._lanes, self._max_queue = lanes, max_queue
         self._taken: Counter[Queue] = Counter()
 
     def take(self, priority: Queue, *, resumed: bool) -> None:
-        """A resumed stream was admitted once, so it has places that newcomers cannot fill."""
+        """Take a place in a queue, or raise Overloaded if it is full.
+
+        A resumed stream was admitted once, so it has extra places that newcomers cannot fill.
+        """
         if self._taken[priority] >= (self._lanes + self._max_queue) * (2 if resumed else 1):
             raise Overloaded(
                 f"{self._taken[priority]} {priority} requests are running or waiting, which fills "
@@ -34,16 +40,19 @@ class QueueBudget:
         self._taken[priority] += 1
 
     def give_back(self, priority: Queue) -> None:
+        """Free the place of a request that has ended."""
         self._taken[priority] -= 1
 
 
 class LogitsBudget:
+    """The logits budget limits the number and total size of the rings that carry logits."""
+
     def __init__(self) -> None:
         self._rings = self._bytes = 0
 
     @contextmanager
     def ring(self, vocabulary: int) -> Iterator[int]:
-        """Holds the room for one ring, and gives its slots."""
+        """Reserve room for one logits ring and yield its number of slots, or raise Overloaded."""
         size = LOGITS_SLOTS * vocabulary * WORD_BYTES
         over_budget = self._rings and self._bytes + size > LOGITS_BUDGET_BYTES
         if over_budget or self._rings >= _MOST_LOGITS_RINGS:

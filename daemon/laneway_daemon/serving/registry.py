@@ -1,4 +1,4 @@
-"""The models that the operator listed. Each loads on first use, and unloads only while idle."""
+"""Each model that the operator listed loads on first use, and unloads only while it is idle."""
 
 import asyncio
 import logging
@@ -22,12 +22,12 @@ log = logging.getLogger("laneway")
 
 DEFAULT_UNLOAD_AFTER_S = 300.0
 PRESSURE_CHECK_S = 5.0
-_SHORT_OF_MEMORY = 0.05  # of the machine's
+_SHORT_OF_MEMORY = 0.05  # memory is short when less than this share of it is available
 
 
 @dataclass(eq=False)
 class RegistryEntry:
-    """The state of one listed model: whether it is loaded, and how recently it was used."""
+    """A registry entry says whether one listed model is loaded, and when it was last used."""
 
     spec: ModelSpec
     index: int
@@ -40,7 +40,7 @@ class RegistryEntry:
 
 
 class ModelRegistry:
-    """Loads models as requests need them, and unloads idle ones in time or for their memory."""
+    """The registry loads models on demand, and unloads idle ones after a time or for memory."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class ModelRegistry:
             reason = f"cannot load {entry.spec.name}: {cause}"
             if isinstance(error, Overloaded):
                 return Overloaded(reason)
-            if len(self.entries) > 1:  # or the daemon says it, as it exits
+            if len(self.entries) > 1:  # with one model, the daemon logs it as it exits
                 log.error("%s", reason)
             entry.failure = reason
             return Unavailable(reason)

@@ -1,4 +1,4 @@
-"""The daemon's Backend: it bounds the queue, and sends each request to whatever answers it."""
+"""The service is a daemon's Backend. It bounds the queue, and routes each request by its kind."""
 
 import asyncio
 import secrets
@@ -26,13 +26,13 @@ from laneway_daemon.serving.status import build_status
 from laneway_daemon.serving.turn_order import TurnOrder
 from laneway_daemon.serving.turns import answer_turn
 from laneway_daemon.settings import Settings, SettingsError
-from laneway_daemon.store.calls import answer_store_request
 from laneway_daemon.store.database import Database
+from laneway_daemon.store.requests import answer_store_request
 from laneway_daemon.workers.shared import SharedResources
 
 
 class Plugin(Protocol):
-    """A feature outside this package that answers some requests itself."""
+    """A plugin is a feature outside this package that answers some requests itself."""
 
     def claims(self, request: r.StreamRequest | r.Call) -> bool:
         """Return whether this plugin is the one to answer a request."""
@@ -45,7 +45,7 @@ class Plugin(Protocol):
 
 
 class Service:
-    """Answers the requests of one daemon. Those that need a model wait until it is loaded."""
+    """The service answers one daemon's requests. Those that need a model wait until it loads."""
 
     def __init__(
         self, settings: Settings, models: Sequence[ModelSpec], plugins: Sequence[Plugin] = ()
@@ -67,6 +67,7 @@ class Service:
         """Begin to load the only model. If that fails, later requests are given the cause too."""
 
         def note_failure(load: asyncio.Task[LoadedModel | Error]) -> None:
+            """Keep the reason for a failed load, with which later requests are refused."""
             if not load.cancelled() and isinstance(outcome := load.result(), Error):
                 self._fatal = str(outcome)
 
@@ -114,6 +115,7 @@ class Service:
         queue = self._admit(request)
 
         def on_end(answer: Answer) -> None:
+            """Count the request's outcome, and free its place in the queue."""
             if isinstance(answer, Finished | Failed):
                 outcome = answer.code if isinstance(answer, Failed) else answer.finish_reason
                 self._shared.metrics.outcomes.labels(outcome).inc()

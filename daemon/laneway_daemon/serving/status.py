@@ -1,4 +1,4 @@
-"""The models, workers and lanes, as `status` reports them. It shows no one's text."""
+"""A status reports the models, workers and lanes. It shows no one's text."""
 
 import os
 
@@ -58,7 +58,10 @@ def build_status(
 
 
 def _why_none_serves(models: list[ModelStatus]) -> str:
-    """A model that will load when it is asked for counts as served."""
+    """Return why no model can serve, or an empty string if one can.
+
+    A model that will load when it is asked for counts as able to serve.
+    """
     if len(models) == 1 and models[0].state == "loading":
         return "loading the model"
     return models[0].detail if all(model.detail for model in models) else ""
@@ -86,6 +89,7 @@ def _model_status(entry: RegistryEntry) -> ModelStatus:
 
 
 def _lane_status(worker: int, lane: Lane) -> LaneStatus:
+    """Describe one lane of the worker with this index."""
     return LaneStatus(
         worker=worker,
         priority=lane.job.priority,
@@ -97,6 +101,7 @@ def _lane_status(worker: int, lane: Lane) -> LaneStatus:
 
 
 def _worker_status(model: str, supervisor: Supervisor, share: CpuShare) -> WorkerStatus:
+    """Describe one worker, whether or not its process is running."""
     info, lane_table, process = supervisor.info, supervisor.scheduler.lane_table, supervisor.process
     use = process_use(process.pid) if process else WorkerUse()
     return WorkerStatus(

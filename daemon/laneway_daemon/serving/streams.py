@@ -1,4 +1,4 @@
-"""A job while it runs: a worker's output goes in, and chunks come out."""
+"""A stream turns a worker's output for one job into chunks for the client."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from laneway_daemon.workers.rings import LaneOutput
 
 
 class Stream:
-    """It keeps the whole reply, and sends the part that the client does not have yet."""
+    """A stream runs one job, keeps its whole reply, and sends what the client does not yet have."""
 
     def __init__(
         self,
@@ -34,18 +34,19 @@ class Stream:
         self._prompt_characters, self._buffer_tokens = prompt_characters, buffer_tokens
         self._unsent = Chunk(request_id, "", [])
         self._ended: asyncio.Future[FinishReason] = asyncio.get_running_loop().create_future()
-        self._watch = RequestTimer(workers)
+        self._timer = RequestTimer(workers)
 
     def replay(self, reply: Sequence[int]) -> None:
-        """Restores the state after tokens that the client already has."""
+        """Take in the tokens that a resuming client already has, without sending them again."""
         self.job.append(reply)
         self.job.released_rows = len(reply)
         for token in reply:
             if not self._text.stopped:
-                self._take(token)
+                self._append_token(token)
         self._take_unsent()
 
     async def run(self) -> Finished:
+        """Give the job to the workers, wait until the reply ends, and return the last answer."""
         job = self.job
         if self._text.stopped:
             self.end("stop_string")
@@ -53,7 +54,7 @@ class Stream:
             self.end("length")
         else:
             self._workers.add(job, self)
-            self._watch.start(job)
+            self._timer.start(job)
         try:
             reason = await self._ended
         finally:
@@ -64,25 +65,27 @@ class Stream:
             last.id,
             last,
             "stop_string" if self._text.stopped else reason,
-            self._watch.usage(
+            self._timer.usage(
                 job, job.settings.prompt_tokens, self._prompt_characters, len(self.whole.tokens)
             ),
-            self._watch.resources,
+            self._timer.resources,
             self._text.stopped or None,
         )
 
     def end(self, reason: FinishReason) -> None:
-        """Frees the lane now, before the next plan is made."""
+        """End the reply, and remove its job at once so that the next plan can reuse the lane."""
         if not self._ended.done():
-            self._watch.stop(self.job)
+            self._timer.stop(self.job)
             self._workers.remove(self.job, cancelled=reason == "cancelled")
             self._ended.set_result(reason)
 
     def pause(self, paused: bool) -> None:
+        """Stop generating while the client is not reading, or go on again."""
         self.job.paused = paused
         self._workers.wake(self.job)
 
     def release_rows(self, count: int) -> None:
+        """Record that the client has finished with the logits of the first `count` tokens."""
         job = self.job
         was_blocked = job.blocked
         job.released_rows = max(job.released_rows, min(count, job.generated))
@@ -90,13 +93,14 @@ class Stream:
             self._workers.wake(job)
 
     def on_output(self, output: LaneOutput) -> None:
+        """Add one step's output to the reply, send a chunk if one is due, and end if it is over."""
         self._unsent.prompt_logprobs += output.prompt_logprobs
         if output.tokens or output.end:
-            self._watch.token(self.job)
+            self._timer.record_token(self.job)
         for index, token in enumerate(output.tokens):
             if index:  # so chunks are the same, however many tokens a step gave
                 self._flush_if_due()
-            self._take(token)
+            self._append_token(token)
             self._unsent.logprobs += output.logprobs[index : index + 1]
             self._unsent.logits += output.logits[index : index + 1]
             if self._text.stopped:  # and any tokens that ran past it are discarded
@@ -112,28 +116,34 @@ class Stream:
             self.end(output.end)
 
     def on_logits_ring(self, shape: RingShape, read_fd: int) -> None:
+        """Send the client the new ring from which it must read logits."""
         self._flush()  # its references are to the old ring
         self._sink(LogitsRing(self.whole.id, shape), [read_fd])
 
     def on_failure(self, error: Error) -> None:
+        """Send the tokens that are still buffered, and make `run` raise the error."""
         if not self._ended.done():
             self._flush()
             self._ended.set_exception(error)
 
-    def _take(self, token: int) -> None:
+    def _append_token(self, token: int) -> None:
+        """Add a token, and any text that it completes, to the unsent chunk."""
         self._unsent.tokens.append(token)
         self._text.feed(token, self._unsent)
 
     def _flush_if_due(self) -> None:
+        """Send the unsent chunk if it has enough tokens, or takes over half of the logits ring."""
         ring_half_full = 2 * len(self._unsent.logits) > self.job.logits_slots
         if ring_half_full or len(self._unsent.tokens) >= self._buffer_tokens:
             self._flush()
 
     def _flush(self) -> None:
+        """Send the unsent chunk, if it has any tokens."""
         if self._unsent.tokens:
             self._sink(self._take_unsent())
 
     def _take_unsent(self) -> Chunk:
+        """Add the unsent chunk to the whole reply, start a new one, and return the old."""
         chunk, self._unsent = self._unsent, Chunk(self.whole.id, "", [])
         self.whole.extend(chunk)
         return chunk

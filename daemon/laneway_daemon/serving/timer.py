@@ -1,4 +1,4 @@
-"""Times a request, for its usage and for the metrics."""
+"""Each request is timed, for its usage and for the metrics."""
 
 import time
 
@@ -8,6 +8,8 @@ from laneway_daemon.workers.pool import WorkerPool
 
 
 class RequestTimer:
+    """A request timer measures one request's queueing, prefill, decoding and use of its worker."""
+
     def __init__(self, workers: WorkerPool) -> None:
         self._workers = workers
         self._before = self._after = WorkerUse()
@@ -16,13 +18,15 @@ class RequestTimer:
 
     @property
     def resources(self) -> Resources:
+        """Return the worker's CPU time and memory, as they were at the start and at the stop."""
         return Resources(self._before, self._after)
 
     def start(self, job: Job) -> None:
-        """Once the workers has the job."""
+        """Note the worker's CPU time and memory. Call this once the pool has the job."""
         self._before = self._workers.use(job)
 
-    def token(self, job: Job) -> None:
+    def record_token(self, job: Job) -> None:
+        """Record in the metrics the wait for the first token, or the gap since the last one."""
         metrics, now_s = self._workers.metrics, time.monotonic()
         if self._first_token_s is None:
             self._first_token_s = now_s
@@ -33,10 +37,11 @@ class RequestTimer:
         self._last_token_s = now_s
 
     def stop(self, job: Job) -> None:
-        """While the workers still has the job."""
+        """Note the time, and the worker's CPU time and memory. The pool must still have the job."""
         self._ended_s, self._after = time.monotonic(), self._workers.use(job)
 
     def usage(self, job: Job, prompt_tokens: int, prompt_characters: int, generated: int) -> Usage:
+        """Return the request's token counts, and its times in the queue, prefill and decode."""
         ended_s = max(self._ended_s, self._last_token_s, job.lane_given_s or job.arrived_s)
         lane_given_s, first_token_s = job.lane_given_s or ended_s, self._first_token_s or ended_s
         return Usage(

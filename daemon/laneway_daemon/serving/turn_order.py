@@ -1,8 +1,8 @@
-"""Runs one conversation's turns one at a time and in order, even across the daemon's death.
+"""One conversation's turns run one at a time and in order, even across the daemon's death.
 
 After a restart, clients reconnect in any order. If a turn that was only waiting went first, it
-would change the history under a reply that is half delivered. So a running turn leaves a
-marker file, and the next daemon keeps the conversation for that turn for a short while.
+would change the history under a reply that is half delivered. So a running turn leaves a marker
+file, and the next daemon keeps the conversation for that turn for a short while.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ _MARKERS = "running-turns-v1"  # a file is named by a hash of its conversation, 
 
 @dataclass
 class _TurnQueue:
-    """The turns that run or wait on one conversation."""
+    """A turn queue holds the lock for which one conversation's turns wait."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     reserved_for: bytes | None = None  # the lock is held for this interrupted turn
@@ -33,7 +33,10 @@ class _TurnQueue:
 
 
 class TurnOrder:
-    """Gives each conversation to one turn at a time, by arrival but an interrupted one first."""
+    """The turn order gives each conversation to one turn at a time.
+
+    Turns go by arrival, but one that the last daemon's death interrupted goes first.
+    """
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / _MARKERS

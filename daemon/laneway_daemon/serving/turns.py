@@ -1,4 +1,4 @@
-"""A conversation's turn: a chat on its history, stored before its result is delivered."""
+"""A turn is a chat on a conversation's history. It is stored before its result is delivered."""
 
 from msgspec.structs import replace
 

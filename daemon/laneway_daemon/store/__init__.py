@@ -1,1 +1,1 @@
-"""Named conversations in SQLite."""
+"""The store keeps named conversations in SQLite."""

@@ -1,4 +1,4 @@
-"""One owner's conversations, within one transaction. No query here can reach another's."""
+"""These queries read and change one owner's conversations. None can reach another owner's."""
 
 import secrets
 import sqlite3
@@ -12,13 +12,18 @@ from laneway_abi.protocol.requests import Message, Ticket
 
 
 class StoredTurn(msgspec.Struct, frozen=True):
-    """Spelt as on the socket, so it stays readable for as long as that protocol is served."""
+    """A stored turn is the result that a repeat of the same turn is answered with.
+
+    It is spelt as on the socket, so it stays readable for as long as that protocol is served.
+    """
 
     ticket: Ticket  # without its prompt
     finished: Finished  # with the whole reply as its last chunk
 
 
 class _Row(NamedTuple):
+    """A row is one conversation's record in the table `conversations`."""
+
     id: int
     system: str | None
     revision: int
@@ -26,48 +31,54 @@ class _Row(NamedTuple):
 
 
 def changed_error(name: str) -> InvalidRequest:
+    """Return the error for a turn whose conversation changed while it ran."""
     return InvalidRequest(
         f"the conversation {name!r} changed during this turn, which was not stored; send it again"
     )
 
 
 class Conversations:
+    """This is a view of one owner's conversations, for use within one transaction."""
+
     def __init__(self, connection: sqlite3.Connection, owner: str) -> None:
-        self._run = connection.execute
+        self._execute = connection.execute
         self._owner = owner
 
     def names(self) -> list[str]:
-        rows = self._run(
+        """Return the names of the owner's conversations, in order."""
+        rows = self._execute(
             "SELECT name FROM conversations WHERE owner = ? ORDER BY name", [self._owner]
         )
         return [name for (name,) in rows]
 
     def open(self, name: str, system: str | None) -> None:
-        """A system prompt of None leaves the stored one as it is."""
+        """Create a conversation if it is new, and set its system prompt unless that is None."""
         if not (row := self._find(name)):
             self._create(name, system, None)
         elif system not in (None, row.system):
-            self._run("UPDATE conversations SET system = ? WHERE id = ?", [system, row.id])
-            self._touch(row)
+            self._execute("UPDATE conversations SET system = ? WHERE id = ?", [system, row.id])
+            self._new_revision(row)
 
     def history(self, name: str) -> list[Message]:
+        """Return a conversation's messages, starting with its system prompt if it has one."""
         row = self._require(name)
-        rows = self._run(
+        rows = self._execute(
             "SELECT role, content FROM messages WHERE conversation = ? ORDER BY id", [row.id]
         )
         opening = [Message("system", row.system)] if row.system else []
         return [*opening, *(Message(*message) for message in rows)]
 
     def before_turn(self, name: str, turn_id: str) -> tuple[StoredTurn | None, list[Message], int]:
-        """The turn if it is stored already, the history, and the history's revision."""
+        """Return the turn if it is already stored, the history, and the history's revision."""
         row = self._require(name)
-        found = self._run(
+        found = self._execute(
             "SELECT result FROM messages WHERE conversation = ? AND turn_id = ?", [row.id, turn_id]
         )
         stored = next((msgspec.json.decode(result, type=StoredTurn) for (result,) in found), None)
         return stored, self.history(name), row.revision
 
     def add_turn(self, name: str, turn_id: str, message: str, turn: StoredTurn) -> None:
+        """Store a user's message and its reply, or raise if the history changed meanwhile."""
         row = self._find(name)
         if not row or row.revision != turn.ticket.revision:
             raise changed_error(name)
@@ -76,11 +87,12 @@ class Conversations:
             "VALUES (?, ?, ?, ?, ?)"
         )
         result = msgspec.json.encode(turn).decode()
-        self._run(insert, [row.id, "user", message, None, None])
-        self._run(insert, [row.id, "assistant", turn.finished.last.text, turn_id, result])
-        self._touch(row)
+        self._execute(insert, [row.id, "user", message, None, None])
+        self._execute(insert, [row.id, "assistant", turn.finished.last.text, turn_id, result])
+        self._new_revision(row)
 
     def fork(self, name: str, target: str, fork_id: str) -> None:
+        """Copy a conversation to `target`. A repeat with the same `fork_id` does nothing."""
         if existing := self._find(target):
             if existing.fork_id != fork_id:
                 raise InvalidRequest(
@@ -88,41 +100,47 @@ class Conversations:
                 )
             return
         source = self._require(name)
-        self._run(
+        self._execute(
             "INSERT INTO messages (conversation, role, content) "
             "SELECT ?, role, content FROM messages WHERE conversation = ? ORDER BY id",
             [self._create(target, source.system, fork_id), source.id],
         )
 
     def clear(self, name: str) -> None:
+        """Delete a conversation's messages, and keep its system prompt."""
         row = self._require(name)
-        self._run("DELETE FROM messages WHERE conversation = ?", [row.id])
-        self._touch(row)
+        self._execute("DELETE FROM messages WHERE conversation = ?", [row.id])
+        self._new_revision(row)
 
     def delete(self, name: str) -> None:
-        self._run("DELETE FROM conversations WHERE owner = ? AND name = ?", [self._owner, name])
+        """Delete a conversation and its messages, if it exists."""
+        self._execute("DELETE FROM conversations WHERE owner = ? AND name = ?", [self._owner, name])
 
     def _find(self, name: str) -> _Row | None:
+        """Return the row of the owner's conversation with this name, or None."""
         query = (
             "SELECT id, system, revision, fork_id FROM conversations WHERE owner = ? AND name = ?"
         )
-        row = self._run(query, [self._owner, name]).fetchone()
+        row = self._execute(query, [self._owner, name]).fetchone()
         return _Row(*row) if row else None
 
     def _require(self, name: str) -> _Row:
+        """Return a conversation's row, or raise InvalidRequest if there is none."""
         if not (row := self._find(name)):
             raise InvalidRequest(f"there is no conversation {name!r}; open it first")
         return row
 
     def _create(self, name: str, system: str | None, fork_id: str | None) -> int | None:
+        """Insert an empty conversation, and return its id."""
         insert = (
             "INSERT INTO conversations (owner, name, system, revision, fork_id) "
             "VALUES (?, ?, ?, ?, ?)"
         )
         revision = secrets.randbits(63)
-        return self._run(insert, [self._owner, name, system, revision, fork_id]).lastrowid
+        return self._execute(insert, [self._owner, name, system, revision, fork_id]).lastrowid
 
-    def _touch(self, row: _Row) -> None:
-        self._run(
+    def _new_revision(self, row: _Row) -> None:
+        """Give a conversation a new random revision, so that a running turn sees it has changed."""
+        self._execute(
             "UPDATE conversations SET revision = ? WHERE id = ?", [secrets.randbits(63), row.id]
         )

@@ -1,4 +1,4 @@
-"""The store's file: its format, and transactions on a thread, since a commit waits for the disk."""
+"""The store is one SQLite file, whose format is defined here."""
 
 import asyncio
 import os
@@ -42,9 +42,10 @@ Work = Callable[[sqlite3.Connection], T]
 
 
 class Database:
-    """Opened on first use, so a daemon with a damaged store still serves all else.
+    """The database runs transactions on a thread of its own, since a commit waits for the disk.
 
-    It keeps SQLite's rollback journal, with which a full disk can still be read.
+    It is opened on first use, so a daemon with a damaged store still serves all else. It keeps
+    SQLite's rollback journal, with which a full disk can still be read.
     """
 
     def __init__(self, path: Path) -> None:
@@ -53,17 +54,21 @@ class Database:
         self._connection: sqlite3.Connection | None = None
 
     async def read(self, work: Work[T]) -> T:
+        """Run `work` in a transaction that only reads, and return its result."""
         return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN", work))
 
     async def write(self, work: Work[T]) -> T:
+        """Run `work` in a transaction that holds the write lock, and return its result."""
         return await asyncio.wrap_future(
             self._thread.submit(self._transact, "BEGIN IMMEDIATE", work)
         )
 
     async def close(self) -> None:
+        """Close the file, once the transactions that are already queued have run."""
         await asyncio.wrap_future(self._thread.submit(self._disconnect))
 
     def _transact(self, begin: str, work: Work[T]) -> T:
+        """Run `work` in one transaction. If the store fails, close it and raise Unavailable."""
         try:
             with self._connection or self._connect() as connection:
                 connection.execute(begin)
@@ -76,6 +81,7 @@ class Database:
             ) from None
 
     def _connect(self) -> sqlite3.Connection:
+        """Open the file, create its tables if it is new, and check that its format is ours."""
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.close(os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600))
         self._connection = connection = sqlite3.connect(self._path, isolation_level=None)
@@ -100,12 +106,14 @@ class Database:
         return connection
 
     def _disconnect(self) -> None:
+        """Close the connection, if it is open. The next transaction opens it again."""
         if self._connection:
             self._connection.close()
             self._connection = None
 
 
 def _advice(error: Exception) -> str:
+    """Return what the operator should do about an error of the store."""
     kind = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
     if kind in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
         return "another program holds it, so try again"

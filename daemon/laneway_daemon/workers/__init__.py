@@ -1,1 +1,1 @@
-"""The worker processes: starting them, feeding them plans, and replacing them."""
+"""The daemon starts its worker processes, sends them plans, and replaces those that die."""

@@ -1,4 +1,4 @@
-"""The daemon's end of one worker's rings and signals: tokens become references here, and back."""
+"""The daemon writes tokens to a worker's rings, and reads its output from them, by reference."""
 
 from array import array
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingReader, RingWriter, new_shape
 from laneway_abi.shared_memory.signals import Signals
 from laneway_daemon.scheduler.job import Job
-from laneway_daemon.scheduler.scheduler import OPEN_LIMIT_TOKENS, Decision
+from laneway_daemon.scheduler.scheduler import OPEN_LIMIT_TOKENS, PlanOutline
 
 _IN_SLOT_TOKENS = 1024
 _OUT_SLOT_WORDS = 48  # a token's scores, with the most alternatives, fit one slot
@@ -19,7 +19,7 @@ _STEPS_OF_SLOTS = 16
 
 
 class LaneOutput(NamedTuple):
-    """What one step gave one lane."""
+    """A lane's output is all that one step produced for it, read out of the rings."""
 
     tokens: list[int]
     logprobs: list[TokenLogprob]
@@ -30,7 +30,10 @@ class LaneOutput(NamedTuple):
 
 
 def token_ring_shapes(lanes: int, context: int) -> tuple[RingShape, RingShape]:
-    """Token-in, in which each lane may leave one slot part empty, and token-out."""
+    """Return the shapes of a worker's token-in ring and token-out ring.
+
+    The token-in ring has a spare slot for each lane, since each may leave one part empty.
+    """
     return (
         new_shape(max(context, OPEN_LIMIT_TOKENS) // _IN_SLOT_TOKENS + lanes + 1, _IN_SLOT_TOKENS),
         new_shape(_STEPS_OF_SLOTS * step_slots(lanes), _OUT_SLOT_WORDS),
@@ -38,6 +41,8 @@ def token_ring_shapes(lanes: int, context: int) -> tuple[RingShape, RingShape]:
 
 
 class WorkerRings:
+    """Worker rings are the daemon's end of one worker's two token rings and its signals."""
+
     def __init__(self, shapes: tuple[RingShape, RingShape], regions: list[Region]) -> None:
         self._token_in = RingWriter(shapes[0], regions[0])
         self._token_out = RingReader(shapes[1], regions[1])
@@ -46,11 +51,15 @@ class WorkerRings:
 
     def plan(
         self,
-        decision: Decision,
+        outline: PlanOutline,
         logits_rings: Mapping[Job, RingShape],
         spellings: Spellings | None = None,
     ) -> Plan:
-        """Only between ticks, when the worker has read all that the last plan brought."""
+        """Write the tokens of newly opened lanes to the ring, and return the plan for the worker.
+
+        Call this only between ticks, when the worker has read all that the last plan brought.
+        `spellings` are sent once, with the first lane that has a grammar.
+        """
         self._token_in.release()
         opens = [
             Open(
@@ -60,20 +69,21 @@ class WorkerRings:
                 lane.job.score_from,
                 logits_rings.get(lane.job),
             )
-            for lane in decision.opened
+            for lane in outline.opened
         ]
-        edits = [*decision.edits, *opens]
+        edits = [*outline.edits, *opens]
         due = not self._spellings_sent and any(each.settings.grammar for each in opens)
         self._spellings_sent |= due
         return Plan(
             self.signals.yield_requested,
             edits,
-            decision.runs,
-            decision.one_step,
+            outline.runs,
+            outline.one_step,
             spellings if due else None,
         )
 
     def read(self, step: LaneStep, job: Job) -> LaneOutput:
+        """Copy the tokens and log-probabilities of one lane's step out of the token-out ring."""
         tokens = self._token_out.read_tokens(step.tokens)
         scored = (
             job.tokens[job.score_from :][: len(step.prompt_scores)].tolist()
@@ -82,14 +92,15 @@ class WorkerRings:
         )
         return LaneOutput(
             tokens,
-            self._scores(step.scores, tokens),
-            self._scores(step.prompt_scores, scored),
+            self._read_logprobs(step.scores, tokens),
+            self._read_logprobs(step.prompt_scores, scored),
             step.logits,
             step.end,
             step.failure,
         )
 
-    def _scores(self, references: list[TokenRef], tokens: list[int]) -> list[TokenLogprob]:
+    def _read_logprobs(self, references: list[TokenRef], tokens: list[int]) -> list[TokenLogprob]:
+        """Read each token's log-probability and its likeliest alternatives from the ring."""
         scores = []
         for reference, token in zip(references, tokens, strict=False):
             words = self._token_out.read_tokens([reference])

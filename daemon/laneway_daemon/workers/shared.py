@@ -1,4 +1,4 @@
-"""What the workers of every model have in common: the cores, the counts, and who is watching."""
+"""The workers of all models share the cores, the metrics and the demand for low latency."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,10 @@ LATENCY_LINGER_S = 2.0  # after the last interactive request, in case another fo
 
 
 class LatencyDemand:
-    """It is wanted while an interactive request is live on any model."""
+    """Latency demand tells workers when to keep their steps short.
+
+    It is on while an interactive request is live on any model, and for a little while after.
+    """
 
     def __init__(self) -> None:
         self.wanted = False
@@ -24,24 +27,29 @@ class LatencyDemand:
         self._linger: asyncio.TimerHandle | None = None
 
     def count_interactive(self, change: int) -> None:
+        """Record that an interactive job has begun (+1) or ended (-1), and update the demand."""
         self._interactive += change
         if self._linger:
             self._linger.cancel()
         if self._interactive:
-            self._want(True)
+            self._set_wanted(True)
         else:
             self._linger = asyncio.get_running_loop().call_later(
-                LATENCY_LINGER_S, self._want, False
+                LATENCY_LINGER_S, self._set_wanted, False
             )
 
-    def _want(self, wanted: bool) -> None:
+    def _set_wanted(self, wanted: bool) -> None:
+        """Turn the demand for low latency on or off, and tell every watcher."""
         self.wanted = wanted
         for watcher in self.watchers:
             watcher()
 
 
 class SharedResources:
-    """Every model has one worker on each share of the CPUs."""
+    """Shared resources are what all of a daemon's models use in common.
+
+    The CPUs are cut into shares, and every model has one worker on each share.
+    """
 
     def __init__(
         self, settings: Settings, model_count: int, machine: Machine, trace: Trace | None

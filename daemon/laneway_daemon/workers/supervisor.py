@@ -1,4 +1,4 @@
-"""Keeps one worker running, and carries plans and steps between it and its scheduler."""
+"""A supervisor keeps one worker running, and connects it to its scheduler."""
 
 import asyncio
 import logging
@@ -36,34 +36,46 @@ from laneway_daemon.workers.time_sharing import TimeSharing
 
 log = logging.getLogger(__name__)
 
-_STARTS_TO_GIVE_UP = 5  # that end with no reason given, as when a worker is killed while it loads
+# Failed starts in a row that give no reason, as when a worker is killed while it loads.
+_STARTS_TO_GIVE_UP = 5
 
 
-class Owner(Protocol):
-    """What a supervisor needs of the workers that it is part of."""
+class PoolCallbacks(Protocol):
+    """Through these callbacks a supervisor reports to the worker pool that it belongs to."""
 
     spellings: Spellings | None
 
-    def before_plan(self, supervisor: "Supervisor") -> None: ...
-    def worker_changed(self) -> None: ...
-    def deliver(self, job: Job, output: LaneOutput) -> None: ...
-    def attach_logits(self, job: Job, shape: RingShape, read_fd: int) -> None: ...
-    def fail(self, job: Job, error: Error) -> None: ...
+    def before_plan(self, supervisor: "Supervisor") -> None:
+        """Move waiting jobs between workers, just before this supervisor makes a plan."""
+
+    def worker_changed(self) -> None:
+        """Take note that a worker has become ready, has died, or has failed to start."""
+
+    def deliver(self, job: Job, output: LaneOutput) -> None:
+        """Pass the output of one step to a job's listener."""
+
+    def attach_logits(self, job: Job, shape: RingShape, read_fd: int) -> None:
+        """Give a job's listener the ring to which the worker will write its logits."""
+
+    def fail(self, job: Job, error: Error) -> None:
+        """Remove a job, and give its listener the error."""
 
 
 Spawn = Callable[[Callable[[Stepped | TickEnded | RingRefused], None]], WorkerProcess]
-LoadInto = Callable[[WorkerProcess, EngineInfo | None], Awaitable[EngineInfo | None]]
+LoadModel = Callable[[WorkerProcess, EngineInfo | None], Awaitable[EngineInfo | None]]
 
 
 class Supervisor:
+    """A supervisor sends one worker its plans, records its steps, and replaces it when it dies."""
+
     def __init__(
         self,
         name: str,
         scheduler: Scheduler,
-        owner: Owner,
+        pool: PoolCallbacks,
         spawn: Spawn,
         telemetry: Telemetry,
-        cores: TimeSharing,
+        time_sharing: TimeSharing,
         latency: LatencyDemand,
     ) -> None:
         self.scheduler, self.telemetry = scheduler, telemetry
@@ -71,18 +83,20 @@ class Supervisor:
         self.info: EngineInfo | None = None  # of the first worker; every later one must match
         self.failure: str | None = None  # why no worker can start
         self.restart_loop = RestartLoop(name)
-        self._name, self._owner, self._spawn = name, owner, spawn
+        self._name, self._pool, self._spawn = name, pool, spawn
         self._failed_starts = 0
         self._plan_due = False
-        self._cores, self._latency = cores, latency
-        self._turn_timer: asyncio.TimerHandle | None = None
+        self._time_sharing, self._latency = time_sharing, latency
+        self._permit_timer: asyncio.TimerHandle | None = None
 
     @property
     def ticking(self) -> bool:
+        """Return whether the worker is in the middle of a tick."""
         return bool(self.process and self.process.ticking)
 
     @property
-    def urgency(self) -> int | None:
+    def top_priority(self) -> int | None:
+        """Return the priority of the best runnable job, 0 being interactive, or None for no job."""
         jobs = self.scheduler.jobs if self.ready else ()
         return min(
             (PRIORITIES.index(job.priority) for job in jobs if not job.blocked), default=None
@@ -90,33 +104,41 @@ class Supervisor:
 
     @property
     def ready(self) -> bool:
+        """Return whether a worker is running and has loaded the model."""
         return self.scheduler.lane_table is not None
 
     def spawn(self) -> WorkerProcess:
-        """May be called before `run`, so that the worker's imports overlap other work."""
+        """Start a worker process unless there is one, and return it.
+
+        This may be called before `run`, so that the worker's imports overlap other work.
+        """
         self.process = self.process or self._spawn(self._on_event)
         return self.process
 
-    async def run(self, load: LoadInto) -> None:
-        self._cores.join(self)
-        self._latency.watchers.append(self._show_latency)
+    async def run(self, load: LoadModel) -> None:
+        """Keep a worker serving until cancelled. Return only if the first cannot load."""
+        self._time_sharing.join(self)
+        self._latency.watchers.append(self._signal_latency)
         try:
             await self.restart_loop.run(partial(self._run_one_worker, load))
         finally:
-            self._latency.watchers.remove(self._show_latency)
-            self._cores.leave(self)
+            self._latency.watchers.remove(self._signal_latency)
+            self._time_sharing.leave(self)
             self.scheduler.worker_died()
             if self.process:
                 self.process.kill()
 
-    async def _run_one_worker(self, load: LoadInto) -> None:
-        """Start a worker and serve on it until it dies. Return only if the first cannot load."""
+    async def _run_one_worker(self, load: LoadModel) -> None:
+        """Start a worker and serve on it until it dies, and then raise ChildDied to get another.
+
+        Return only if no worker has ever loaded and this one cannot.
+        """
         refusal, began_s = None, time.monotonic()
         try:
             process = self.spawn()
             if info := await load(process, self.info):
                 self.telemetry.loaded(began_s)
-                self._serve(info)
+                self._start_serving(info)
                 await process.gone()
             refusal = process.refusal
         except (ChildDied, OSError) as error:
@@ -130,6 +152,7 @@ class Supervisor:
             raise ChildDied(f"cannot start: {refusal}" if refusal else how)
 
     async def stop(self, *, kill: bool = True) -> str:
+        """End the worker's process, at once if `kill` is set, and return how it ended."""
         process, self.process = self.process, None
         if not process:
             return "could not be started"
@@ -138,124 +161,143 @@ class Supervisor:
         return await process.reap()
 
     def wake(self) -> None:
-        """Something changed: have a new plan made, at the next step boundary."""
+        """Have a new plan made at the next step boundary, because the jobs have changed."""
         if self.ticking:
             self.ask_yield()
         else:
             self.plan_soon()
-        self._cores.changed()
+        self._time_sharing.wake_waiters()
 
     def allow_draw(self, job: Job) -> None:
-        """Passes its next draw on, if it has a lane. Otherwise that goes with the lane."""
+        """Send the worker the mask for a job's next draw, if the job has a lane.
+
+        Otherwise the mask is sent when the job gets one.
+        """
         lane = self.scheduler.lane_table.lanes.get(job) if self.scheduler.lane_table else None
         if self.process and lane and job.draw:
             self.process.send_to_hook(AllowDraw(lane.number, *job.draw))
 
     def ask_yield(self) -> None:
+        """Ask the worker to end its tick at the next step boundary."""
         assert self.process
         self.process.rings.signals.request_yield()
         self.telemetry.yield_asked()
 
     def plan_soon(self) -> None:
-        """Later in this turn of the loop, to take in all that it brings."""
+        """Make a plan after the event loop's ready callbacks, to take in all their changes."""
         if not self._plan_due:
             self._plan_due = True
             asyncio.get_running_loop().call_soon(self._plan_now)
 
-    def _show_latency(self) -> None:
+    def _signal_latency(self) -> None:
+        """Copy the current demand for low latency to the worker's shared signals."""
         if self.process and self.ready:
             self.process.rings.signals.latency_wanted = self._latency.wanted
 
-    def _serve(self, info: EngineInfo) -> None:
+    def _start_serving(self, info: EngineInfo) -> None:
+        """Put a newly loaded worker to use, or raise if its engine differs from the first one's."""
         if self.info and info != self.info:
             raise Unavailable("the weights or Laneway itself changed on disk; restart the daemon")
         self.info, self.failure, self._failed_starts = info, None, 0
         self.scheduler.worker_started(info)
-        self._show_latency()
-        self._owner.worker_changed()
+        self._signal_latency()
+        self._pool.worker_changed()
 
     def _report_death(
         self, was_ready: bool, culprits: list[Job], how: str, refusal: str | None
     ) -> None:
+        """Tell the pool that the worker died, and fail the jobs that keep killing it.
+
+        If the worker refused to load, or too many have died while loading, `failure` is set.
+        """
         self._failed_starts += not was_ready
         if refusal or self._failed_starts >= _STARTS_TO_GIVE_UP:
             self.failure = refusal or f"it {how} while loading"
         for job in culprits:
             reason = f"this request ran alone in a worker that {how}, {SOLO_DEATHS_TO_FAIL} times"
-            self._owner.fail(job, WorkerFailed(f"{reason}; see the daemon's log"))
-        self._owner.worker_changed()
+            self._pool.fail(job, WorkerFailed(f"{reason}; see the daemon's log"))
+        self._pool.worker_changed()
 
     def _plan_now(self) -> None:
+        """Make the plan that `plan_soon` put off, and kill the worker if that raises."""
         self._plan_due = False
         try:
             self._plan()
         except Exception:
-            # The two sides' books may now differ, and a new worker starts them afresh.
+            # The daemon's and the worker's records may now differ, and a new worker resets both.
             log.exception("replacing %s after an internal error", self._name)
             if self.process:
                 self.process.kill()
 
     def _plan(self) -> None:
+        """Send the worker its next plan, if it is idle, may use the cores, and has work.
+
+        A newly opened lane also gets its logits ring or its external masks here.
+        """
         process = self.process
         if not (process and self.info and self.ready) or process.ticking:
             return
-        self._owner.before_plan(self)
-        if self._turn_timer:
-            self._turn_timer.cancel()
-        grant = self._cores.ask(self, time.monotonic())
-        if grant.wait_s:
-            self._turn_timer = asyncio.get_running_loop().call_later(grant.wait_s, self.plan_soon)
+        self._pool.before_plan(self)
+        if self._permit_timer:
+            self._permit_timer.cancel()
+        permit = self._time_sharing.request_tick(self, time.monotonic())
+        if permit.wait_s:
+            self._permit_timer = asyncio.get_running_loop().call_later(
+                permit.wait_s, self.plan_soon
+            )
             return
-        if not (decision := self.scheduler.plan(time.monotonic())):
+        if not (outline := self.scheduler.plan(time.monotonic())):
             return
-        if grant.one_step:
-            decision = replace(decision, one_step=True)
-        for lane in decision.opened:
+        if permit.one_step:
+            outline = replace(outline, one_step=True)
+        for lane in outline.opened:
             self.telemetry.opened(lane)
         rings: dict[Job, RingShape] = {}
         fds, refused = [], []
         with ExitStack() as stack:
-            for job in (lane.job for lane in decision.opened if lane.job.logits_slots):
+            for job in (lane.job for lane in outline.opened if lane.job.logits_slots):
                 shape = new_shape(job.logits_slots, self.info.vocabulary)
                 try:
                     segment = stack.enter_context(closing(create_segment(ring_bytes(shape))))
                 except Error as error:
                     refused.append((job, error))
                     continue
-                self._owner.attach_logits(job, shape, segment.read_fd)
+                self._pool.attach_logits(job, shape, segment.read_fd)
                 rings[job] = shape
                 fds.append(segment.write_fd)
-            process.send(process.rings.plan(decision, rings, self._owner.spellings), fds)
-        for lane in decision.opened:
+            process.send(process.rings.plan(outline, rings, self._pool.spellings), fds)
+        for lane in outline.opened:
             if masks := lane.job.masks:
                 process.send_to_hook(AttachMasks(lane.number, masks.shape), [masks.read_fd])
                 self.allow_draw(lane.job)
         for job, refusal in refused:
-            self._owner.fail(job, refusal)
+            self._pool.fail(job, refusal)
 
     def _on_event(self, event: Stepped | TickEnded | RingRefused) -> None:
+        """Handle a message from the worker: a step, the end of a tick, or a refused reference."""
         match event:
             case TickEnded():
                 self.telemetry.tick_ended()
                 self.scheduler.tick_ended(event.pages_used)
                 self._plan()
-                self._cores.changed()
+                self._time_sharing.wake_waiters()
             case RingRefused():
                 self.telemetry.ring_failed()
             case Stepped():
                 self.restart_loop.note_progress()
-                self._cores.charge(self, event.ended_s - event.began_s)
+                self._time_sharing.charge(self, event.ended_s - event.began_s)
                 try:
-                    self._record(event)
+                    self._record_step(event)
                 except RingError:
                     self.telemetry.ring_failed()
-                    raise  # which costs this worker
+                    raise  # which closes the link, so the worker is replaced
 
-    def _record(self, event: Stepped) -> None:
+    def _record_step(self, event: Stepped) -> None:
+        """Read each lane's output of a step, record it in the scheduler, and deliver it."""
         assert self.process
         for step in event.lanes:
             lane = self.scheduler.running(step.lane)
             output = self.process.rings.read(step, lane.job)
             self.telemetry.stepped(event, step, lane)
             self.scheduler.stepped(step, output.tokens, event.ended_s)
-            self._owner.deliver(lane.job, output)
+            self._pool.deliver(lane.job, output)

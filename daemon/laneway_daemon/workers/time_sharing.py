@@ -1,4 +1,4 @@
-"""Takes turns among the workers of different models that have the same cores.
+"""Workers of different models that have the same cores take turns to compute.
 
 Two workers that compute at once are both slow, since each one's threads wait for one another.
 """
@@ -12,72 +12,91 @@ PEER_PATIENCE_S = 2.0  # an equal that holds the cores for longer is probably hu
 _MOST_CREDIT_S = 1.0  # how much time a worker can be owed by its equals
 
 
-class Contender(Protocol):
-    @property
-    def urgency(self) -> int | None:
-        """The priority of its best work that can run, 0 being interactive. None if it has none."""
+class SharingWorker(Protocol):
+    """A sharing worker is one that takes turns on the cores. A Supervisor plays this part."""
 
     @property
-    def ticking(self) -> bool: ...
+    def top_priority(self) -> int | None:
+        """Return the priority of its best runnable job, 0 being interactive, or None for no job."""
 
-    def ask_yield(self) -> None: ...
+    @property
+    def ticking(self) -> bool:
+        """Return whether the worker is in the middle of a tick."""
 
-    def plan_soon(self) -> None: ...
+    def ask_yield(self) -> None:
+        """Ask the worker to end its tick at the next step boundary."""
+
+    def plan_soon(self) -> None:
+        """Have the worker try again to start a tick."""
 
 
-class Grant(NamedTuple):
-    wait_s: float = 0.0  # if not 0, ask again after this long, or when told to
+class TickPermit(NamedTuple):
+    """A tick permit says whether a worker may start a tick now, and whether for only one step."""
+
+    wait_s: float = 0.0  # if not 0, ask again after this long, or when woken
     one_step: bool = False
 
 
 @dataclass
-class _Account:
+class _TimeAccount:
+    """A time account holds how long a worker has computed, and since when it has been waiting."""
+
     used_s: float = 0.0
     waiting_since_s: float | None = None
 
 
 class TimeSharing:
-    """A higher priority starts at once, and equals take turns by the time that they have used.
+    """Time sharing decides which of the workers on one set of cores may compute next.
 
-    Work that is outranked gets one step every AGING_S.
+    A higher priority starts at once, and equals take turns by the time that they have used. Work
+    that is outranked gets one step every AGING_S.
     """
 
     def __init__(self) -> None:
-        self._accounts: dict[Contender, _Account] = {}
+        self._accounts: dict[SharingWorker, _TimeAccount] = {}
 
-    def join(self, contender: Contender) -> None:
-        self._accounts[contender] = _Account()
+    def join(self, worker: SharingWorker) -> None:
+        """Add a worker to those that share the cores."""
+        self._accounts[worker] = _TimeAccount()
 
-    def leave(self, contender: Contender) -> None:
-        self._accounts.pop(contender, None)
-        self.changed()
+    def leave(self, worker: SharingWorker) -> None:
+        """Remove a worker, and let those that were waiting try again."""
+        self._accounts.pop(worker, None)
+        self.wake_waiters()
 
-    def charge(self, contender: Contender, seconds: float) -> None:
-        self._accounts[contender].used_s += seconds
+    def charge(self, worker: SharingWorker, seconds: float) -> None:
+        """Add to the time that a worker has spent computing."""
+        self._accounts[worker].used_s += seconds
 
-    def changed(self) -> None:
-        """A tick ended, or someone's work came or went."""
-        for contender, account in self._accounts.items():
+    def wake_waiters(self) -> None:
+        """Have every waiting worker ask again, since a tick ended or some work came or went."""
+        for worker, account in self._accounts.items():
             if account.waiting_since_s is not None:
-                contender.plan_soon()
+                worker.plan_soon()
 
-    def ask(self, asker: Contender, now_s: float) -> Grant:
+    def request_tick(self, asker: SharingWorker, now_s: float) -> TickPermit:
+        """Decide whether a worker may start a tick now, or how long it must wait.
+
+        Any other worker that is computing at the same or a lower priority is asked to yield.
+        """
         account = self._accounts[asker]
         since_s, account.waiting_since_s = account.waiting_since_s, None
-        rivals = {c: u for c in self._accounts if c is not asker and (u := c.urgency) is not None}
-        if not rivals or (urgency := asker.urgency) is None:
-            return Grant()
+        rivals = {
+            w: p for w in self._accounts if w is not asker and (p := w.top_priority) is not None
+        }
+        if not rivals or (ours := asker.top_priority) is None:
+            return TickPermit()
         for rival, theirs in rivals.items():
-            if theirs >= urgency and rival.ticking:
+            if theirs >= ours and rival.ticking:
                 rival.ask_yield()
-        peers = {c: self._accounts[c].used_s for c, theirs in rivals.items() if theirs == urgency}
+        peers = {w: self._accounts[w].used_s for w, theirs in rivals.items() if theirs == ours}
         account.used_s = max(account.used_s, max(peers.values(), default=0) - _MOST_CREDIT_S)
 
-        outranked = min(rivals.values()) < urgency
+        outranked = min(rivals.values()) < ours
         behind = any(peer.ticking or used_s < account.used_s for peer, used_s in peers.items())
         since_s = now_s if since_s is None else since_s
         wait_s = since_s - now_s + (AGING_S if outranked else PEER_PATIENCE_S if behind else 0)
         if wait_s <= 0:
-            return Grant(one_step=outranked or bool(peers))
+            return TickPermit(one_step=outranked or bool(peers))
         account.waiting_since_s = since_s
-        return Grant(wait_s)
+        return TickPermit(wait_s)

@@ -1,1 +1,1 @@
-"""Runs WebAssembly controllers, each request's in a confined process of its own."""
+"""WebAssembly controllers run here, each request's in a confined process of its own."""

@@ -1,4 +1,4 @@
-"""The spawner's entry point: python -m laneway_engine.controllers FD"""
+"""The spawner starts here, as `python -m laneway_engine.controllers FD`."""
 
 import sys
 

@@ -1,5 +1,5 @@
-"""How anything here says that a controller cannot go on."""
+"""One exception says that a controller cannot go on."""
 
 
-class Fault(Exception):
-    """The controller's own doing. The message is for its author."""
+class ControllerFault(Exception):
+    """The controller did something wrong, or passed a limit. The message is for its author."""

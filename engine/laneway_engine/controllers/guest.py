@@ -1,4 +1,4 @@
-"""One instance of a controller: its memory, the host's state for it, and its copy at a fork."""
+"""A guest is one running copy of a controller. Each branch of a request has its own."""
 
 import ctypes
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import wasmtime
 
 from laneway_abi.processes.controllers import Limits
 from laneway_engine.controllers import runtime
-from laneway_engine.controllers.fault import Fault
+from laneway_engine.controllers.fault import ControllerFault
 from laneway_engine.controllers.sections import STATE_PREFIX
 
 UNNUMBERED = 424242  # a guest's sequence id until its first step
@@ -17,6 +17,8 @@ _MOST_TABLES = 2
 
 
 class Guest:
+    """A guest holds one running copy of a controller's module, and the host's state for it."""
+
     def __init__(self, linker: wasmtime.Linker, module: wasmtime.Module, limits: Limits) -> None:
         self.number = UNNUMBERED
         self.siblings: list[int] = []  # until its first step after a fork
@@ -31,56 +33,62 @@ class Guest:
         self.exports: dict[str, Any] = dict(linker.instantiate(store, module).exports(store))
         self._memory: wasmtime.Memory = self.exports["memory"]
         self._state = [self.exports[n] for n in self.exports if n.startswith(STATE_PREFIX)]
-        self._first_tables = [runtime.entries(store, table) for table in self._tables]
+        self._first_tables = [runtime.table_function_ids(store, table) for table in self._tables]
         self._base = ctypes.addressof(self._memory.data_ptr(store).contents)  # it never moves
         self._size = 0
 
     @property
     def memory_bytes(self) -> int:
+        """Return the present size of the guest's memory."""
         return self._memory.data_len(self.store)
 
-    def adopt(self, handle: int) -> None:
+    def bind_step(self, handle: int) -> None:
+        """Make `step` call the guest's `aici_mid_process` with the handle from `aici_create`."""
         self._handle = handle
         self.step = runtime.bind_call(self.store, self.exports["aici_mid_process"], handle)
 
-    def check(self, pointer: int, size: int) -> int:
-        """The range's address in this process."""
+    def checked_address(self, pointer: int, size: int) -> int:
+        """Return this process's address for a range of guest memory, or raise if it is outside."""
         if pointer + size > self._size:
             self._size = self.memory_bytes
             if pointer + size > self._size:
-                raise Fault(
+                raise ControllerFault(
                     f"it passed {size:,} bytes at address {pointer:,}, outside its memory of "
                     f"{self._size:,}"
                 )
         return self._base + pointer
 
     def read(self, pointer: int, size: int) -> bytes:
-        return ctypes.string_at(self.check(pointer, size), size)
+        """Copy bytes out of the guest's memory."""
+        return ctypes.string_at(self.checked_address(pointer, size), size)
 
     def write(self, pointer: int, data: bytes) -> None:
-        ctypes.memmove(self.check(pointer, len(data)), data, len(data))
+        """Copy bytes into the guest's memory."""
+        ctypes.memmove(self.checked_address(pointer, len(data)), data, len(data))
 
     def take_log(self) -> str:
+        """Return what the guest has logged since the last call, and clear it."""
         log, self.log = self.log, bytearray()
         return log.decode(errors="replace")
 
     def fork(self, number: int) -> "Guest":
+        """Return a new guest with a copy of this one's memory, globals and tables."""
         child = Guest(*self._made_from)
         child.number, child.blobs = number, dict(self.blobs)
-        child.adopt(self._handle)
+        child.bind_step(self._handle)
         size = self.memory_bytes
         child._memory.grow(child.store, (size - child.memory_bytes) // PAGE_BYTES)
-        ctypes.memmove(child.check(0, size), self.check(0, size), size)
-        counterpart = self._counterparts(child)
+        ctypes.memmove(child.checked_address(0, size), self.checked_address(0, size), size)
+        counterpart = self._function_mapper(child)
         for own, theirs in zip(self._state, child._state, strict=True):
             if isinstance(own, wasmtime.Global) and own.type(self.store).mutable:
                 if runtime.holds_function(self.store, own):
-                    function = runtime.identity(self.store, own.value(self.store))
+                    function = runtime.function_id(self.store, own.value(self.store))
                     theirs.set_value(child.store, counterpart(function))
                 else:
                     runtime.copy_global(self.store, own, child.store, theirs)
         for own, theirs, first in zip(self._tables, child._tables, self._first_tables, strict=True):
-            entries = runtime.entries(self.store, own)
+            entries = runtime.table_function_ids(self.store, own)
             theirs.grow(child.store, len(entries) - len(first), None)
             for index, entry in enumerate(entries):
                 if index >= len(first) or entry != first[index]:
@@ -89,10 +97,14 @@ class Guest:
 
     @property
     def _tables(self) -> list[wasmtime.Table]:
+        """Return the guest's WebAssembly tables."""
         return [each for each in self._state if isinstance(each, wasmtime.Table)]
 
-    def _counterparts(self, child: "Guest") -> Callable[[int | None], object]:
-        """A function belongs to one instance, and is known by where it first stood in a table."""
+    def _function_mapper(self, child: "Guest") -> Callable[[int | None], object]:
+        """Return a function that maps the id of one of this guest's functions to the child's own.
+
+        A function belongs to one guest, so it is matched by where it first stood in a table.
+        """
         places = {
             function: theirs
             for first, fresh in zip(self._first_tables, child._first_tables, strict=True)
@@ -100,10 +112,13 @@ class Guest:
         }
 
         def counterpart(function: int | None) -> object:
+            """Return the child's copy of the function with this id, or None for no function."""
             if function is None:
                 return None
             if not (theirs := places.get(function)):
-                raise Fault("it cannot fork while it holds a function that started in no table")
-            return runtime.function_of(child.store, theirs)
+                raise ControllerFault(
+                    "it cannot fork while it holds a function that started in no table"
+                )
+            return runtime.function_from_id(child.store, theirs)
 
         return counterpart

@@ -1,4 +1,4 @@
-"""Every function that a guest may import."""
+"""These tables list every function that a guest may import."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from laneway_engine.controllers.runtime import Imports
 BAD_DESCRIPTOR = 8
 
 _HOST_PREFIX, _WASI = "aici_host_", "wasi_snapshot_preview1"
+# Each function's signature, as `Imports.define` reads it.
 _HOST = {
     "read_blob": "iii:i",
     "module_arg": ":i",
@@ -24,7 +25,7 @@ _HOST = {
     "get_config": "ii:i",
     "stop": ":",
 }
-_WORKING = {
+_WASI_IMPLEMENTED = {
     "fd_write": "iiii:i",
     "fd_fdstat_get": "ii:i",
     "clock_time_get": "iIi:i",
@@ -32,8 +33,9 @@ _WORKING = {
     "environ_sizes_get": "ii:i",
     "proc_exit": "i:",
 }
-_IDLE = {"random_get": "ii", "args_get": "ii", "sched_yield": "", "fd_sync": "i"}
-_CLOSED = {
+# The rest give only their parameters, since each returns an error number.
+_WASI_NO_OPS = {"random_get": "ii", "args_get": "ii", "sched_yield": "", "fd_sync": "i"}
+_WASI_REFUSED = {
     "environ_get": "ii",
     "poll_oneoff": "iiii",
     "fd_close": "i",
@@ -74,14 +76,17 @@ _CLOSED = {
 
 
 def link(engine: wasmtime.Engine, find: Callable[[str], Callable[..., int | None]]) -> Imports:
-    """`find` gives the code of each function that does something, by its name here."""
+    """Define every import that a guest may use, and return them.
+
+    `find` is given the name of each function that does real work, and returns its code.
+    """
     imports = Imports(engine)
     for name, signature in _HOST.items():
         imports.define("env", _HOST_PREFIX + name, signature, find(name))
-    for name, signature in _WORKING.items():
+    for name, signature in _WASI_IMPLEMENTED.items():
         imports.define(_WASI, name, signature, find(name))
-    for name, parameters in _IDLE.items():
+    for name, parameters in _WASI_NO_OPS.items():
         imports.define(_WASI, name, f"{parameters}:i", lambda *_: 0)
-    for name, parameters in _CLOSED.items():
+    for name, parameters in _WASI_REFUSED.items():
         imports.define(_WASI, name, f"{parameters}:i", lambda *_: BAD_DESCRIPTOR)
     return imports

@@ -1,4 +1,4 @@
-"""Reads and checks what a guest returns."""
+"""The JSON that a guest returns is decoded and checked here."""
 
 from collections.abc import Sequence
 from typing import Annotated, TypeVar
@@ -9,65 +9,83 @@ from msgspec import Meta, Struct
 from laneway_abi.processes.controllers import Choice, Splice
 from laneway_abi.protocol.options import Count, Heat, TokenId
 from laneway_abi.shared_memory.rings import RingWriter
-from laneway_engine.controllers.fault import Fault
+from laneway_engine.controllers.fault import ControllerFault
 
 T = TypeVar("T")
 
 
-class Branch(Struct):
+class BranchResult(Struct):
+    """A branch result is what a guest asks for one branch: a mask, splices and a temperature."""
+
     splices: Annotated[list[Splice], Meta(max_length=4096)]
     sample_mask: Count | None = None
     temperature: Heat | None = None
 
 
-class _Step(Struct):
-    branches: list[Branch]
+class _StepResult(Struct):
+    """A step's result lists the branches that go on. No branch ends a guest; several fork it."""
+
+    branches: list[BranchResult]
 
 
-class _Prompt(Struct):
+class _PromptResult(Struct):
+    """A prompt result is the prompt as the guest wants it, from `aici_init_prompt`."""
+
     prompt: list[TokenId]
 
 
-_STEP, _PROMPT = msgspec.json.Decoder(_Step), msgspec.json.Decoder(_Prompt)
+_STEP, _PROMPT = msgspec.json.Decoder(_StepResult), msgspec.json.Decoder(_PromptResult)
 
 
 def _decode(result: bytes | None, decoder: msgspec.json.Decoder[T]) -> T:
+    """Decode a guest's result, or raise ControllerFault if it is missing or malformed."""
     if result is None:
-        raise Fault("it returned without a result")
+        raise ControllerFault("it returned without a result")
     try:
         return decoder.decode(result)
     except (ValueError, RecursionError) as error:
-        raise Fault(f"its result is not the JSON that is expected ({error})") from None
+        raise ControllerFault(f"its result is not the JSON that is expected ({error})") from None
 
 
-class Results:
+class ResultReader:
+    """A result reader checks what guests return, and puts their masks in the ring."""
+
     def __init__(self, vocabulary: int, eos_tokens: Sequence[int], masks: RingWriter) -> None:
         self._vocabulary, self._eos_tokens, self._masks = vocabulary, eos_tokens, masks
 
-    def prompt(self, result: bytes | None) -> list[int]:
+    def read_prompt(self, result: bytes | None) -> list[int]:
+        """Return the prompt that a guest gave, after checking its tokens."""
         self._check_tokens(prompt := _decode(result, _PROMPT).prompt)
         return prompt
 
-    def branches(self, result: bytes | None) -> list[Branch]:
+    def read_branches(self, result: bytes | None) -> list[BranchResult]:
+        """Return the branches that a guest's step asked for."""
         return _decode(result, _STEP).branches
 
-    def choice(self, number: int, branch: Branch, masks: Sequence[bytes]) -> Choice:
-        """Puts its mask in the ring."""
+    def make_choice(self, number: int, branch: BranchResult, masks: Sequence[bytes]) -> Choice:
+        """Check one branch's result, write its mask to the ring, and return it as a Choice.
+
+        A mask that allows the first end-of-turn token is widened to allow all of them.
+        """
         for splice in branch.splices:
             self._check_tokens(splice.when_sampled + splice.ff_tokens)
         if branch.sample_mask is None:
             if len(branch.splices) != 1 or branch.splices[0].when_sampled:
-                raise Fault("a branch without a mask needs one splice, with no when_sampled")
+                raise ControllerFault(
+                    "a branch without a mask needs one splice, with no when_sampled"
+                )
             return Choice(number, None, False, branch.temperature, branch.splices)
         if branch.sample_mask >= len(masks):
-            raise Fault(f"the sample_mask {branch.sample_mask} was not obtained in this step")
+            raise ControllerFault(
+                f"the sample_mask {branch.sample_mask} was not obtained in this step"
+            )
         mask = bytearray(masks[branch.sample_mask])
         spare = 8 * len(mask) - self._vocabulary
         mask[-4:] = (int.from_bytes(mask[-4:], "little") & 0xFFFFFFFF >> spare).to_bytes(
             4, "little"
         )
         if mask == bytes(len(mask)):
-            raise Fault("its mask allows no token")
+            raise ControllerFault("its mask allows no token")
         eos, *others = self._eos_tokens
         allows_eos = bool(mask[eos // 8] >> eos % 8 & 1)
         for token in others if allows_eos else ():
@@ -76,5 +94,8 @@ class Results:
         return Choice(number, reference, allows_eos, branch.temperature, branch.splices)
 
     def _check_tokens(self, tokens: list[int]) -> None:
+        """Raise ControllerFault if any token is outside the vocabulary."""
         if (highest := max(tokens, default=0)) >= self._vocabulary:
-            raise Fault(f"the token {highest} is outside the vocabulary of {self._vocabulary}")
+            raise ControllerFault(
+                f"the token {highest} is outside the vocabulary of {self._vocabulary}"
+            )

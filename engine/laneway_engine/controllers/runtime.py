@@ -1,6 +1,7 @@
-"""Where wasmtime's Python classes do not serve, and its C interface is called directly.
+"""These helpers call wasmtime's C interface directly, where its Python classes do not serve.
 
-Their calls cost ten times as much, and they cannot copy a vector or tell two functions apart.
+The classes' calls cost ten times as much, and they cannot copy a vector or tell two functions
+apart.
 """
 
 import ctypes
@@ -22,7 +23,10 @@ Store = wasmtime.Store
 
 
 def new_engine(limits: Limits) -> wasmtime.Engine:
-    """Reference types are on, since today's compilers use their encoding for indirect calls."""
+    """Return a wasmtime engine that can interrupt a guest, with unneeded features turned off.
+
+    Reference types stay on, since today's compilers use their encoding for indirect calls.
+    """
     config = wasmtime.Config()
     config.epoch_interruption = True
     config.max_wasm_stack = limits.stack_bytes
@@ -35,7 +39,10 @@ def new_engine(limits: Limits) -> wasmtime.Engine:
 
 
 class Imports:
-    """A linker of functions that take unsigned numbers. An exception in one traps the guest."""
+    """Imports hold a linker of host functions that take unsigned numbers.
+
+    An exception in one of them traps the guest, and is kept in `raised`.
+    """
 
     def __init__(self, engine: wasmtime.Engine) -> None:
         self.linker = wasmtime.Linker(engine)
@@ -45,11 +52,16 @@ class Imports:
     def define(
         self, module: str, name: str, signature: str, run: Callable[..., int | None]
     ) -> None:
-        """In a signature such as "iI:i", I is 64 bits, of which `run` gets the low half."""
+        """Let guests import the Python function `run` as `name` from `module`.
+
+        A signature such as "iI:i" lists the parameters and then the results. An i is 32 bits. An I
+        is 64 bits, of which `run` gets the low half.
+        """
         parameters, results = signature.split(":")
         end = _VALUE_WORDS * len(parameters)
 
         def call(_data: int, _caller: int, values: Any, _count: int) -> int | None:
+            """Run the host function on wasmtime's raw values, and return a trap if it raises."""
             try:
                 result = run(*values[:end][::_VALUE_WORDS])
                 if results:
@@ -61,7 +73,7 @@ class Imports:
 
         self._callbacks.append(callback := _Callback(call))
         kind = wasmtime.FuncType(*([_TYPES[t]() for t in part] for part in (parameters, results)))
-        _check(
+        _raise_if_error(
             _c.wasmtime_linker_define_func_unchecked(
                 self.linker.ptr(),
                 module.encode(),
@@ -76,40 +88,45 @@ class Imports:
         )
 
 
-def _check(error: Any) -> None:
+def _raise_if_error(error: Any) -> None:
+    """Raise the error that a call of wasmtime's C interface returned, if it returned one."""
     if error:
         raise wasmtime.WasmtimeError._from_ptr(error)
 
 
 def bind_call(store: Store, function: wasmtime.Func, argument: int) -> Callable[[], None]:
-    """For a function that is known to take one i32 and return nothing."""
+    """Return a fast way to call a guest's function with a fixed argument.
+
+    The function must be known to take one i32 and return nothing, since nothing checks that.
+    """
     value, trap = _c.wasmtime_val_raw_t(), POINTER(_c.wasm_trap_t)()
     arguments = store._context(), byref(function._func), byref(value), 1, byref(trap)
 
     def call() -> None:
         value.i32 = argument
-        _check(_c.wasmtime_func_call_unchecked(*arguments))
+        _raise_if_error(_c.wasmtime_func_call_unchecked(*arguments))
         if trap:
             raise wasmtime.Trap._from_ptr(trap)
 
     return call
 
 
-def identity(store: Store, reference: object) -> int | None:
-    """Of a value from a global, if it is a function."""
+def function_id(store: Store, reference: object) -> int | None:
+    """Return a number that identifies a function in its store, or None for any other value."""
     if not isinstance(reference, wasmtime.Func):
         return None
     return int(_c.wasmtime_func_to_raw(store._context(), byref(reference._func)))
 
 
-def function_of(store: Store, identity: int) -> wasmtime.Func:
+def function_from_id(store: Store, raw_id: int) -> wasmtime.Func:
+    """Return the function that an id stands for in a store."""
     function = _c.wasmtime_func_t()
-    _c.wasmtime_func_from_raw(store._context(), identity, byref(function))
+    _c.wasmtime_func_from_raw(store._context(), raw_id, byref(function))
     return wasmtime.Func._from_raw(function)
 
 
-def entries(store: Store, table: wasmtime.Table) -> list[int | None]:
-    """The identity of each function in it."""
+def table_function_ids(store: Store, table: wasmtime.Table) -> list[int | None]:
+    """Return the id of the function in each element of a table, or None where it has none."""
     context, value, found = store._context(), _c.wasmtime_val_t(), []
     source, target, function = byref(table._table), byref(value), value.of.funcref
     for index in range(table.size(store)):
@@ -120,18 +137,20 @@ def entries(store: Store, table: wasmtime.Table) -> list[int | None]:
 
 
 def holds_function(store: Store, variable: wasmtime.Global) -> bool:
+    """Return whether a global's type is a reference to a function."""
     return bool(_raw_value(store, variable).kind == _c.WASMTIME_FUNCREF.value)
 
 
 def copy_global(
     store: Store, source: wasmtime.Global, into: Store, target: wasmtime.Global
 ) -> None:
-    """Bit for bit."""
+    """Copy a global's value, bit for bit, to a global in another store."""
     value = _raw_value(store, source)
-    _check(_c.wasmtime_global_set(into._context(), byref(target._global), byref(value)))
+    _raise_if_error(_c.wasmtime_global_set(into._context(), byref(target._global), byref(value)))
 
 
 def _raw_value(store: Store, variable: wasmtime.Global) -> Any:
+    """Return a global's value as wasmtime's C struct."""
     value = _c.wasmtime_val_t()
     _c.wasmtime_global_get(store._context(), byref(variable._global), byref(value))
     return value

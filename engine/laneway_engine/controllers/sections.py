@@ -1,6 +1,6 @@
-"""Rewrites a module so that a fork can reach all of its state."""
+"""A module's sections are rewritten so that a fork can reach all of its state."""
 
-from laneway_engine.controllers.fault import Fault
+from laneway_engine.controllers.fault import ControllerFault
 
 START_EXPORT = "laneway:start"
 STATE_PREFIX = "laneway:state:"
@@ -12,14 +12,16 @@ _MOST_GLOBALS = 4096
 
 
 def check_preamble(wasm: bytes) -> None:
+    """Raise ControllerFault unless the bytes begin as a binary WebAssembly core module does."""
     if not wasm.startswith(_PREAMBLE):
-        raise Fault("it is not a binary WebAssembly core module")
+        raise ControllerFault("it is not a binary WebAssembly core module")
 
 
 def expose_state(wasm: bytes) -> bytes:
-    """Exports every global and table, and the start function in place of running it.
+    """Return the module with every global and table exported.
 
-    The module must be valid, have exports, and import nothing but functions.
+    Its start function is exported too, and is not run on its own. The module must be valid, have
+    exports, and import nothing but functions.
     """
     sections, at = [], len(_PREAMBLE)
     while at < len(wasm):
@@ -30,28 +32,31 @@ def expose_state(wasm: bytes) -> bytes:
     added = []
     for section, body in sections:
         if section == _START:
-            added.append(_export(START_EXPORT, _FUNCTION_KIND, _read_number(body, 0)[0]))
+            added.append(_encode_export(START_EXPORT, _FUNCTION_KIND, _read_number(body, 0)[0]))
         elif kind := _EXPORT_KINDS.get(section):
             if (count := _read_number(body, 0)[0]) > _MOST_GLOBALS:
-                raise Fault(f"it has {count:,} globals, and the limit is {_MOST_GLOBALS:,}")
-            added += [_export(f"{STATE_PREFIX}{kind}:{i}", kind, i) for i in range(count)]
+                raise ControllerFault(
+                    f"it has {count:,} globals, and the limit is {_MOST_GLOBALS:,}"
+                )
+            added += [_encode_export(f"{STATE_PREFIX}{kind}:{i}", kind, i) for i in range(count)]
 
     parts = [_PREAMBLE]
     for section, body in sections:
         if section == _EXPORTS:
             count, start = _read_number(body, 0)
-            body = b"".join([_number(count + len(added)), body[start:], *added])
+            body = b"".join([_encode_number(count + len(added)), body[start:], *added])
         if section != _START:
-            parts += [bytes([section]), _number(len(body)), body]
+            parts += [bytes([section]), _encode_number(len(body)), body]
     return b"".join(parts)
 
 
-def _export(name: str, kind: int, index: int) -> bytes:
-    return _number(len(name)) + name.encode() + bytes([kind]) + _number(index)
+def _encode_export(name: str, kind: int, index: int) -> bytes:
+    """Return the bytes of one entry in a module's export section."""
+    return _encode_number(len(name)) + name.encode() + bytes([kind]) + _encode_number(index)
 
 
 def _read_number(data: bytes, at: int) -> tuple[int, int]:
-    """An unsigned LEB128, and where it ends."""
+    """Read an unsigned LEB128 number at an offset, and return it and the offset after it."""
     value = shift = 0
     while True:
         value |= (data[at] & 0x7F) << shift
@@ -60,5 +65,10 @@ def _read_number(data: bytes, at: int) -> tuple[int, int]:
             return value, at
 
 
-def _number(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _number(value >> 7)
+def _encode_number(value: int) -> bytes:
+    """Return a number as unsigned LEB128."""
+    return (
+        bytes([value])
+        if value < 0x80
+        else bytes([value & 0x7F | 0x80]) + _encode_number(value >> 7)
+    )

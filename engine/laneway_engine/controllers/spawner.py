@@ -1,4 +1,7 @@
-"""Forks a process for each task, which then has its imports done and no other request's data."""
+"""The spawner forks a process for each task.
+
+That process starts with its imports done, and holds no other request's data.
+"""
 
 import mmap
 import os
@@ -16,15 +19,18 @@ from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingWriter
 from laneway_abi.versions import WORKER_PROTOCOL
 from laneway_engine.controllers.compiling import compile_module
-from laneway_engine.controllers.fault import Fault
-from laneway_engine.controllers.rounds import Rounds
+from laneway_engine.controllers.fault import ControllerFault
+from laneway_engine.controllers.runner import GuestRunner
 from laneway_engine.controllers.trie import Trie, build_trie
 
 _read_order = reader(Order)
 
 
 def serve(fd: int) -> None:
-    """It starts no thread, so it is safe to fork."""
+    """Fork a process for each socket that the daemon sends, until the daemon closes `fd`.
+
+    The spawner starts no thread, so it is safe to fork.
+    """
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     wire, parent = Wire(socket.socket(fileno=fd)), os.getpid()
     for fields in wire:
@@ -35,40 +41,45 @@ def serve(fd: int) -> None:
                 die_with(parent)
                 wire.close()
                 with suppress(ConnectionError, EOFError, StopIteration):  # the daemon has let go
-                    _perform(Wire(channel), fields["protocol"])
+                    _perform_task(Wire(channel), fields["protocol"])
             except Exception:
                 traceback.print_exc()
             finally:
                 os._exit(0)
 
 
-def _perform(wire: Wire, protocol: int) -> None:
+def _perform_task(wire: Wire, protocol: int) -> None:
+    """Do the task that the first order names: compile, build a trie, or run a request's guests."""
+
     def give_up(reason: str) -> None:
+        """Report a failure to the daemon, and end this process at once."""
         wire.send(Failure(reason))
         os._exit(0)
 
     orders: Iterator[Order] = map(_read_order, wire)
     try:
         if protocol != WORKER_PROTOCOL:
-            raise Fault("Laneway was upgraded under the running daemon; restart it")
+            raise ControllerFault("Laneway was upgraded under the running daemon; restart it")
         match next(orders):
             case Compile(wasm, limits):
-                _write(wire, compile_module(wasm, limits, give_up))
+                _write_result(wire, compile_module(wasm, limits, give_up))
             case BuildTrie(token_bytes, eos_token):
-                _write(wire, build_trie(token_bytes, eos_token))
+                _write_result(wire, build_trie(token_bytes, eos_token))
             case Start() as start:
-                code, trie = _map(wire.take_fd()), _map(wire.take_fd())
+                code, trie = _map_file(wire.take_fd()), _map_file(wire.take_fd())
                 masks = RingWriter(start.masks, Region.shared(wire.take_fd(), writable=True))
-                Rounds(start, code[:], Trie(trie), masks, wire, orders).run()
-    except Fault as fault:
+                GuestRunner(start, code[:], Trie(trie), masks, wire, orders).run()
+    except ControllerFault as fault:
         give_up(str(fault))
 
 
-def _map(fd: int) -> mmap.mmap:
+def _map_file(fd: int) -> mmap.mmap:
+    """Map a whole file into memory, read-only."""
     return mmap.mmap(fd, 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
 
 
-def _write(wire: Wire, data: bytes) -> None:
+def _write_result(wire: Wire, data: bytes) -> None:
+    """Write data to the file that came with the order, and report that it is written."""
     with os.fdopen(wire.take_fd(), "wb") as file:
         file.write(data)
     wire.send(Written())

@@ -1,4 +1,4 @@
-"""The versioned variables that a request's branches share."""
+"""A request's branches share versioned variables, which they use through JSON commands."""
 
 from typing import Literal
 
@@ -6,16 +6,20 @@ import msgspec
 from msgspec import Struct
 
 from laneway_abi.protocol.records import StorageWrite
-from laneway_engine.controllers.fault import Fault
+from laneway_engine.controllers.fault import ControllerFault
 
 _ENTRY_BYTES = 64  # what a variable or a write counts for, beyond its name and value
 
 
 class _Read(Struct):
+    """A read asks for one variable's value and version."""
+
     name: str
 
 
 class _Write(Struct):
+    """A write sets or appends to a variable, perhaps only if it is at a given version."""
+
     name: str
     value: str
     op: Literal["Set", "Append"]
@@ -23,12 +27,18 @@ class _Write(Struct):
 
 
 class _Command(Struct, rename="pascal"):
+    """A command holds either one read or one write."""
+
     read_var: _Read | None = None
     write_var: _Write | None = None
 
 
 class Storage:
-    """The limit bounds what it holds, and also what one step writes, since the client is told."""
+    """Storage holds the variables that one request's guests share.
+
+    Its limit bounds what it holds, and also what one step writes, since the client is sent every
+    write.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.command_limit_bytes = 2 * limit_bytes + 4096  # values are in hexadecimal
@@ -38,6 +48,7 @@ class Storage:
         self._held_bytes = self._written_bytes = 0
 
     def run(self, text: bytes) -> bytes:
+        """Carry out one JSON command, and return its JSON answer."""
         try:
             match msgspec.json.decode(text, type=_Command):
                 case _Command(_Read(name), None):
@@ -46,19 +57,22 @@ class Storage:
                     return msgspec.json.encode(self._write(write, bytes.fromhex(write.value)))
             raise ValueError("it needs one of ReadVar and WriteVar")
         except (ValueError, RecursionError) as error:
-            raise Fault(f"it gave a malformed storage command ({error})") from None
+            raise ControllerFault(f"it gave a malformed storage command ({error})") from None
 
     def take_writes(self) -> list[StorageWrite]:
+        """Return the writes since the last call, and start counting a new step's."""
         writes, self._writes, self._written_bytes = self._writes, [], 0
         return writes
 
     def _read(self, name: str) -> dict[str, object]:
+        """Answer with a variable's version and value, or say that it is missing."""
         if name not in self._variables:
             return {"VariableMissing": {}}
         version, value = self._variables[name]
         return {"ReadVar": {"version": version, "value": value.hex()}}
 
     def _write(self, write: _Write, given: bytes) -> dict[str, object]:
+        """Change a variable and answer with its new version. On a wrong version, only read it."""
         version, old = self._variables.get(write.name, (0, b""))
         if write.when_version_is is not None and not 0 < version == write.when_version_is:
             return self._read(write.name)
@@ -67,7 +81,7 @@ class Storage:
         self._held_bytes += len(value) - len(old) + (0 if version else entry_bytes)
         self._written_bytes += len(given) + entry_bytes
         if max(self._held_bytes, self._written_bytes) > self._limit_bytes:
-            raise Fault(
+            raise ControllerFault(
                 f"it stored more than {self._limit_bytes:,} bytes, in all or in one step "
                 "(--controller-storage)"
             )

@@ -1,4 +1,4 @@
-"""The vocabulary as a guest reads it: a header, nodes in pre-order, descriptors, and bytes."""
+"""A guest reads the vocabulary as a trie: a header, nodes in pre-order, descriptors, and bytes."""
 
 import mmap
 import struct
@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from os.path import commonprefix
 
-from laneway_engine.controllers.fault import Fault
+from laneway_engine.controllers.fault import ControllerFault
 
 _HEADER = struct.Struct("<7I")
 _MAGIC = 0x558B6FD3
@@ -16,21 +16,26 @@ _MOST_POPS = 0xFF
 
 
 def build_trie(token_bytes: Sequence[bytes], eos_token: int) -> bytes:
-    """A token too long for a descriptor is listed with no bytes."""
+    """Return the trie of a vocabulary. A token too long for a descriptor is given no bytes."""
     pieces = [piece if len(piece) < 2**_LENGTH_BITS else b"" for piece in token_bytes]
     descriptors, offset = array("I"), 0
     for piece in pieces:
         if offset >= 2**_OFFSET_BITS:
-            raise Fault("this model's vocabulary is too large for the token trie")
+            raise ControllerFault("this model's vocabulary is too large for the token trie")
         descriptors.append(offset << _LENGTH_BITS | len(piece))
         offset += len(piece)
-    nodes = _nodes({piece: token for token, piece in enumerate(pieces) if piece}).tobytes()
+    nodes = _encode_nodes({piece: token for token, piece in enumerate(pieces) if piece}).tobytes()
     sizes = _HEADER.size, len(nodes), 4 * len(pieces), offset
     header = _HEADER.pack(_MAGIC, *sizes, len(pieces), eos_token)
     return b"".join([header, nodes, descriptors.tobytes(), *pieces])
 
 
-def _nodes(tokens: dict[bytes, int]) -> "array[int]":
+def _encode_nodes(tokens: dict[bytes, int]) -> "array[int]":
+    """Return the trie's nodes in pre-order, as two words each.
+
+    The first word holds the node's token and its byte. The second holds the size of its subtree,
+    and how many levels a walk goes up after that subtree.
+    """
     words = array("I", [_NO_TOKEN << 8 | 0xFF, 0])
     path: list[int] = []  # the open nodes below the root
     previous = b""
@@ -50,18 +55,20 @@ def _nodes(tokens: dict[bytes, int]) -> "array[int]":
 
 
 class Trie:
+    """A trie wraps the bytes that `build_trie` made, so that the host can look tokens up too."""
+
     def __init__(self, blob: bytes | mmap.mmap) -> None:
         self.blob = blob
         _, start, size, _, _, self.vocabulary, self.eos_token = _HEADER.unpack_from(blob)
         self._words = memoryview(blob)[start : start + size].cast("I")
 
-    def greedy(self, data: bytes) -> list[int]:
-        """By longest match. A byte that starts no token is skipped."""
+    def tokenize_greedily(self, data: bytes) -> list[int]:
+        """Split bytes into tokens by longest match. A byte that starts no token is skipped."""
         tokens, start = [], 0
         while start < len(data):
             node, found, end = 0, _NO_TOKEN, start + 1
             for at in range(start, len(data)):
-                if not (node := self._child(node, data[at])):
+                if not (node := self._find_child(node, data[at])):
                     break
                 if (token := self._words[2 * node] >> 8) != _NO_TOKEN:
                     found, end = token, at + 1
@@ -69,7 +76,8 @@ class Trie:
             start = end
         return tokens
 
-    def _child(self, node: int, byte: int) -> int:
+    def _find_child(self, node: int, byte: int) -> int:
+        """Return the index of a node's child for this byte, or 0 if it has none."""
         child, end = node + 1, node + (self._words[2 * node + 1] >> 8)
         while child < end and self._words[2 * child] & 0xFF != byte:
             child += self._words[2 * child + 1] >> 8

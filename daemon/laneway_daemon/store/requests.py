@@ -1,4 +1,7 @@
-"""The requests that need only the store. Each can be repeated, as it is after a reconnection."""
+"""Requests that need only the store are answered here.
+
+Each can safely be repeated, as it is after a reconnection.
+"""
 
 import sqlite3
 
@@ -9,7 +12,10 @@ from laneway_daemon.store.database import Database
 
 
 async def answer_store_request(request: r.StoreRequest, owner: str, database: Database) -> Answer:
+    """List, read, open, fork, clear or delete an owner's conversations, in one transaction."""
+
     def work(connection: sqlite3.Connection) -> Answer:
+        """Carry out the request on the database's thread, and return its answer."""
         conversations = Conversations(connection, owner)
         match request:
             case r.ListConversations():

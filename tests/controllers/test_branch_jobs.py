@@ -8,8 +8,8 @@ import pytest
 from laneway_abi.errors import WorkerFailed
 from laneway_abi.protocol.options import Options
 from laneway_abi.protocol.requests import Ticket
-from laneway_daemon.controllers.branch import Bounds, Branch
-from laneway_daemon.controllers.lanes import Lanes
+from laneway_daemon.controllers.branch import Branch, ReplyLimits
+from laneway_daemon.controllers.branch_jobs import BranchJobs
 from laneway_daemon.text.reply import ReplyText
 from laneway_daemon.workers.rings import LaneOutput
 
@@ -18,14 +18,14 @@ def test_a_failure_is_not_lost_behind_a_token_that_waits_for_another_branch():
     async def main():
         workers, ticket = MagicMock(), Ticket("", [5], 1, 0, 9)
         handle = MagicMock(arrived_s=0.0, model=MagicMock(vocabulary=9, workers=workers))
-        lanes = Lanes(handle, ticket, Options(samplers=[]))
-        lanes.masks = MagicMock()
-        lanes.place(branch := Branch([5], ReplyText([], []), Bounds(9, 99, [2], [])))
+        jobs = BranchJobs(handle, ticket, Options(samplers=[]))
+        jobs.masks = MagicMock()
+        jobs.replace_job(branch := Branch([5], ReplyText([], []), ReplyLimits(9, 99, [2], [])))
         _, listener = workers.add.call_args.args
         listener.on_output(LaneOutput([7], [], [], [], None, ""))
         listener.on_failure(WorkerFailed("it kills workers"))
-        assert await lanes.drawn(branch) == 7
+        assert await jobs.wait_for_draw(branch) == 7
         with pytest.raises(WorkerFailed):
-            lanes.allow(branch, MagicMock())
+            jobs.allow_draw(branch, MagicMock())
 
     asyncio.run(main())

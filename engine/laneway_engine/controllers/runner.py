@@ -1,4 +1,4 @@
-"""One request's guests: it starts the first, and then steps them all in turn for each round."""
+"""One process runs all the guests of one request."""
 
 import itertools
 import threading
@@ -11,11 +11,11 @@ import wasmtime
 from laneway_abi.processes import controllers as c
 from laneway_abi.protocol.wire import Wire
 from laneway_abi.shared_memory.rings import RingWriter
-from laneway_engine.controllers.fault import Fault
+from laneway_engine.controllers.fault import ControllerFault
 from laneway_engine.controllers.guest import PAGE_BYTES, Guest
 from laneway_engine.controllers.host import Host
 from laneway_engine.controllers.linking import link
-from laneway_engine.controllers.results import Results
+from laneway_engine.controllers.results import ResultReader
 from laneway_engine.controllers.runtime import new_engine
 from laneway_engine.controllers.sections import START_EXPORT
 from laneway_engine.controllers.trie import Trie
@@ -23,7 +23,9 @@ from laneway_engine.controllers.trie import Trie
 _FRAMES_SHOWN = 8
 
 
-class Rounds:
+class GuestRunner:
+    """A guest runner starts a request's first guest, and then steps every guest in each round."""
+
     def __init__(
         self,
         start: c.Start,
@@ -37,17 +39,20 @@ class Rounds:
         self._wire, self._orders = wire, orders
         self._engine = new_engine(start.limits)
         self._host = Host(start, trie, self._encode)
-        self._results = Results(trie.vocabulary, start.eos_tokens, masks)
+        self._results = ResultReader(trie.vocabulary, start.eos_tokens, masks)
         self._imports = link(self._engine, lambda name: getattr(self._host, name))
         self._numbers = itertools.count(1)
-        self._waiting = False  # for the daemon, which is not the guest's time
+        self._waiting = False  # for the daemon; that time does not count against the guest
         try:
             module = wasmtime.Module.deserialize(self._engine, code)
             self._guests = {0: Guest(self._imports.linker, module, start.limits)}
         except (wasmtime.WasmtimeError, wasmtime.Trap) as error:
-            raise Fault(f"it cannot be instantiated: {str(error).strip()[:500]}") from None
+            raise ControllerFault(
+                f"it cannot be instantiated: {str(error).strip()[:500]}"
+            ) from None
 
     def run(self) -> None:
+        """Answer the daemon's rounds until it closes the channel, or report a guest's fault."""
         threading.Thread(target=self._count_epochs, daemon=True).start()
         branch, guest = 0, self._guests[0]
         try:
@@ -61,7 +66,7 @@ class Rounds:
                     branch, guest = change.branch, self._guests[change.branch]
                     outcomes.append(self._step(guest, change))
                 self._wire.send(c.Decided(outcomes))
-        except Fault as fault:
+        except ControllerFault as fault:
             reason = str(fault)
             if guest.memory_bytes + 16 * PAGE_BYTES > self._limits.memory_bytes:
                 limit_mib = self._limits.memory_bytes // 2**20
@@ -69,21 +74,25 @@ class Rounds:
             self._wire.send(c.Failure(reason, branch, guest.take_log()))
 
     def _initialise(self, guest: Guest) -> c.Prompted:
+        """Start the first guest, and return the prompt that it asks for."""
+
         def calls() -> None:
+            """Call the guest's start-up functions in order, ending with `aici_init_prompt`."""
             for name in (START_EXPORT, "aici_init"):
                 if function := guest.exports.get(name):
                     function(guest.store)
-            guest.adopt(handle := guest.exports["aici_create"](guest.store))
+            guest.bind_step(handle := guest.exports["aici_create"](guest.store))
             self._host.begin_call(guest, msgspec.json.encode({"prompt": self._start.prompt}))
             guest.exports["aici_init_prompt"](guest.store, handle)
 
         self._host.begin_call(guest, b"")
-        self._enter(guest, calls, self._limits.init_ms, "to start (--controller-init-ms)")
+        self._call_guest(guest, calls, self._limits.init_ms, "to start (--controller-init-ms)")
         guest.number = 0
-        prompt = self._results.prompt(guest.result)
+        prompt = self._results.read_prompt(guest.result)
         return c.Prompted(prompt, guest.take_log(), self._host.storage.take_writes())
 
     def _step(self, guest: Guest, change: c.Change) -> c.Outcome:
+        """Tell a guest what changed, run its step, fork it as it asks, and return its choices."""
         argument = {
             "backtrack": change.backtrack,
             "tokens": change.tokens,
@@ -92,20 +101,28 @@ class Rounds:
         }
         self._host.begin_call(guest, msgspec.json.encode(argument))
         doing = "over one step (--controller-step-ms, --controller-late-steps)"
-        self._enter(guest, guest.step, self._limits.call_ms, doing)
-        branches = self._results.branches(guest.result)
+        self._call_guest(guest, guest.step, self._limits.call_ms, doing)
+        branches = self._results.read_branches(guest.result)
         if len(self._guests) + len(branches) - 1 > self._limits.forks:
-            raise Fault(f"it forked past {self._limits.forks} branches (--controller-forks)")
+            raise ControllerFault(
+                f"it forked past {self._limits.forks} branches (--controller-forks)"
+            )
         if not branches:
             del self._guests[guest.number]
         group = [guest, *(guest.fork(next(self._numbers)) for _ in branches[1:])]
         numbers, choices = [each.number for each in group], []
         for member, branch in zip(group, branches, strict=False):
             self._guests[member.number], member.siblings = member, numbers
-            choices.append(self._results.choice(member.number, branch, guest.masks))
+            choices.append(self._results.make_choice(member.number, branch, guest.masks))
         return c.Outcome(guest.number, choices, guest.take_log(), self._host.storage.take_writes())
 
-    def _enter(self, guest: Guest, calls: Callable[[], None], limit_ms: int, doing: str) -> None:
+    def _call_guest(
+        self, guest: Guest, calls: Callable[[], None], limit_ms: int, doing: str
+    ) -> None:
+        """Run guest code under a time limit, and turn a trap or a timeout into ControllerFault.
+
+        `doing` completes the message for a timeout.
+        """
         guest.store.set_epoch_deadline(1 - (-limit_ms // self._limits.step_ms))
         try:
             calls()
@@ -113,17 +130,22 @@ class Rounds:
             if self._imports.raised:
                 raise self._imports.raised from None
             if isinstance(error, wasmtime.Trap) and error.trap_code == wasmtime.TrapCode.INTERRUPT:
-                raise Fault(f"it took more than {limit_ms} ms {doing}") from None
-            raise Fault(_describe(error)) from None
+                raise ControllerFault(f"it took more than {limit_ms} ms {doing}") from None
+            raise ControllerFault(_describe_trap(error)) from None
 
     def _count_epochs(self) -> None:
-        """A stalled machine stalls this too, so a guest is not blamed for it."""
+        """Advance wasmtime's epoch, the clock of the guests' time limits, for ever on a thread.
+
+        A stalled machine stalls this too, so the stall does not count against a guest. Nor does the
+        time spent waiting for the daemon.
+        """
         while True:
             time.sleep(self._limits.step_ms / 1000)
             if not self._waiting:
                 self._engine.increment_epoch()
 
     def _encode(self, text: str) -> list[int]:
+        """Have the daemon tokenize text for the running guest, and wait for the tokens."""
         self._waiting = True
         self._wire.send(c.Tokenize(text))
         answer, self._waiting = next(self._orders), False
@@ -131,7 +153,8 @@ class Rounds:
         return answer.tokens
 
 
-def _describe(error: Exception) -> str:
+def _describe_trap(error: Exception) -> str:
+    """Describe a trap for the controller's author, with the innermost functions of its stack."""
     cause = str(error).strip().rpartition("\n")[2].strip().removeprefix("wasm trap: ")
     frames = error.frames[:_FRAMES_SHOWN] if isinstance(error, wasmtime.Trap) else []
     names = [(frame.func_name or f"function {frame.func_index}")[:100] for frame in frames]

@@ -1,4 +1,4 @@
-"""Sends a controlled request's chunks, but for those that the client had before a replay."""
+"""A controlled request's chunks are sent once each, even if the request is replayed."""
 
 import asyncio
 import zlib
@@ -15,8 +15,12 @@ _SUM_BITS = 32
 _GATHER_S = 0.025
 
 
-class Outbox:
-    """A chunk's mark is how many there have been, and under that a checksum of them all."""
+class ChunkSender:
+    """A chunk sender batches a request's chunks, and skips those that the client already has.
+
+    Each chunk carries a mark, with the count of chunks so far in its high bits and a checksum of
+    them all in its low bits. `delivered` is the last mark that the client received.
+    """
 
     def __init__(self, request_id: int, sink: Sink, delivered: int) -> None:
         self.request_id, self._sink, self._delivered = request_id, sink, delivered
@@ -28,12 +32,18 @@ class Outbox:
 
     @property
     def replaying(self) -> bool:
+        """Return whether the request is still redoing chunks that the client already has."""
         return self._count < self._delivered >> _SUM_BITS
 
     def rewind(self) -> None:
+        """Count chunks from zero again, as the request is replayed from its start."""
         self.tokens = self._count = self._sum = 0
 
     def send(self, chunk: Chunk) -> None:
+        """Mark a chunk and queue it for the client, unless the client already has it.
+
+        Raise if a replay has caught up and its chunks were not the same as before.
+        """
         assert chunk.steering
         had = self.replaying
         self.tokens += len(chunk.tokens)
@@ -50,9 +60,10 @@ class Outbox:
             elif not self._timer:
                 self._timer = self._loop.call_later(_GATHER_S * 1.5, self.flush)
         elif not self.replaying and mark != self._delivered:
-            raise diverged()
+            raise divergence_error()
 
     def flush(self) -> None:
+        """Send all the queued chunks now."""
         if self._timer:
             self._timer.cancel()
         chunks, self._gathered, self._timer = self._gathered, [], None
@@ -61,7 +72,8 @@ class Outbox:
             self._sink(chunk)
 
 
-def diverged() -> Unavailable:
+def divergence_error() -> Unavailable:
+    """Return the error for a replay that did not repeat what the client had received."""
     return Unavailable(
         "the request was replayed after a process died, and went another way (a controller that "
         "reads the clock, or a GGUF model, may); send it again"

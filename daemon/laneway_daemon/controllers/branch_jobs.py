@@ -1,7 +1,7 @@
-"""Keeps a job for each branch of a controlled request.
+"""Each branch of a controlled request has one job in the worker pool.
 
-A job only ever grows by a draw. For any other change it is replaced, and a fork is one more job:
-the prefix cache then gives the new one its KV, and preemption and worker deaths need nothing new.
+A job only ever grows by a draw. For any other change it is replaced, and a fork is one more job.
+The prefix cache then gives the new job its KV, and preemption and worker deaths need nothing new.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from laneway_abi.protocol.options import Options, Temperature
 from laneway_abi.protocol.records import Usage
 from laneway_abi.protocol.requests import Ticket
 from laneway_abi.shared_memory.references import RingRef, RingShape
-from laneway_daemon.controllers.branch import Branch, Misstep
+from laneway_daemon.controllers.branch import Branch, ImpossibleChoice
 from laneway_daemon.scheduler.job import AllowedDraw, Job, MaskRing
 from laneway_daemon.serving import admission
 from laneway_daemon.serving.request import RequestHandle
@@ -24,8 +24,8 @@ from laneway_daemon.workers.rings import LaneOutput
 _BRANCH_SHIFT = 40  # keeps a fork's draws apart from those of the option `branch`
 
 
-class _Seat:
-    """The listener of one job."""
+class _DrawListener:
+    """A draw listener receives one job's output, and holds its next drawn token or its error."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -33,87 +33,102 @@ class _Seat:
         self.drawn: asyncio.Future[int | Error] = asyncio.get_running_loop().create_future()
 
     def on_output(self, output: LaneOutput) -> None:
+        """Hand over the token that a step drew, or fail if the worker could not read the mask."""
         if output.end == "failed":
             self.on_failure(ControllerFailed(f"its mask could not be read: {output.failure}"))
         elif output.tokens and not self.drawn.done():
             self.drawn.set_result(output.tokens[0])
 
     def on_logits_ring(self, shape: RingShape, read_fd: int) -> None:
+        """Raise, since a controlled request never asks for logits."""
         raise AssertionError("a controlled request has no logits")
 
     def on_failure(self, error: Error) -> None:
+        """Keep the job's error, and hand it over in place of a token if none is waiting."""
         self.failure = error
         if not self.drawn.done():
             self.drawn.set_result(error)
 
 
-class Lanes:
+class BranchJobs:
+    """Branch jobs keep one job in the worker pool for each live branch of one request."""
+
     masks: MaskRing
 
     def __init__(self, handle: RequestHandle, ticket: Ticket, options: Options) -> None:
         model = self._model = handle.model
-        self.watch = RequestTimer(model.workers)
+        self.timer = RequestTimer(model.workers)
         self._handle, self._workers = handle, model.workers
         self._ticket, self._options = ticket, options
         self._settings = admission.lane_settings(ticket, options, model, None)
-        self._seats: dict[int, _Seat] = {}
-        self._first: Job | None = None  # to get a lane, or else the latest
+        self._listeners: dict[int, _DrawListener] = {}
+        self._first: Job | None = None  # the first job to get a lane, or until then the latest
 
-    def place(self, branch: Branch) -> None:
-        """Has its tokens, as they now are, computed while its controller works."""
-        self.leave(branch.number)
+    def replace_job(self, branch: Branch) -> None:
+        """Give a branch a new job with its present tokens, in place of any job that it had.
+
+        The worker computes those tokens while the controller works on its next choice.
+        """
+        self.remove_job(branch.number)
         if not branch.tokens:
             return
-        job, first = self._job(branch), self._first
+        job, first = self._new_job(branch), self._first
         if first and first.lane_given_s is not None:  # so the queue and the cache count it once
             job.lane_given_s, job.cached_tokens = first.lane_given_s, first.cached_tokens
         else:
             self._first = job
-        seat = self._seats[branch.number] = _Seat(job)
+        listener = self._listeners[branch.number] = _DrawListener(job)
         self._workers.check_can_serve()
-        self._workers.add(job, seat, new_request=not first)
+        self._workers.add(job, listener, new_request=not first)
         if not first:
-            self.watch.start(job)
+            self.timer.start(job)
 
-    def allow(self, branch: Branch, mask: RingRef) -> None:
-        if not (seat := self._seats.get(branch.number)):
-            raise Misstep("it asked for a draw with no token before it")
-        if seat.failure:
-            raise seat.failure
-        self._workers.allow_draw(seat.job, AllowedDraw(branch.draws, mask))
+    def allow_draw(self, branch: Branch, mask: RingRef) -> None:
+        """Let a branch's job draw one token under `mask`, or raise if the job has failed."""
+        if not (listener := self._listeners.get(branch.number)):
+            raise ImpossibleChoice("it asked for a draw with no token before it")
+        if listener.failure:
+            raise listener.failure
+        self._workers.allow_draw(listener.job, AllowedDraw(branch.draws, mask))
 
-    async def drawn(self, branch: Branch) -> int:
-        seat = self._seats[branch.number]
-        if isinstance(token := await seat.drawn, Error):
+    async def wait_for_draw(self, branch: Branch) -> int:
+        """Return the token that a branch was allowed to draw, or raise its job's error."""
+        listener = self._listeners[branch.number]
+        if isinstance(token := await listener.drawn, Error):
             raise token
-        seat.drawn = asyncio.get_running_loop().create_future()
-        self.watch.token(seat.job)
+        listener.drawn = asyncio.get_running_loop().create_future()
+        self.timer.record_token(listener.job)
         return token
 
-    def leave(self, number: int) -> None:
-        if seat := self._seats.pop(number, None):
-            self._workers.remove(seat.job)
+    def remove_job(self, number: int) -> None:
+        """Take a branch's job out of the worker pool, if it has one."""
+        if listener := self._listeners.pop(number, None):
+            self._workers.remove(listener.job)
 
     def finish(self, number: int) -> None:
-        if seat := self._seats.get(number):
-            self.watch.stop(seat.job)
-        self.leave(number)
+        """Note the time at which a branch ended, and remove its job."""
+        if listener := self._listeners.get(number):
+            self.timer.stop(listener.job)
+        self.remove_job(number)
 
     def close(self) -> None:
-        for number in list(self._seats):
+        """Finish every branch that still has a job."""
+        for number in list(self._listeners):
             self.finish(number)
 
     def usage(self, prompt_tokens: int, generated: int) -> Usage:
+        """Return the request's usage, with the times of its first job that got a lane."""
         characters = self._ticket.prompt_characters
         if not self._first:
             return Usage(prompt_tokens, characters, 0, generated)
-        return self.watch.usage(self._first, prompt_tokens, characters, generated)
+        return self.timer.usage(self._first, prompt_tokens, characters, generated)
 
-    def _job(self, branch: Branch) -> Job:
+    def _new_job(self, branch: Branch) -> Job:
+        """Build a job, which draws under external masks, from a branch's tokens and settings."""
         settings, options, handle = self._settings, self._options, self._handle
         if branch.temperature is not None:
-            heated = _with_temperature(options, branch.temperature)
-            settings = admission.lane_settings(self._ticket, heated, self._model, None)
+            changed = _with_temperature(options, branch.temperature)
+            settings = admission.lane_settings(self._ticket, changed, self._model, None)
         settings = replace(
             settings,
             prompt_tokens=branch.prompt_tokens,
@@ -131,7 +146,11 @@ class Lanes:
 
 
 def _with_temperature(options: Options, temperature: float) -> Options:
-    """In a chain of samplers it takes the place of the first temperature, or else comes last."""
+    """Return the options with their temperature replaced.
+
+    In a chain of samplers, the new temperature takes the place of the first one, or else comes
+    last.
+    """
     if (chain := options.samplers) is None:
         return replace(options, temperature=temperature)
     at = next((i for i, s in enumerate(chain) if isinstance(s, Temperature)), len(chain))
