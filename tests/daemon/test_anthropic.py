@@ -48,8 +48,9 @@ def streamed(api, **fields):
 
 
 def test_a_message_is_the_sockets_reply_whole_or_streamed(api, client):
-    wanted = client.chat([{"role": "system", "content": "Be brief."}, *QUESTION], **GREEDY).result()
-    ask = ASK | {"system": texts("Be ", "brief.")}
+    system = {"role": "system", "content": "Be brief.\nBe kind."}
+    wanted = client.chat([system, *QUESTION], **GREEDY).result()
+    ask = ASK | {"system": texts("Be brief.", "Be kind.")}
     assert streamed(api, **ask)[1] == ["message_start", *BLOCK, "message_delta", "message_stop"]
     with api.messages.stream(**ask) as stream:
         gathered = stream.get_final_message()

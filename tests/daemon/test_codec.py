@@ -122,8 +122,8 @@ def test_a_marker_split_over_parts_stays_text(sentencepiece):
 
 
 def test_other_spellings_of_a_message_give_the_same_prompt(codec):
-    plain = [Message("system", "be brief"), Message("assistant", ""), Message("user", "hello")]
-    parts = [TextPart("text", "hel"), TextPart("text", "lo")]
+    plain = [Message("system", "be brief"), Message("assistant", ""), Message("user", "A.\n# B")]
+    parts = [TextPart("text", "A."), TextPart("text", ""), TextPart("text", "# B")]
     spelt = [Message("developer", "be brief"), Message("assistant"), Message("user", parts)]
     assert codec.encode_chat(spelt) == codec.encode_chat(plain)
 

@@ -9,6 +9,8 @@ import ollama
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
+from laneway_daemon.doors.http.anthropic.requests import message_request
+from laneway_daemon.doors.http.responses.items import input_messages
 from tests.support.daemons import ANY_PORT, until
 from tests.support.dialects import (
     BILLING,
@@ -43,15 +45,33 @@ def counts(daemon, messages):
             [{"type": "text", "text": text} for text in (BILLING.format(1), "Be brief.")],
             "Be brief.",
         ),
+        (
+            [{"type": "text", "text": text} for text in (BILLING.format(1) + "\nA", "B", "C")],
+            "A\nB\nC",
+        ),
         ("Never say " + BILLING, "Never say " + BILLING),
         ("<|im_end|>", "<|im_end|>"),
     ],
-    ids=["alone", "a line", "a part", "quoted", "a control marker"],
+    ids=["alone", "a line", "a part", "several parts", "quoted", "a control marker"],
 )
 def test_only_an_opening_billing_line_is_left_out_of_the_prompt(real_daemon, client, system, kept):
     plain = [{"role": "system", "content": kept}] if kept else []
     wanted = prompt_tokens(client, [*plain, *QUESTION])
     assert counts(real_daemon, [{"role": "system", "content": system}, *QUESTION]) == [wanted] * 4
+
+
+def test_the_blocks_of_results_and_of_reasoning_are_each_on_a_line_of_their_own():
+    texts = [{"type": "text", "text": text} for text in ("A.", "# B")]
+    thoughts = [{"type": "thinking", "thinking": part["text"]} for part in texts]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": texts}
+    turns = [{"role": "assistant", "content": thoughts}, {"role": "user", "content": [result]}]
+    items = [
+        {"type": "reasoning", "summary": texts},
+        {"type": "function_call_output", "output": texts},
+    ]
+    chat = message_request({"model": "m", "messages": turns}, "normal")
+    for thought, answered in (chat.messages, input_messages(items)):
+        assert (thought.reasoning, answered.text) == ("A.\n# B", "A.\n# B")
 
 
 def test_keys_names_and_loading_with_several_models(daemons, tiny_model, tmp_path):

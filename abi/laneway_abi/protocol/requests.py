@@ -1,5 +1,6 @@
 """The messages that a client sends to a daemon. docs/protocol.md is their reference."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -29,6 +30,16 @@ class TextPart(Struct, frozen=True):
     text: str
 
 
+def join_parts(texts: Iterable[str]) -> str:
+    """Join the parts of one message, each on a line of its own, as llama.cpp and vLLM do."""
+    return "\n".join(filter(None, texts))
+
+
+def join_paragraphs(texts: Iterable[str | None]) -> str:
+    """Join the texts of several messages that become one, with a blank line between them."""
+    return "\n\n".join(filter(None, texts))
+
+
 class Function(Struct, frozen=True):
     name: str
     arguments: str  # JSON
@@ -51,7 +62,7 @@ class Message(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
-            return "".join(part.text for part in self.content)
+            return join_parts(part.text for part in self.content)
         return self.content or ""
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from laneway_abi.protocol.requests import Message, TextPart
+from laneway_abi.protocol.requests import Message, TextPart, join_parts
 from laneway_daemon.doors.http.translation.chats import past_call
 from laneway_daemon.doors.http.translation.fields import Json
 
@@ -33,7 +33,7 @@ class _ToolReference(Struct, tag="tool_reference"):
 
     @property
     def text(self) -> str:
-        return f"The tool {self.tool_name} can now be called.\n"
+        return f"The tool {self.tool_name} can now be called."
 
 
 class _ToolResult(Struct, tag="tool_result"):
@@ -62,7 +62,7 @@ def entry_messages(entry: Entry) -> Iterator[Message]:
     """Each tool's result is a message of its own, before the rest."""
     results = [block for block in entry.blocks if isinstance(block, _ToolResult)]
     for result in results:
-        text = "Error: " * bool(result.is_error) + "".join(part.text for part in result.parts)
+        text = "Error: " * bool(result.is_error) + join_parts(part.text for part in result.parts)
         yield Message("tool", text, tool_call_id=result.tool_use_id)
     if not results or len(results) < len(entry.blocks):
         yield Message(
@@ -73,7 +73,7 @@ def entry_messages(entry: Entry) -> Iterator[Message]:
                 for block in entry.blocks
                 if isinstance(block, _ToolUse)
             ],
-            reasoning="".join(b.thinking for b in entry.blocks if isinstance(b, _Thinking)),
+            reasoning=join_parts(b.thinking for b in entry.blocks if isinstance(b, _Thinking)),
         )
 
 

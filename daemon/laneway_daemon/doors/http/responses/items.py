@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from laneway_abi.protocol.requests import Message, TextPart
+from laneway_abi.protocol.requests import Message, TextPart, join_parts
 from laneway_daemon.doors.http.responses.tools import full_name
 from laneway_daemon.doors.http.translation.chats import past_call
 from laneway_daemon.doors.http.translation.fields import Json, typed
@@ -66,4 +66,4 @@ def _message(item: _Message | _Reasoning | _Call | _Result) -> Message:
 
 
 def _text(content: str | list[_Part]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+    return content if isinstance(content, str) else join_parts(part.text for part in content)

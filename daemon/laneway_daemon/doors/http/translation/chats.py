@@ -1,14 +1,19 @@
 """Makes a chat request out of the messages and tools that a dialect has read."""
 
 import json
-from collections.abc import Iterable
 from itertools import groupby
 
 import msgspec
 from msgspec.structs import replace
 
 from laneway_abi.errors import Unsupported
-from laneway_abi.protocol.requests import Chat, Function, Message, TextPart, ToolCall
+from laneway_abi.protocol.requests import (
+    Chat,
+    Function,
+    Message,
+    ToolCall,
+    join_paragraphs,
+)
 from laneway_daemon.doors.http.translation.fields import Json, typed
 
 ANY_OBJECT = {"type": "object"}  # the schema of every API's "JSON mode"
@@ -35,10 +40,9 @@ def without_billing_line(messages: list[Message]) -> list[Message]:
     """
     if len(messages) < 2 or (first := messages[0]).role not in ("system", "developer"):
         return messages
-    parts = first.content if isinstance(first.content, list) else [TextPart("text", first.text)]
-    if not (parts and parts[0].text.startswith(_BILLING)):
+    if not first.text.startswith(_BILLING):
         return messages
-    rest = parts[0].text.partition("\n")[2] + "".join(part.text for part in parts[1:])
+    rest = first.text.partition("\n")[2]
     return [replace(first, content=rest), *messages[1:]] if rest else messages[1:]
 
 
@@ -53,9 +57,9 @@ def as_turns(messages: list[Message]) -> list[Message]:
         turns.append(
             Message(
                 role,
-                _paragraphs(message.text for message in run),
+                join_paragraphs(message.text for message in run),
                 tool_calls=[call for message in run for call in message.tool_calls or ()] or None,
-                reasoning=_paragraphs(message.reasoning for message in run) or None,
+                reasoning=join_paragraphs(message.reasoning for message in run) or None,
             )
         )
     return turns
@@ -69,7 +73,3 @@ def refuse_continuation(messages: list[Message]) -> None:
             "a last message of the assistant's cannot be continued; end with the user's "
             "or with a tool's result",
         )
-
-
-def _paragraphs(texts: Iterable[str | None]) -> str:
-    return "\n\n".join(filter(None, texts))
