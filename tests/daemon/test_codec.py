@@ -14,6 +14,7 @@ from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.reasoning import ReasoningSplitter
 from laneway_daemon.text.reply import ReplyText
+from laneway_daemon.text.template import ChatTemplate
 from laneway_daemon.text.tokenizer import FolderVocabulary
 from laneway_engine.checkpoint.hub import locate
 from tests.support import tiny
@@ -27,13 +28,13 @@ WITH_CALLS = """\
 {% endfor %}</s>{% endfor %}"""
 
 
-def load(folder):
+def text_files(folder):
     files = [folder / name for name in TEXT_FILES]
-    return Codec(
-        FolderVocabulary(
-            TextFiles(folder, {file.name: file.read_bytes() for file in files if file.exists()})
-        )
-    )
+    return TextFiles(folder, {file.name: file.read_bytes() for file in files if file.exists()})
+
+
+def load(folder):
+    return Codec(FolderVocabulary(text_files(folder)))
 
 
 @pytest.fixture(scope="module")
@@ -65,13 +66,15 @@ def test_templates_render_as_in_transformers(reference, tmp_path):
         shutil.copy(locate(REAL_MODEL) / name, tmp_path)
     template = Path(__file__).parents[1] / "fixtures/templates/helpers.jinja"
     shutil.copy(template, tmp_path / "chat_template.jinja")
-    chat = [
-        Message(m["role"], m["content"], reasoning=m.get("reasoning_content"))
-        for m in reference["reasoned_chat"]
-    ]
-    codec = load(tmp_path)
-    for case in reference["rendered"]:
-        assert codec.encode_chat(chat, case["think"])[1] == case["text"]
+    conventions = text_files(tmp_path).conventions
+    render = ChatTemplate(conventions.templates, conventions.special_tokens).render
+    for case in reference["rendered"]:  # not through the codec, which keeps what this one skips
+        assert render(reference["reasoned_chat"], case["think"]) == case["text"]
+
+
+def test_reasoning_and_the_think_switch_reach_the_template(tmp_path):
+    codec = with_template(tmp_path, "{{ messages[0].reasoning_content }} {{ enable_thinking }}")
+    assert codec.encode_chat([Message("assistant", reasoning="hm")], False)[1] == "hm False"
 
 
 def test_a_templates_tag_is_a_token_in_the_models_own_turn_and_text_in_a_users(tmp_path):

@@ -4,12 +4,14 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from laneway_abi.protocol.options import Options, Tool
 from laneway_abi.protocol.requests import Message
+from laneway_daemon.text.folding import fold_chat
 from laneway_daemon.text.messages import Built, TextInfo
 from laneway_daemon.text.reasoning import Phase, reasoning_tags
 from laneway_daemon.text.template import ChatTemplate
@@ -98,11 +100,11 @@ class Codec:
     def _render(self, messages: list[Fields], think: bool | None, tools: list[Fields]) -> str:
         template = self._template
         if not (template.tool_form if tools else template.writes_past_calls):
-            plain = with_tool_prompt(messages, tools, as_system=template.takes_system)
-            return template.render(plain, think)
-        if tools and not template.takes_bare_tools:
+            messages, tools = with_tool_prompt(messages, tools), []
+        elif tools and not template.takes_bare_tools:
             tools = [tool | {"function": _filled(tool["function"])} for tool in tools]
-        return template.render(messages, think, tools)
+        folded = fold_chat(messages, partial(template.mishandles, with_tools=bool(tools)))
+        return template.render(folded, think, tools)
 
     def _alias(self, marker: str) -> str:
         return f"{self._secret}{self._markers[marker]}x"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -31,6 +32,24 @@ _PROBE_CHAT: list[dict[str, Any]] = [
     {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
     {"role": "tool", "content": "Done", "tool_call_id": "probe1234"},
 ]
+_SAMPLE_MESSAGES: dict[str, dict[str, Any]] = {
+    "S": {"role": "system"},
+    "U": {"role": "user"},
+    "A": {"role": "assistant"},
+    "E": {"role": "assistant", "content": ""},
+    "C": _PROBE_CHAT[1],
+    "B": {"role": "assistant", "tool_calls": [_PROBE_CALL]},
+    "T": {"role": "tool", "tool_call_id": "probe1234"},
+}
+_ENDING_CHARACTERS = 8  # few enough to lie within what a template writes to ask for a reply
+
+
+def _sample_chat(shape: str) -> list[dict[str, Any]]:
+    """Return a chat of that shape. Its texts are numbered from the end, so all chats end alike."""
+    return [
+        {"content": f"Sample{len(shape) - index}"} | _SAMPLE_MESSAGES[letter]
+        for index, letter in enumerate(shape)
+    ]
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -83,6 +102,7 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
+        self._shows = functools.cache(self._shows_sample)
 
     @functools.cached_property
     def tool_form(self) -> ToolForm | None:
@@ -96,13 +116,33 @@ class ChatTemplate:
         return _form_in(self._probe(_PROBE_CHAT)) is not None
 
     @functools.cached_property
-    def takes_system(self) -> bool:
-        return "Obey." in self._probe([{"role": "system", "content": "Obey."}, _PROBE_CHAT[0]])
-
-    @functools.cached_property
     def takes_bare_tools(self) -> bool:
         """Those that have only a name."""
         return bool(self._probe(_PROBE_CHAT, [_PROBE_TOOL | {"function": {"name": "probe"}}]))
+
+    def mishandles(self, shape: str, *, with_tools: bool) -> bool:
+        """Return whether the template refuses, drops or reorders any of a sample chat.
+
+        `shape` has a letter for each message: System, User, Assistant, an Empty reply, a Call,
+        Both text and a call, or a Tool's result. A template that cannot show even an ordinary
+        chat mishandles nothing, since no rearranging would help it.
+        """
+        return not self._shows(shape, with_tools) and self._shows("UAU", with_tools)
+
+    def _shows_sample(self, shape: str, with_tools: bool) -> bool:
+        """Return whether a sample chat's texts all come out, in order and apart.
+
+        After a last system message, the prompt must also end as it does after a question, or the
+        model would not be asked to reply.
+        """
+        tools, chat = [_PROBE_TOOL] if with_tools else [], _sample_chat(shape)
+        prompt = self._probe(chat, tools)
+        if shape.endswith("S"):
+            ending = self._probe(_sample_chat("U"), tools)[-_ENDING_CHARACTERS:]
+            if not prompt.endswith(ending):
+                return False
+        texts = [message["content"] for message in chat if message["content"]]
+        return re.search(".+".join(texts), prompt, re.DOTALL) is not None
 
     def _probe(
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()

@@ -18,27 +18,24 @@ To call one, write:
 Its result then comes inside <tool_response>. If you need no tool, just answer."""
 
 
-def with_tool_prompt(
-    messages: list[Fields], tools: list[Fields], *, as_system: bool
-) -> list[Fields]:
-    """A call's results and a question after them are one turn, as many templates insist.
+def with_tool_prompt(messages: list[Fields], tools: list[Fields]) -> list[Fields]:
+    """Return the chat with its calls and results as text, and the tools in its system message.
 
-    Without `as_system`, the offer opens the first message instead of making one of its own.
+    A call's results and a question after them are one turn, as many templates insist.
     """
-    plain: list[Fields] = []
+    turns: list[list[Fields]] = []
     for previous, message in zip([None, *messages], messages, strict=False):
         if previous and previous["role"] == "tool" and message["role"] in ("tool", "user"):
-            plain[-1]["content"] += "\n" + _as_plain(message)["content"]
+            turns[-1].append(_as_plain(message))
         else:
-            plain.append(_as_plain(message))
+            turns.append([_as_plain(message)])
+    plain = [turn[0] | {"content": "\n".join(part["content"] for part in turn)} for turn in turns]
     if tools:
         offer = _OFFER.format(tools="\n".join(_json(tool["function"]) for tool in tools))
         if plain[0]["role"] == "system":
             plain[0]["content"] += "\n\n" + offer
-        elif as_system:
-            plain.insert(0, {"role": "system", "content": offer})
         else:
-            plain[0]["content"] = f"{offer}\n\n{plain[0]['content']}"
+            plain.insert(0, {"role": "system", "content": offer})
     return plain
 
 
