@@ -76,6 +76,20 @@ def test_ignore_eos_runs_past_the_end_of_turn_and_prints_none(client):
     assert (result.tokens, result.text, result.finish_reason) == ([2, 2, 2], "", "length")
 
 
+def test_a_stop_string_may_spell_control_tokens_even_across_a_resume(real_daemon, client):
+    options = {"max_tokens": 9, "logit_bias": {2: 100}, "ignore_eos": True}
+    result = client.generate(STORY, stop=["<|im_end|>" * 3, "end", "|"], **options).result()
+    assert (result.tokens, result.text, result.finish_reason) == ([2, 2, 2], "", "stop_string")
+
+    ask = {"type": "generate", "prompt": STORY, "options": options | {"stop": "<|im_end|>" * 3}}
+    with real_daemon.raw() as raw:
+        raw.send(id=1, **ask)
+        ticket = raw.read_until("finished")[0]["ticket"]
+        raw.send(id=2, **ask, resume={"ticket": ticket, "reply": [2, 2], "characters": 0})
+        finished = raw.read_until("finished")[-1]
+    assert (finished["last"]["tokens"], finished["stop_string"]) == ([2], "<|im_end|>" * 3)
+
+
 def test_buffer_tokens_gathers_deltas(client):
     stream = client.generate(STORY, buffer_tokens=10, **SAMPLED)
     assert [len(delta.tokens) for delta in stream] == [10, 10, 4]

@@ -113,3 +113,63 @@ def test_reasoning_streams():
     pieces = [b"<think>", b"one", b" ", b"two\n", b"</think>", b"three"]
     released = chunks(ReplyText(pieces, [], ReasoningSplitter(TAGS, "")), len(pieces))
     assert [chunk.reasoning for chunk in released] == ["", "one", "", " two", "", "", ""]
+
+
+MARKERS = {0: "<|start|>", 1: "<|end|>"}
+
+
+def with_markers(pieces, stops, reasoning=None):
+    """Return a reply and its tokens. A piece is text, or the number of a control token."""
+    table = [b""] * len(MARKERS) + [str(piece).encode() for piece in pieces]
+    tokens = [p if isinstance(p, int) else len(MARKERS) + at for at, p in enumerate(pieces)]
+    return ReplyText(table, stops, reasoning, control_text=MARKERS), tokens
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stops", "released", "stopped"),
+    [
+        (["a", 0], ["<|start|>"], ["a", "", ""], "<|start|>"),
+        (["a\n", 0, "us", "er!"], ["\n<|start|>user"], ["a", "", "", "", ""], "\n<|start|>user"),
+        (["a\n", 0, "us", "b"], ["\n<|start|>user"], ["a", "", "", "\nusb", ""], ""),
+        (["a\n", 0], ["\n<|start|>user"], ["a", "", "\n"], ""),
+        (["a\n", "user"], ["\n<|start|>user"], ["a", "\nuser", ""], ""),
+        ([1, "\n", 0], ["<|end|>\n<|start|>"], ["", "", "", ""], "<|end|>\n<|start|>"),
+        (["a<|st", "art|>"], ["<|start|>"], ["a", "", ""], "<|start|>"),
+        ([1, "a", 0], ["end", "|", "<|start", "<|end|>b"], ["", "a", "", ""], ""),
+        (["E", 0, 1, "ND"], ["END", "<|start|>x"], ["", "", "", "", ""], "END"),
+        (["ab"], ["b", "ab<|end|>"], ["a", ""], "b"),
+    ],
+    ids=[
+        "alone",
+        "inside",
+        "false start",
+        "cut",
+        "absent",
+        "two",
+        "spelt in text",
+        "part of a marker",
+        "ordinary stop across",
+        "first to end",
+    ],
+)
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_stop_string_matches_a_control_token_only_by_its_whole_marker(
+    pieces, stops, released, stopped, copied
+):
+    (reply, tokens), said = with_markers(pieces, stops), [Chunk(0, "", []) for _ in released]
+    for token, chunk in zip(tokens, said, strict=False):
+        if copied:
+            original, reply = reply, reply.copy()
+            original.feed(len(MARKERS), Chunk(0, "", []))  # which must not reach the copy
+        reply.feed(token, chunk)
+    reply.finish(said[-1])
+    assert ([chunk.text for chunk in said], reply.stopped) == (released, stopped)
+
+
+def test_a_control_token_stops_the_answer_and_not_the_reasoning():
+    pieces = ["<think>a", 0, "b</th", 0, "ink>c", 0, "d"]
+    reply, tokens = with_markers(pieces, ["<|start|>"], ReasoningSplitter(TAGS, ""))
+    said = Chunk(0, "", [])
+    for token in tokens:
+        reply.feed(token, said)
+    assert (said.reasoning, said.text, reply.stopped) == ("ab", "c", "<|start|>")

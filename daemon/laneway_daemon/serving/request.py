@@ -172,8 +172,9 @@ class RequestHandle:
         self, request: r.StreamRequest, ticket: r.Ticket, calls: CallParser | None = None
     ) -> ReplyText:
         """Return the decoder that turns this request's tokens into text, reasoning and calls."""
-        token_bytes, stops = self.model.text_info.token_bytes, request.options.stop_strings
-        return ReplyText(token_bytes, stops, self._reasoning_splitter(request, ticket), calls)
+        info, stops = self.model.text_info, request.options.stop_strings
+        reasoning = self._reasoning_splitter(request, ticket)
+        return ReplyText(info.token_bytes, stops, reasoning, calls, info.control_text)
 
     async def _score(self, request: r.Score) -> a.Scores | a.Finished:
         """Compute the log-probability of each of a prompt's tokens after the first."""

@@ -1,19 +1,22 @@
-"""Turns a reply's tokens into text that is safe to send: whole characters, and no stop string."""
+"""A reply's tokens become text that is safe to send: whole characters, and no stop string."""
 
 import codecs
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from laneway_abi.protocol.answers import Chunk
-from laneway_daemon.text.holding import possible_start
-from laneway_daemon.text.reasoning import ReasoningSplitter
+from laneway_daemon.text.reasoning import Phase, ReasoningSplitter
+from laneway_daemon.text.stops import StopFinder
 from laneway_daemon.text.tool_calls import CallParser
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class ReplyText:
-    """Its state depends only on the tokens so far, so feeding them again restores it.
+    """A reply's text is built token by token, and split into reasoning, answer and tool calls.
 
-    Stop strings apply to the answer's text, and not to reasoning or tool calls.
+    Its state depends only on the tokens so far, so feeding them again restores it. Stop strings
+    apply to the answer's text, and not to reasoning or tool calls.
     """
 
     def __init__(
@@ -22,52 +25,56 @@ class ReplyText:
         stops: Sequence[str],
         reasoning: ReasoningSplitter | None = None,
         calls: CallParser | None = None,
+        control_text: Mapping[int, str] = {},
     ) -> None:
-        self.stopped = ""  # the stop string that ended it
+        """`control_text` has the control tokens' markers, which a stop string may spell."""
+        markers = control_text.items() if stops else ()
+        self._stops = StopFinder(stops, {t: m for t, m in markers if m and not token_bytes[t]})
         self._token_bytes = token_bytes
-        self._stops = stops
         self._reasoning, self._calls = reasoning, calls
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+        self._decoder = _Decoder("replace")
+
+    @property
+    def stopped(self) -> str:
+        """Return the stop string that ended the reply, or "" if none has."""
+        return self._stops.found
 
     def copy(self) -> "ReplyText":
-        """Of one that parses no calls."""
-        twin = ReplyText(self._token_bytes, self._stops, copy.copy(self._reasoning))
+        """Return a copy that goes on by itself. The reply must not be parsing tool calls."""
+        twin = copy.copy(self)
+        twin._stops, twin._reasoning = copy.copy(self._stops), copy.copy(self._reasoning)
+        twin._decoder = _Decoder("replace")
         twin._decoder.setstate(self._decoder.getstate())
-        twin.stopped, twin._held = self.stopped, self._held
         return twin
 
     def feed(self, token: int, into: Chunk) -> None:
+        """Take the next token, and add to `into` whatever has become safe to send."""
         known = token < len(self._token_bytes)  # a model's vocabulary may be padded
-        self._route(self._decoder.decode(self._token_bytes[token] if known else b""), into)
+        if known and (piece := self._token_bytes[token]):
+            self._split_reasoning(self._decoder.decode(piece), into)
+        elif token in self._stops.stand_ins and self._is_in_answer():
+            self._split_reasoning(self._stops.stand_ins[token], into)
 
     def finish(self, into: Chunk) -> None:
-        self._route(self._decoder.decode(b"", final=True), into)
+        """End the reply, and add to `into` all that was held back."""
+        self._split_reasoning(self._decoder.decode(b"", final=True), into)
         if self._reasoning:
-            self._add(*self._reasoning.finish(), into)
+            self._add_to_chunk(*self._reasoning.finish(), into)
         if self._calls and not self.stopped:
-            into.text += self._release(self._calls.finish())
-        into.text += self._held
+            into.text += self._stops.feed(self._calls.finish())
+        into.text += self._stops.held
 
-    def _route(self, text: str, into: Chunk) -> None:
-        self._add(*(self._reasoning.feed(text) if self._reasoning else ("", text)), into)
+    def _is_in_answer(self) -> bool:
+        """Return whether the next character would be outside reasoning and tool calls."""
+        in_reasoning = self._reasoning and self._reasoning.phase == Phase.REASONING
+        return not (in_reasoning or (self._calls and self._calls.has_begun))
 
-    def _add(self, reasoning: str, answer: str, into: Chunk) -> None:
-        if not self.stopped:
+    def _split_reasoning(self, text: str, into: Chunk) -> None:
+        """Split new text into reasoning and answer, and add both to the chunk."""
+        self._add_to_chunk(*(self._reasoning.feed(text) if self._reasoning else ("", text)), into)
+
+    def _add_to_chunk(self, reasoning: str, answer: str, into: Chunk) -> None:
+        """Add reasoning, and the answer's calls and safe text, unless a stop string has come."""
+        if not self._stops.found:
             into.reasoning += reasoning
-            into.text += self._release(self._calls.feed(answer, into) if self._calls else answer)
-
-    def _release(self, new: str) -> str:
-        if not self._stops:
-            return new
-        text, self._held = self._held + new, ""
-        found = [
-            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
-        ]
-        if found:  # the first to be complete, so token boundaries make no difference
-            end, start = min(found)
-            self.stopped = text[start:end]
-            return text[:start]
-        safe = min(possible_start(text, stop) for stop in self._stops)
-        self._held = text[safe:]
-        return text[:safe]
+            into.text += self._stops.feed(self._calls.feed(answer, into) if self._calls else answer)

@@ -28,6 +28,11 @@ class CallParser:
         self._calls = self._depth = 0
         self._in_string = self._escaped = False
 
+    @property
+    def has_begun(self) -> bool:
+        """Return whether the reply has reached its first call, after which it has no more text."""
+        return self._place != _Place.TEXT
+
     def feed(self, new: str, into: Chunk) -> str:
         """Adds the calls' pieces, and gives the text that is certainly no call."""
         rest, self._held, text = self._held + new, "", ""
