@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from laneway_abi.errors import Unavailable
-from laneway_abi.model_spec import SamplingDefaults
+from laneway_daemon.text.generation_config import read_sampling_defaults, read_token_ids
 from laneway_daemon.text.vocabulary import Conventions
 
 
@@ -36,13 +36,10 @@ class TextFiles:
         spelt = {name: _content(token) for name, token in named.items() if name.endswith("_token")}
         special_tokens = {name: text for name, text in spelt.items() if isinstance(text, str)}
         try:
-            defaults = msgspec.convert(generation, SamplingDefaults)
-            ends = [source.get("eos_token_id") for source in (model, generation)]
-            listed = [end if isinstance(end, list) else [end] for end in ends if end is not None]
-            eos_tokens = {
-                token for ids in msgspec.convert(listed, list[list[int]]) for token in ids
-            }
-        except msgspec.ValidationError as error:
+            defaults = read_sampling_defaults(generation)
+            eos_tokens = read_token_ids(model, "eos_token_id")
+            eos_tokens |= read_token_ids(generation, "eos_token_id")
+        except ValueError as error:
             raise Unavailable(
                 f"the generation settings in {folder} are not valid: {error}"
             ) from None

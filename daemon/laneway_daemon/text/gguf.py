@@ -10,7 +10,7 @@ import msgspec
 
 from laneway_abi.errors import Unavailable
 from laneway_abi.llama import LlamaError, metadata, open_model
-from laneway_abi.model_spec import SamplingDefaults
+from laneway_daemon.text.generation_config import read_sampling_defaults
 from laneway_daemon.text.vocabulary import Conventions
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -119,8 +119,8 @@ class GgufVocabulary:
             name: metadata(model, f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()
         }
         try:
-            defaults = msgspec.convert(sampling, SamplingDefaults, strict=False)
-        except msgspec.ValidationError as error:
+            defaults = read_sampling_defaults(sampling)
+        except ValueError as error:
             raise Unavailable(f"the sampling settings in {path} are not valid: {error}") from None
         return Conventions(
             hashlib.sha256(msgspec.msgpack.encode([templates, self._pieces, defaults])).hexdigest(),
