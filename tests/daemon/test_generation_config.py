@@ -4,15 +4,20 @@ import pytest
 
 from laneway_abi.errors import Unavailable
 from laneway_abi.model_spec import SamplingDefaults
+from laneway_abi.protocol.requests import Message
+from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
+from laneway_daemon.text.tokenizer import FolderVocabulary
 from tests.support import tiny
+
+
+def text_files(folder):
+    return TextFiles(folder, {path.name: path.read_bytes() for path in folder.iterdir()})
 
 
 def conventions(folder, **settings):
     tiny.write_json(tiny.write_text_files(folder) / "generation_config.json", settings)
-    return TextFiles(
-        folder, {path.name: path.read_bytes() for path in folder.iterdir()}
-    ).conventions
+    return text_files(folder).conventions
 
 
 @pytest.fixture
@@ -78,3 +83,29 @@ def test_a_ggufs_odd_defaults_are_read_alike(gguf_vocabulary):
     stated = {"top_k": -1, "top_p": 2.0, "temp": 0.5, "penalty_repeat": 0.0}
     vocabulary = gguf_vocabulary({f"general.sampling.{key}": v for key, v in stated.items()})
     assert vocabulary.conventions.defaults == SamplingDefaults(None, 0.5, 0, 1, None, 1)
+
+
+@pytest.mark.gguf
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}", "\n<s>", "<s>{{ bos_token }}"])
+def test_a_ggufs_chat_has_exactly_one_bos_if_it_asks_for_one(gguf_vocabulary, opening):
+    template = opening + "[{{ messages[0].content }}]"
+    vocabulary = gguf_vocabulary({"tokenizer.ggml.add_bos_token": True}, template)
+    for content in ("hello", "<s>hello"):  # a quoted marker takes another way to the tokenizer
+        tokens, text = Codec(vocabulary).encode_chat([Message("user", content)])
+        assert (tokens[0], tokens.count(1), text) == (1, 1, f"<s>[{content}]")
+
+
+@pytest.mark.gguf
+def test_a_gguf_that_asks_for_no_bos_gets_only_its_templates(gguf_vocabulary):
+    for template, count in (("a", 0), ("<s>a", 1)):
+        none, one = (
+            gguf_vocabulary({"tokenizer.ggml.add_bos_token": wanted}, template)
+            for wanted in (False, True)
+        )
+        assert Codec(none).encode_chat([Message("user", "b")])[0].count(1) == count
+        assert none.conventions.fingerprint != one.conventions.fingerprint
+
+
+def test_a_folders_chat_gets_only_its_templates_bos_as_in_transformers(tmp_path):
+    codec = Codec(FolderVocabulary(text_files(tiny.write_text_files(tmp_path, "a"))))
+    assert 1 not in codec.encode_chat([Message("user", "b")])[0]

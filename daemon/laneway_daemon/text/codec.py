@@ -82,6 +82,15 @@ class Codec:
         ]
         offered = self._disguised(msgspec.to_builtins(list(tools)), self._marker)
         rendered = self._render(disguised, think, offered)
+        if (bos := self._conventions.chat_bos) is None:
+            return self._encode_rendered(rendered)
+        marker = self._conventions.special_tokens["bos_token"]
+        rest = re.sub(rf"\A(?:\s*{re.escape(marker)})+", "", rendered)
+        tokens, text = self._encode_rendered(rest)
+        return [bos, *tokens], marker + text
+
+    def _encode_rendered(self, rendered: str) -> tuple[list[int], str]:
+        """Return the tokens and the true text of a prompt that may hold disguised markers."""
         if self._secret not in rendered:
             return self._vocabulary.encode(rendered, add_special=False), rendered
         parts = [

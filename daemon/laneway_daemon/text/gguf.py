@@ -122,10 +122,14 @@ class GgufVocabulary:
             defaults = read_sampling_defaults(sampling)
         except ValueError as error:
             raise Unavailable(f"the sampling settings in {path} are not valid: {error}") from None
+        wants_bos = llama_cpp.llama_vocab_get_add_bos(vocab) and named["bos_token"] >= 0
+        chat_bos = named["bos_token"] if wants_bos else None
+        identity = [templates, self._pieces, defaults, chat_bos]
         return Conventions(
-            hashlib.sha256(msgspec.msgpack.encode([templates, self._pieces, defaults])).hexdigest(),
+            hashlib.sha256(msgspec.msgpack.encode(identity)).hexdigest(),
             templates,
             {name: self._pieces[t].decode(errors="replace") for name, t in named.items() if t >= 0},
             {t for t in range(len(self._pieces)) if llama_cpp.llama_vocab_is_eog(vocab, t)},
             defaults,
+            chat_bos,
         )
