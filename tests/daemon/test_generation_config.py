@@ -1,10 +1,14 @@
 """What a checkpoint says about generating: its sampling defaults and its special tokens."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from laneway_abi.errors import Unavailable
 from laneway_abi.model_spec import SamplingDefaults
-from laneway_abi.protocol.requests import Message
+from laneway_abi.protocol.options import MAX_STAGES, Options
+from laneway_abi.protocol.requests import Message, Ticket
+from laneway_daemon.serving.admission import lane_settings
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.tokenizer import FolderVocabulary
@@ -109,3 +113,36 @@ def test_a_gguf_that_asks_for_no_bos_gets_only_its_templates(gguf_vocabulary):
 def test_a_folders_chat_gets_only_its_templates_bos_as_in_transformers(tmp_path):
     codec = Codec(FolderVocabulary(text_files(tiny.write_text_files(tmp_path, "a"))))
     assert 1 not in codec.encode_chat([Message("user", "b")])[0]
+
+
+def test_a_suppressed_token_is_never_drawn(daemons, tmp_path):
+    allowed = {70, 71}
+    suppressed = [token for token in range(400) if token not in allowed]  # some beyond the model
+    tiny.write_checkpoint(tmp_path)
+    tiny.write_json(tmp_path / "generation_config.json", {"suppress_tokens": suppressed})
+    with daemons.start(model=tmp_path).connect() as client:
+        for options in (
+            {"temperature": 100},
+            {"temperature": 0, "logit_bias": {5: 1e9}},
+            {"samplers": []},
+            {"samplers": [{"type": "top_k", "k": 1}] * MAX_STAGES},
+        ):
+            tokens = client.generate("hello", max_tokens=20, **options).result().tokens
+            assert (len(tokens), set(tokens) - allowed) == (20, set())
+
+
+def test_a_model_that_suppresses_nothing_gets_no_stage_for_it():
+    model = SimpleNamespace(sampling=SamplingDefaults(), suppressed_tokens=[], eos_tokens=[])
+    model.vocabulary, ticket = 9, Ticket("", [1], 1, 0, 1)
+    for options in (Options(temperature=1), Options(samplers=[])):
+        assert lane_settings(ticket, options, model, None).chain == []
+
+
+@pytest.mark.gguf
+def test_a_ggufs_suppressed_tokens_are_read_and_change_its_fingerprint(gguf_vocabulary):
+    none, some = (
+        Codec(gguf_vocabulary(metadata)).info()
+        for metadata in ({}, {"tokenizer.ggml.suppress_tokens": [9, 7, 5000]})
+    )
+    assert (none.suppressed_tokens, some.suppressed_tokens) == ([], [7, 9])
+    assert none.fingerprint != some.fingerprint

@@ -1,5 +1,6 @@
 """Checks a request against the model, and resolves what it left open. It has no I/O."""
 
+import math
 import secrets
 from collections.abc import Iterable
 from typing import TypeVar
@@ -118,6 +119,8 @@ def lane_settings(
     for stage in chain:
         if isinstance(stage, o.LogitBias):
             check_tokens("logit_bias", stage.bias, model)
+    if banned := dict.fromkeys(model.suppressed_tokens, -math.inf):
+        chain = [o.LogitBias(banned), *chain]  # first, before any stage can narrow the choice
     return LaneSettings(
         prompt_tokens=len(ticket.prompt),
         max_tokens=ticket.max_tokens,

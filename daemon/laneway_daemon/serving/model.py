@@ -34,6 +34,11 @@ class LoadedModel:
         return self._drawable(self.text_info.eos_tokens)
 
     @cached_property
+    def suppressed_tokens(self) -> list[int]:
+        """The tokens that the checkpoint says must never be drawn."""
+        return self._drawable(self.text_info.suppressed_tokens)
+
+    @cached_property
     def sampling(self) -> SamplingDefaults:
         """The operator's sampling defaults for this model, or else the checkpoint's."""
         return self.spec.sampling.over(self.text_info.defaults)

@@ -61,6 +61,7 @@ class Codec:
             self._conventions.defaults,
             whole,
             tags,
+            sorted(self._conventions.suppressed_tokens),
         )
 
     def encode(self, text: str) -> list[int]:

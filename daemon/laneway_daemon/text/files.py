@@ -39,12 +39,13 @@ class TextFiles:
             defaults = read_sampling_defaults(generation)
             eos_tokens = read_token_ids(model, "eos_token_id")
             eos_tokens |= read_token_ids(generation, "eos_token_id")
+            suppressed = read_token_ids(generation, "suppress_tokens")
         except ValueError as error:
             raise Unavailable(
                 f"the generation settings in {folder} are not valid: {error}"
             ) from None
         self.conventions = Conventions(
-            self._digest.hexdigest(), templates, special_tokens, eos_tokens, defaults
+            self._digest.hexdigest(), templates, special_tokens, eos_tokens, defaults, suppressed
         )
 
     def _text(self, name: str) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from ctypes import c_int32, create_string_buffer
+from ctypes import byref, c_int32, create_string_buffer
 
 import llama_cpp
 import msgspec
@@ -124,12 +124,15 @@ class GgufVocabulary:
             raise Unavailable(f"the sampling settings in {path} are not valid: {error}") from None
         wants_bos = llama_cpp.llama_vocab_get_add_bos(vocab) and named["bos_token"] >= 0
         chat_bos = named["bos_token"] if wants_bos else None
-        identity = [templates, self._pieces, defaults, chat_bos]
+        count = c_int32()
+        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocab, byref(count))[: count.value]
+        identity = [templates, self._pieces, defaults, suppressed, chat_bos]
         return Conventions(
             hashlib.sha256(msgspec.msgpack.encode(identity)).hexdigest(),
             templates,
             {name: self._pieces[t].decode(errors="replace") for name, t in named.items() if t >= 0},
             {t for t in range(len(self._pieces)) if llama_cpp.llama_vocab_is_eog(vocab, t)},
             defaults,
+            set(suppressed),
             chat_bos,
         )

@@ -51,6 +51,7 @@ class TextInfo(Struct, frozen=True, tag=True):
     defaults: SamplingDefaults
     tag_tokens: list[int]  # added tokens that are shaped like <tool_call>
     reasoning_tags: tuple[str, str] | None
+    suppressed_tokens: list[int] = []  # these must never be drawn
     confined: bool = False
 
 

@@ -14,6 +14,7 @@ class Conventions:
     special_tokens: dict[str, str]  # as templates name them, such as bos_token
     eos_tokens: set[int]
     defaults: SamplingDefaults
+    suppressed_tokens: set[int]  # these must never be drawn
     chat_bos: int | None = None  # it must open every chat, whatever the template writes
 
 
