@@ -1,5 +1,6 @@
 """What a stream gives its caller, and the state from which it can be resumed."""
 
+import datetime
 import os
 from collections import deque
 from collections.abc import Callable
@@ -83,6 +84,8 @@ class Result:
     branch: int = 0  # the one that ended last, whose reply this is
     branches: list[Branch] = field(default_factory=list)  # by number
     storage: dict[str, bytes] = field(default_factory=dict)
+    # The date that a chat template saw. Give it as an option to get this reply on another day.
+    date: datetime.date | None = None
 
     @property
     def message(self) -> dict[str, Any]:
@@ -206,6 +209,7 @@ class Reply(Pending):
             self.outcome.branch,
             list(branches.values()),
             self._branches.storage,
+            self.ticket.date if self.ticket else options.date,
         )
 
     def _add(self, chunk: Chunk) -> None:

@@ -1,5 +1,6 @@
 """Builds requests from a caller's arguments, and refuses bad ones by name before they are sent."""
 
+import datetime
 import hashlib
 import itertools
 import secrets
@@ -47,6 +48,7 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool | None
     controller: str | None
     controller_arg: Any
+    date: datetime.date | str | None
 
 
 _PIECE_BYTES = 2**20

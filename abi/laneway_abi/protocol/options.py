@@ -1,5 +1,6 @@
 """A request's settings and their bounds. The client and the daemon check against the same types."""
 
+import datetime
 import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -125,6 +126,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     parallel_tool_calls: bool = True
     controller: ControllerId | None = None
     controller_arg: Any = None
+    date: datetime.date | None = None  # all that a chat template sees of the clock
 
     @property
     def stop_strings(self) -> list[str]:

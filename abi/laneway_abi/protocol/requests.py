@@ -1,5 +1,6 @@
 """The messages that a client sends to a daemon. docs/protocol.md is their reference."""
 
+import datetime
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
@@ -78,6 +79,7 @@ class Ticket(Struct, frozen=True):
     seed: Count
     max_tokens: Count
     revision: Count = 0  # of the conversation, for a turn
+    date: datetime.date | None = None  # that the template saw; older clients and turns lack it
 
 
 class Resume(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Checks a request against the model, and resolves what it left open. It has no I/O."""
 
+import datetime
 import math
 import secrets
 from collections.abc import Iterable
@@ -54,6 +55,11 @@ def check_prompt(prompt: Encoded, model: LoadedModel) -> None:
     check_tokens("prompt", prompt.tokens, model)
 
 
+def with_date(options: o.Options) -> o.Options:
+    """Return the options with a date: the request's own, or else the daemon's local one."""
+    return options if options.date else replace(options, date=datetime.date.today())
+
+
 def issue_ticket(prompt: Encoded, options: o.Options, model: LoadedModel, revision: int) -> Ticket:
     check_prompt(prompt, model)
     room = model.context - prompt.count
@@ -64,6 +70,7 @@ def issue_ticket(prompt: Encoded, options: o.Options, model: LoadedModel, revisi
         secrets.randbits(_SEED_BITS) if options.seed is None else options.seed,
         room if options.max_tokens is None else min(room, options.max_tokens),
         revision,
+        options.date,
     )
 
 

@@ -131,7 +131,8 @@ class RequestHandle:
                 encoded = await model.text.perform(task, "normal", tasks.Encoded)
                 return a.Tokens(self.id, encoded.tokens)
             case r.CountTokens():
-                counted = await self._encode(tuple(request.messages), request.options)
+                options = admission.with_date(request.options)
+                counted = await self._encode(tuple(request.messages), options)
                 return a.TokenCount(self.id, counted.count)
             case r.GetVocabulary():
                 return a.Vocabulary(self.id, list(map(model.spell, range(model.vocabulary))))
@@ -143,11 +144,12 @@ class RequestHandle:
     async def issue_ticket(
         self, request: r.StreamRequest, prompt: AnyPrompt, revision: int = 0
     ) -> r.Ticket:
-        """Tokenize the prompt and settle the seed and length. A resume brings its own ticket."""
+        """Tokenize the prompt and settle the seed, length and date. A resume has its ticket."""
         if request.resume:
             return admission.renew_ticket(request.resume, self.model)
-        encoded = await self._encode(prompt, request.options)
-        return admission.issue_ticket(encoded, request.options, self.model, revision)
+        options = admission.with_date(request.options)
+        encoded = await self._encode(prompt, options)
+        return admission.issue_ticket(encoded, options, self.model, revision)
 
     async def open_stream(self, request: r.StreamRequest, ticket: r.Ticket) -> Stream:
         """Prepare the reply to a ticket, and tell the client that the request is admitted."""
@@ -243,7 +245,10 @@ class RequestHandle:
         """Turn any kind of prompt into tokens. A chat first goes through the model's template."""
         model, priority = self.model, options.priority
         if isinstance(prompt, tuple):
-            chat = tasks.EncodeChat(list(prompt), model.context, options.think, options.tools)
+            assert options.date
+            chat = tasks.EncodeChat(
+                list(prompt), model.context, options.date, options.think, options.tools
+            )
             return await model.text.perform(chat, priority, tasks.Encoded)
         if isinstance(prompt, str) and prompt:  # a tokenizer might make a BOS of an empty one
             text = tasks.EncodeText(prompt, model.context)

@@ -1,5 +1,6 @@
 """Turns prompts and chats into tokens, and tokens into text."""
 
+import datetime
 import re
 import secrets
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.folding import fold_chat
 from laneway_daemon.text.messages import Built, TextInfo
 from laneway_daemon.text.reasoning import Phase, reasoning_tags
-from laneway_daemon.text.template import ChatTemplate
+from laneway_daemon.text.template import SAMPLE_DATE, ChatTemplate
 from laneway_daemon.text.tool_forms import HERMES
 from laneway_daemon.text.tool_prompt import Fields, with_tool_prompt
 from laneway_daemon.text.vocabulary import Vocabulary
@@ -70,7 +71,11 @@ class Codec:
         return self._vocabulary.encode(text, add_special=not (bos and text.startswith(bos)))
 
     def encode_chat(
-        self, messages: Sequence[Message], think: bool | None = None, tools: Sequence[Tool] = ()
+        self,
+        messages: Sequence[Message],
+        think: bool | None = None,
+        tools: Sequence[Tool] = (),
+        date: datetime.date = SAMPLE_DATE,
     ) -> tuple[list[int], str]:
         """Only the template's own markers become tokens; those in a message stay text.
 
@@ -82,7 +87,7 @@ class Codec:
             for m in messages
         ]
         offered = self._disguised(msgspec.to_builtins(list(tools)), self._marker)
-        rendered = self._render(disguised, think, offered)
+        rendered = self._render(disguised, think, offered, date)
         if (bos := self._conventions.chat_bos) is None:
             return self._encode_rendered(rendered)
         marker = self._conventions.special_tokens["bos_token"]
@@ -107,14 +112,16 @@ class Codec:
         grammar = build_grammar(options, form, reasoning_tags(self._source), phase)
         return Built(grammar, None if options.tool_choice == "none" else form)
 
-    def _render(self, messages: list[Fields], think: bool | None, tools: list[Fields]) -> str:
+    def _render(
+        self, messages: list[Fields], think: bool | None, tools: list[Fields], date: datetime.date
+    ) -> str:
         template = self._template
         if not (template.tool_form if tools else template.writes_past_calls):
             messages, tools = with_tool_prompt(messages, tools), []
         elif tools and not template.takes_bare_tools:
             tools = [tool | {"function": _filled(tool["function"])} for tool in tools]
         folded = fold_chat(messages, partial(template.mishandles, with_tools=bool(tools)))
-        return template.render(folded, think, tools)
+        return template.render(folded, think, tools, date)
 
     def _alias(self, marker: str) -> str:
         return f"{self._secret}{self._markers[marker]}x"

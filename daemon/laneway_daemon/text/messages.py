@@ -1,5 +1,7 @@
 """The messages between the daemon and its text process."""
 
+import datetime
+
 from msgspec import Struct
 
 from laneway_abi.model_spec import SamplingDefaults
@@ -30,6 +32,7 @@ class EncodeFragment(Struct, tag=True):
 class EncodeChat(Struct, tag=True):
     messages: list[Message]
     limit: int
+    date: datetime.date
     think: bool | None = None
     tools: list[Tool] = []
 

@@ -46,7 +46,7 @@ def _perform(codec: Codec, fragments: Fragments, task: Task) -> Encoded | Decode
         case EncodeText(text):
             tokens = codec.encode(text)
         case EncodeChat(messages):
-            tokens, text = codec.encode_chat(messages, task.think, task.tools)
+            tokens, text = codec.encode_chat(messages, task.think, task.tools, task.date)
     fits = task.limit is None or len(tokens) <= task.limit
     return Encoded(tokens if fits else [], len(tokens), len(text))
 

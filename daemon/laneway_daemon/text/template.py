@@ -1,11 +1,11 @@
 """Renders a model's chat template as transformers does. It is untrusted, so it has a sandbox."""
 
+import datetime
 import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
@@ -16,6 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from laneway_abi.errors import InvalidRequest, Unsupported
 from laneway_daemon.text.tool_forms import FORMS, ToolForm
 
+SAMPLE_DATE = datetime.date(2025, 1, 1)  # for a chat that no request sent
 _THINK_VARIABLES = ("enable_thinking", "thinking")
 _PROBE_PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "X"}}}
 _PROBE_TOOL = {
@@ -87,11 +88,7 @@ def _compile(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
     environment.filters["tojson"] = _to_json
-    helpers = {
-        "raise_exception": _refuse,
-        "strftime_now": lambda form: datetime.now().strftime(form),
-    }
-    return environment.from_string(source, helpers)
+    return environment.from_string(source, {"raise_exception": _refuse})
 
 
 def _form_in(text: str) -> ToolForm | None:
@@ -156,7 +153,9 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         think: bool | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
+        date: datetime.date = SAMPLE_DATE,
     ) -> str:
+        """Return the prompt for a chat. To the template, the time is the midnight of `date`."""
         source = (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
         if not source:
             raise Unsupported("this model has no chat template; send it a raw prompt")
@@ -167,6 +166,7 @@ class ChatTemplate:
                 add_generation_prompt=True,
                 tools=tools or None,
                 documents=None,
+                strftime_now=lambda form: date.strftime(form),
                 **self._special_tokens,
                 **switches,
             )

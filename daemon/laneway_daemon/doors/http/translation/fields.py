@@ -26,6 +26,7 @@ SAMPLING = frozenset(
         "repetition_penalty",
         "presence_penalty",
         "frequency_penalty",
+        "date",
     }
 )
 _OTHER_VALUE = re.compile(r": Invalid (?:enum )?value ('.*')\Z")  # in msgspec's words
