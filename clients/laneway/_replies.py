@@ -1,4 +1,4 @@
-"""What a stream gives its caller, and the state from which it can be resumed."""
+"""A stream gives its caller deltas and a result, and keeps the state from which it can resume."""
 
 import datetime
 import os
@@ -44,12 +44,12 @@ if TYPE_CHECKING:
 
     from laneway_abi.shared_memory.rings import RingReader
 
-_STEERED = [name for name in Steering.__struct_fields__ if name != "mark"]
+_CONTROLLER_FIELDS = [name for name in Steering.__struct_fields__ if name != "mark"]
 
 
 @dataclass(frozen=True)
 class Delta:
-    """A piece of a reply. Its text is whole characters, and may lag its tokens."""
+    """A delta is a piece of a reply. Its text is whole characters, and may lag its tokens."""
 
     text: str
     tokens: list[int]
@@ -70,6 +70,8 @@ class Delta:
 
 @dataclass(frozen=True)
 class Result:
+    """A result is a whole reply, with why it ended and what it used."""
+
     text: str
     tokens: list[int]
     seed: int | None  # None only if it was cancelled before the daemon drew one
@@ -89,14 +91,17 @@ class Result:
 
     @property
     def message(self) -> dict[str, Any]:
-        """The assistant's turn, to append to the messages of the next request."""
+        """Return the assistant's turn, to append to the messages of the next request."""
         calls, reasoning = self.tool_calls or None, self.reasoning or None
         turn = Message("assistant", self.text, tool_calls=calls, reasoning=reasoning)
         return dict(to_builtins(turn))
 
 
 class Pending:
-    """A request that was sent. It has no I/O; the connection's lock guards it."""
+    """A pending request has been sent, and keeps its outcome once that has come.
+
+    It does no I/O, and the connection's lock guards it.
+    """
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -105,23 +110,26 @@ class Pending:
         self.waiters: list[Callable[[], None]] = []
 
     def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
+        """Record an answer from the daemon. `take_fd` gives a descriptor that came with it."""
         self.outcome = answer.to_error() if isinstance(answer, Failed) else answer
 
     def answer(self) -> Answer | None:
+        """Return the last answer, or None while there is none. Raise the error if it failed."""
         if isinstance(self.outcome, Error):
             raise self.outcome
         return self.outcome
 
     def again(self) -> Request:
-        """What to send to the next daemon."""
+        """Return the request to send to the next daemon, after the connection was lost."""
         return self.request
 
     def abandon(self, error: Error) -> None:
+        """End the request with an error, since no daemon will answer it."""
         self.outcome = error
 
 
 class Reply(Pending):
-    """The pending state of a stream."""
+    """A reply is a pending stream, which gathers chunks until its caller takes them as deltas."""
 
     request: StreamRequest
 
@@ -135,28 +143,33 @@ class Reply(Pending):
 
     @property
     def ticket(self) -> Ticket | None:
-        """The ticket that the daemon issued, once it has admitted the request."""
+        """Return the ticket that the daemon issued, once it has admitted the request."""
         return self._received.ticket
 
     def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
+        """Record the stream's ticket, a ring of logits, a chunk or the last answer."""
         match answer:
             case Started():
                 self._received.record(answer)
             case LogitsRing():
-                self._ring = _attach(answer, take_fd())
+                self._ring = _open_logits_ring(answer, take_fd())
             case Chunk():
-                self._add(answer)
+                self._add_chunk(answer)
             case _:
                 if isinstance(answer, Finished):
-                    self._add(answer.last)
+                    self._add_chunk(answer.last)
                 super().accept(answer, take_fd)
                 self._ring = None
 
     def again(self) -> Request:
+        """Return the request that resumes this stream on the next daemon."""
         return self._received.next_request()
 
     def abandon(self, error: Error) -> None:
-        """One that was cancelled ends as it asked to, with what it has."""
+        """End the stream with an error, since no daemon will answer it.
+
+        A stream that was cancelled ends as it asked to, with what it has.
+        """
         self.outcome, self._ring = error, None
         if self.cancelled:
             ticket, nothing = self.ticket, Chunk(self.request.id, "", [])
@@ -173,21 +186,36 @@ class Reply(Pending):
             self.outcome = Finished(nothing.id, nothing, "cancelled", usage, Resources())
 
     def take(self, *, with_logits: bool) -> Delta:
-        """Copies its logits out, so that their slots can be released."""
+        """Remove the oldest unread chunk, and return it as a delta.
+
+        Its logits are copied out of the ring, so that their slots can be released.
+        """
         chunk, ring = self.unread.popleft()
         self.tokens_read += len(chunk.tokens)
         logprobs = None if self.request.options.logprobs is None else chunk.logprobs
         logits = ring.read_rows(chunk.logits) if ring and with_logits else None
-        steered = {name: getattr(chunk.steering, name) for name in _STEERED if chunk.steering}
+        from_controller = {
+            name: getattr(chunk.steering, name) for name in _CONTROLLER_FIELDS if chunk.steering
+        }
         return Delta(
-            chunk.text, chunk.tokens, logprobs, logits, chunk.reasoning, chunk.tool_calls, **steered
+            chunk.text,
+            chunk.tokens,
+            logprobs,
+            logits,
+            chunk.reasoning,
+            chunk.tool_calls,
+            **from_controller,
         )
 
     def exhausted(self) -> bool:
-        """Whether it has ended and every delta was taken. Then a failed one raises its error."""
+        """Return whether the stream has ended and every delta was taken.
+
+        If so and it failed, raise its error instead.
+        """
         return self.outcome is not None and not self.unread and self.answer() is not None
 
     def result(self) -> Result:
+        """Return the whole reply. The stream must have finished without an error."""
         assert isinstance(self.outcome, Finished)
         options = self.request.options
         branches = self._branches.all if options.controller else {}
@@ -212,7 +240,8 @@ class Reply(Pending):
             self.ticket.date if self.ticket else options.date,
         )
 
-    def _add(self, chunk: Chunk) -> None:
+    def _add_chunk(self, chunk: Chunk) -> None:
+        """Add a chunk to the whole reply, and queue it for the caller unless it is empty."""
         self._received.record(chunk)
         if chunk.steering:
             self._branches.add(chunk, chunk.steering)
@@ -221,11 +250,15 @@ class Reply(Pending):
 
 
 def as_dicts(messages: list[Message]) -> list[dict[str, str]]:
+    """Return a conversation's messages as the dicts that `chat` takes."""
     return [{"role": message.role, "content": message.text} for message in messages]
 
 
-def _attach(announcement: LogitsRing, fd: int) -> "RingReader":
-    """Only a stream that asks for logits imports NumPy."""
+def _open_logits_ring(announcement: LogitsRing, fd: int) -> "RingReader":
+    """Map a ring of logits for reading, and close its descriptor.
+
+    The imports are here, so that only a stream that asks for logits loads NumPy.
+    """
     from laneway_abi.shared_memory.regions import Region
     from laneway_abi.shared_memory.rings import RingReader
 

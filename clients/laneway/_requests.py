@@ -1,4 +1,4 @@
-"""Builds requests from a caller's arguments, and refuses bad ones by name before they are sent."""
+"""Requests are built from a caller's arguments, and bad ones are refused before they are sent."""
 
 import datetime
 import hashlib
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 from laneway_abi.errors import InvalidRequest
-from laneway_abi.protocol.options import Priority, plain, validate
+from laneway_abi.protocol.options import Priority, to_sendable, validate
 from laneway_abi.protocol.requests import Request, UploadController
 
 Prompt = str | Sequence[int]
@@ -16,7 +16,10 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of `generate`, `chat` and `send`. None is like leaving one out."""
+    """The options are the keyword arguments of `generate`, `chat` and `send`.
+
+    Giving None is like leaving one out.
+    """
 
     model: str | None
     max_tokens: int | None
@@ -58,22 +61,28 @@ _ids = itertools.count(1)
 
 
 def build(kind: type[R], options: Mapping[str, object] | None = None, **arguments: object) -> R:
-    fields = {"id": next(_ids)} | {name: plain(name, value) for name, value in arguments.items()}
+    """Return a request of this `kind` with a new id, or raise an error that names the bad field."""
+    fields = {"id": next(_ids)} | {
+        name: to_sendable(name, value) for name, value in arguments.items()
+    }
     if options:
         fields["options"] = {
-            name: plain(name, value) for name, value in options.items() if value is not None
+            name: to_sendable(name, value) for name, value in options.items() if value is not None
         }
     request: R = validate(fields, kind)
     return request
 
 
 def unique_id() -> str:
-    """Lets a daemon tell a request that is sent again from a new one."""
+    """Return a random id, by which a daemon tells a request that is sent again from a new one."""
     return secrets.token_hex(16)
 
 
 class Upload:
-    """A module goes in pieces. The daemon says where the next starts, so it may be replaced."""
+    """An upload cuts a controller's module into pieces that each fit a frame.
+
+    The daemon says where the next piece starts, so an upload survives the daemon's restart.
+    """
 
     def __init__(self, wasm: bytes) -> None:
         if not isinstance(wasm, bytes | bytearray | memoryview):
@@ -85,6 +94,7 @@ class Upload:
         self.received: int | None = None
 
     def next_piece(self) -> UploadController | None:
+        """Return the request for the piece after `received`, or None once the daemon has all."""
         if self.received == len(self._wasm):
             return None
         offset = self.received or 0

@@ -9,7 +9,7 @@ import ollama
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from laneway_daemon.doors.http.anthropic.requests import message_request
+from laneway_daemon.doors.http.anthropic.requests import translate_message
 from laneway_daemon.doors.http.responses.items import input_messages
 from tests.support.daemons import ANY_PORT, until
 from tests.support.dialects import (
@@ -69,7 +69,7 @@ def test_the_blocks_of_results_and_of_reasoning_are_each_on_a_line_of_their_own(
         {"type": "reasoning", "summary": texts},
         {"type": "function_call_output", "output": texts},
     ]
-    chat = message_request({"model": "m", "messages": turns}, "normal")
+    chat = translate_message({"model": "m", "messages": turns}, "normal")
     for thought, answered in (chat.messages, input_messages(items)):
         assert (thought.reasoning, answered.text) == ("A.\n# B", "A.\n# B")
 

@@ -1,1 +1,1 @@
-"""The socket protocol: frames, a client's requests, and a daemon's answers."""
+"""The socket protocol carries a client's requests and a daemon's answers, in frames."""

@@ -1,4 +1,4 @@
-"""The messages that a daemon sends to a client. docs/protocol.md is their reference."""
+"""A daemon sends these messages to a client. docs/protocol.md is their reference."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,34 +18,46 @@ from laneway_abi.shared_memory.references import RingRef, RingShape
 
 
 class Welcome(Struct, tag="welcome"):
+    """The welcome answers a client's hello with the daemon's versions and its limit on a frame."""
+
     protocol: int
     version: str
     frame_limit_bytes: int
 
 
 class Goodbye(Struct, tag="goodbye"):
-    """The daemon is closing this connection because of what it sent."""
+    """A goodbye says that the daemon is closing the connection because of what the client sent."""
 
     code: str
     message: str
 
 
 class Answer(Struct, omit_defaults=True):
+    """An answer is any message about one request, whose `id` it repeats."""
+
     id: int
 
 
 class Started(Answer, tag="started"):
+    """This answer says that a stream was admitted, and gives the ticket that can resume it."""
+
     ticket: Ticket
 
 
 class LogitsRing(Answer, tag="logits_ring"):
-    """Comes with a read-only descriptor. Later chunks refer to this ring."""
+    """This answer announces the ring that later chunks' logits are in.
+
+    It comes with a read-only descriptor of the ring's memory.
+    """
 
     shape: RingShape
 
 
 class Steering(Struct, omit_defaults=True):
-    """What a controller adds to a chunk. The branch is made and cut before the chunk is added."""
+    """The steering is what a controller adds to a chunk: its branch, and what else happened.
+
+    The client first makes and cuts the branch as it says, and then adds the chunk.
+    """
 
     branch: int = 0
     parent: int | None = None  # the branch starts here, as a copy of that one
@@ -59,6 +71,8 @@ class Steering(Struct, omit_defaults=True):
 
 
 class Chunk(Answer, tag="chunk"):
+    """A chunk is the next piece of a reply: its tokens, and the text that is safe to show."""
+
     text: str
     tokens: list[int]
     logprobs: list[TokenLogprob] = []
@@ -69,7 +83,7 @@ class Chunk(Answer, tag="chunk"):
     steering: Steering | None = None
 
     def extend(self, later: "Chunk") -> None:
-        """Without the references to logits, which do not last."""
+        """Append a later chunk, without its references to logits, which do not last."""
         self.text += later.text
         self.reasoning += later.reasoning
         self.tokens += later.tokens
@@ -79,7 +93,7 @@ class Chunk(Answer, tag="chunk"):
             self.add_call(piece)
 
     def add_call(self, piece: ToolCallDelta) -> None:
-        """Joins the pieces of one call, so a whole reply has one for each."""
+        """Add a piece of a tool call, joined to the last piece if that is of the same call."""
         if self.tool_calls and (last := self.tool_calls[-1]).index == piece.index:
             self.tool_calls[-1] = replace(last, arguments=last.arguments + piece.arguments)
         else:
@@ -87,7 +101,10 @@ class Chunk(Answer, tag="chunk"):
 
 
 class Finished(Answer, tag="finished"):
-    """Holds the last chunk, so that a client never has the end of a reply without knowing it."""
+    """This answer ends a stream, and says why it ended and what it used.
+
+    It holds the last chunk, so that a client never has the end of a reply without knowing it.
+    """
 
     last: Chunk
     finish_reason: FinishReason
@@ -98,7 +115,7 @@ class Finished(Answer, tag="finished"):
 
 
 class Failed(Answer, tag="failed"):
-    """The last answer to a request that ended in an error."""
+    """This is the last answer to a request that ended in an error."""
 
     code: str
     message: str
@@ -115,43 +132,61 @@ class Failed(Answer, tag="failed"):
 
 
 class Scores(Answer, tag="scores"):
+    """This answer gives the log-probability of each of a prompt's tokens after the first."""
+
     logprobs: list[float]
 
 
 class Tokens(Answer, tag="tokens"):
+    """This answer gives the tokens of a text."""
+
     tokens: list[int]
 
 
 class TokenCount(Answer, tag="token_count"):
+    """This answer gives the number of tokens in a chat's prompt."""
+
     count: int
 
 
 class Text(Answer, tag="text"):
+    """This answer gives the text of some tokens."""
+
     text: str
 
 
 class Vocabulary(Answer, tag="vocabulary"):
+    """This answer gives the bytes of every token of a model."""
+
     spellings: list[bytes]  # of each token, a control token too
 
 
 class StatusReport(Answer, tag="status"):
+    """This answer gives the daemon's status."""
+
     status: Status
 
 
 class Names(Answer, tag="names"):
+    """This answer lists the names of the caller's conversations."""
+
     names: list[str]
 
 
 class History(Answer, tag="history"):
+    """This answer gives a conversation's messages."""
+
     messages: list[Message]
 
 
 class Uploaded(Answer, tag="uploaded"):
+    """This answer says how much of a controller's module the daemon has."""
+
     received: int  # bytes; the next piece starts here
 
 
 class Done(Answer, tag="done"):
-    pass
+    """This answer says that a request with nothing to return has succeeded."""
 
 
 AnyAnswer = (
@@ -174,5 +209,5 @@ AnyAnswer = (
 
 
 def is_last(answer: Answer) -> bool:
-    """Every request gets exactly one last answer."""
+    """Return whether an answer ends its request. Every request gets exactly one that does."""
     return not isinstance(answer, Started | LogitsRing | Chunk)

@@ -1,4 +1,4 @@
-"""Length-prefixed msgpack frames, with no I/O: four big-endian bytes of length, then one map."""
+"""A frame is four big-endian bytes of length, and then one msgpack map. No I/O is done here."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
@@ -14,34 +14,42 @@ Fields = dict[str, Any]
 
 
 class FrameError(Exception):
-    """Bytes that are not a frame. The connection cannot go on."""
+    """The peer sent bytes that are not a frame, so the connection cannot go on."""
 
 
 def encode(message: msgspec.Struct) -> bytes:
+    """Return a message as one frame."""
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(_PREFIX_BYTES, "big") + body
 
 
 def reader(union: Any) -> Callable[[Fields], Any]:
-    """Types a trusted peer's frames. msgspec would analyse the union again for each one."""
+    """Return a function that turns a trusted peer's frame into the struct of `union` it names.
+
+    The struct is looked up by its tag, since msgspec would analyse the union again for each frame.
+    """
     kinds = {kind.__struct_config__.tag: kind for kind in get_args(union)}
     return lambda fields: msgspec.convert(fields, kinds[fields["type"]], builtin_types=(bytes,))
 
 
 def body_bytes(frame: bytes) -> int:
+    """Return the size of a frame without its length prefix, which is what the limits count."""
     return len(frame) - _PREFIX_BYTES
 
 
 class FrameDecoder:
+    """A frame decoder gathers a stream's bytes, and yields the frames in them."""
+
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> None:
+        """Append bytes that were received."""
         self._buffer += data
 
     def __iter__(self) -> Iterator[Fields]:
-        """Takes the whole frames. An oversized one is refused from its prefix alone."""
+        """Remove and yield each whole frame. An oversized one is refused from its prefix alone."""
         while len(self._buffer) >= _PREFIX_BYTES:
             size = int.from_bytes(self._buffer[:_PREFIX_BYTES], "big")
             if size > self._limit_bytes:

@@ -1,4 +1,4 @@
-"""A request's settings and their bounds. The client and the daemon check against the same types."""
+"""Options are a request's settings. The client and the daemon check them by the same types."""
 
 import datetime
 import difflib
@@ -34,38 +34,54 @@ StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
 class _Stage(Struct, frozen=True, forbid_unknown_fields=True, tag_field="type"):
-    pass
+    """A stage is one step of the sampler's chain, which changes or narrows the logits."""
 
 
 class Temperature(_Stage, frozen=True, tag="temperature"):
+    """This stage divides the logits by `t`. At 0, it keeps only the likeliest token."""
+
     t: Heat
 
 
 class TopK(_Stage, frozen=True, tag="top_k"):
+    """This stage keeps the `k` likeliest tokens. At 0, it keeps them all."""
+
     k: Count
 
 
 class TopP(_Stage, frozen=True, tag="top_p"):
+    """This stage keeps the fewest likeliest tokens whose probabilities add up to `p`."""
+
     p: Fraction
 
 
 class MinP(_Stage, frozen=True, tag="min_p"):
+    """This stage keeps the tokens that are at least `p` times as likely as the likeliest."""
+
     p: Fraction
 
 
 class LogitBias(_Stage, frozen=True, tag="logit_bias"):
+    """This stage adds an amount to the logit of each token that it lists."""
+
     bias: Biases
 
 
 class RepetitionPenalty(_Stage, frozen=True, tag="repetition_penalty"):
+    """This stage scales down the logit of each token that is in the prompt or the reply."""
+
     penalty: Divisor
 
 
 class PresencePenalty(_Stage, frozen=True, tag="presence_penalty"):
+    """This stage subtracts `penalty` from the logit of each token that is in the reply."""
+
     penalty: Penalty
 
 
 class FrequencyPenalty(_Stage, frozen=True, tag="frequency_penalty"):
+    """This stage subtracts `penalty` from a token's logit for each time it is in the reply."""
+
     penalty: Penalty
 
 
@@ -82,6 +98,8 @@ Stage = (
 
 
 class FunctionSpec(Struct, frozen=True, omit_defaults=True):
+    """A function spec tells the model what a tool does and which arguments it takes."""
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON Schema of an object
@@ -89,12 +107,14 @@ class FunctionSpec(Struct, frozen=True, omit_defaults=True):
 
 
 class Tool(Struct, frozen=True, kw_only=True):
+    """A tool is a function that the model may call, in OpenAI's shape."""
+
     type: Literal["function"] = "function"
     function: FunctionSpec
 
 
 class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """None leaves a setting to the model or the daemon."""
+    """The options are all of a request's settings. None leaves one to the model or the daemon."""
 
     model: str | None = None
     max_tokens: Count | None = None
@@ -130,9 +150,11 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     @property
     def stop_strings(self) -> list[str]:
+        """Return `stop` as a list, even if it was given as one string."""
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
     def __post_init__(self) -> None:
+        """Refuse a schema or a controller's argument that nests too deeply."""
         schemas: list[Any] = [self.json_schema, *(tool.function.parameters for tool in self.tools)]
         schemas.append([self.controller_arg])
         for _ in range(MAX_SCHEMA_NESTING):
@@ -154,7 +176,7 @@ _UNKNOWN_OPTION = re.compile(r"Object contains unknown field `(.*)` - at `\$\.op
 
 
 def validate(fields: object, kind: Any) -> Any:
-    """Checks a request's fields against its type, and names the field that is wrong."""
+    """Convert a request's fields to the type `kind`, or raise an error that names the bad field."""
     try:
         return msgspec.convert(fields, kind, builtin_types=(bytes,))
     except msgspec.ValidationError as error:
@@ -167,15 +189,19 @@ def validate(fields: object, kind: Any) -> Any:
 
 
 def unsupported_option(name: str, known: Iterable[str]) -> Unsupported:
+    """Return the refusal of an unknown option, which suggests a `known` one that is spelt alike."""
     near = difflib.get_close_matches(name[:80], known, 1, cutoff=0.75)
     advice = f"did you mean {near[0]!r}?" if near else "leave it out"
     return Unsupported(f"the option {name[:80]!r} is not supported; {advice}", field=name[:80])
 
 
-def plain(name: str, value: object) -> Any:
-    """A field as built-in types. Packing it finds what no frame can hold, while it has a name."""
+def to_sendable(name: str, value: object) -> Any:
+    """Return the value of the field `name` as built-in types, or refuse it if no frame can hold it.
+
+    The value is packed here on trial, while an error can still name its field.
+    """
     try:
-        builtin = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_unwrap)
+        builtin = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_to_list_or_dict)
         msgpack.packb(builtin)
     except UnicodeEncodeError:
         raise InvalidRequest.of_field(
@@ -186,7 +212,8 @@ def plain(name: str, value: object) -> Any:
     return builtin
 
 
-def _unwrap(value: Any) -> Any:
+def _to_list_or_dict(value: Any) -> Any:
+    """Turn an array, mapping or sequence that msgspec does not know into a list or a dict."""
     if hasattr(value, "tolist"):  # NumPy's arrays and scalars
         return value.tolist()
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""The records that a daemon reports and the client library hands to its caller."""
+"""A daemon reports these records, and the client library hands them to its caller."""
 
 from typing import Literal
 
@@ -12,7 +12,11 @@ FinishReason = Literal["eos", "length", "stop_token", "stop_string", "cancelled"
 
 
 class TokenLogprob(Struct, frozen=True):
-    """From the model's own distribution, before any sampler stage. `top` is likeliest first."""
+    """A token's log-probability comes with those of the likeliest tokens in its place.
+
+    They are from the model's own distribution, before any sampler stage. `top` has the likeliest
+    first.
+    """
 
     token: int
     logprob: float
@@ -20,7 +24,10 @@ class TokenLogprob(Struct, frozen=True):
 
 
 class ToolCallDelta(Struct, frozen=True, omit_defaults=True):
-    """A piece of a call. Its first has the id and the name, and `arguments` join into JSON."""
+    """A tool call delta is a piece of a call.
+
+    A call's first piece has its id and name, and the `arguments` of all its pieces join into JSON.
+    """
 
     index: int
     arguments: str
@@ -29,7 +36,7 @@ class ToolCallDelta(Struct, frozen=True, omit_defaults=True):
 
 
 class StorageWrite(Struct, frozen=True):
-    """A controller set a variable, or appended to it."""
+    """A storage write says that a controller set a variable, or appended to it."""
 
     name: str
     value: bytes
@@ -37,6 +44,8 @@ class StorageWrite(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
+    """The usage counts a request's tokens, and the time that each of its phases took."""
+
     prompt_tokens: int = 0
     prompt_characters: int = 0
     cached_tokens: int = 0
@@ -47,7 +56,10 @@ class Usage(Struct, frozen=True):
 
 
 class WorkerUse(Struct, frozen=True):
-    """A worker's totals. They cover all its lanes, and start again when `pid` changes."""
+    """A worker's use is its CPU time so far, and its memory.
+
+    The figures cover all its lanes, and start again when `pid` changes.
+    """
 
     pid: int = 0
     cpu_ms: float = 0.0
@@ -55,11 +67,15 @@ class WorkerUse(Struct, frozen=True):
 
 
 class Resources(Struct, frozen=True):
+    """The resources are a worker's use before and after it ran a request."""
+
     before: WorkerUse = WorkerUse()
     after: WorkerUse = WorkerUse()
 
 
 class LaneStatus(Struct, frozen=True):
+    """A lane's status says how far the request in it has come."""
+
     worker: int  # an index into the status's workers
     priority: Priority
     state: Literal["prefill", "decode", "paused"]
@@ -69,6 +85,8 @@ class LaneStatus(Struct, frozen=True):
 
 
 class WorkerStatus(Struct, frozen=True):
+    """A worker's status describes its process, its threads and its KV pool."""
+
     pid: int | None
     ready: bool
     confined: bool
@@ -84,7 +102,10 @@ class WorkerStatus(Struct, frozen=True):
 
 
 class ModelStatus(Struct, frozen=True):
-    """The fields from `weights` on are known while it is loaded."""
+    """A model's status says whether it is loaded, and how it is run.
+
+    The fields from `weights` on are known only while it is loaded.
+    """
 
     name: str
     state: ModelState
@@ -99,7 +120,7 @@ class ModelStatus(Struct, frozen=True):
 
 
 class Totals(Struct):
-    """Counts since the daemon started."""
+    """The totals count what the daemon has done since it started."""
 
     requests: int = 0
     computed_tokens: int = 0
@@ -110,7 +131,10 @@ class Totals(Struct):
 
 
 class Status(Struct, frozen=True):
-    """`model`, `weights`, `context` and `fingerprint` are those of the first of `models`."""
+    """The status describes a daemon, with its models, workers and lanes.
+
+    `model`, `weights`, `context` and `fingerprint` are those of the first of `models`.
+    """
 
     ready: bool
     detail: str  # why it is not ready

@@ -1,4 +1,4 @@
-"""The messages that a client sends to a daemon. docs/protocol.md is their reference."""
+"""A client sends these messages to a daemon. docs/protocol.md is their reference."""
 
 import datetime
 from collections.abc import Iterable
@@ -19,7 +19,11 @@ Label = Annotated[str, Meta(max_length=200)]
 
 
 class Hello(Struct, tag="hello"):
-    """A proxy names whom each connection is for. That only ever divides up its own user."""
+    """The hello opens a connection, and names the version of the protocol that the client speaks.
+
+    A proxy also names whom the connection is for. That only divides up the proxy's own Unix user,
+    and cannot claim another's rights.
+    """
 
     protocol: int
     tenant: Label = ""  # has a prefix cache of its own
@@ -27,6 +31,8 @@ class Hello(Struct, tag="hello"):
 
 
 class TextPart(Struct, frozen=True):
+    """A text part is one piece of a message whose content is a list."""
+
     type: Literal["text"]
     text: str
 
@@ -42,17 +48,23 @@ def join_paragraphs(texts: Iterable[str | None]) -> str:
 
 
 class Function(Struct, frozen=True):
+    """A function names the tool that was called, and holds the call's arguments."""
+
     name: str
     arguments: str  # JSON
 
 
 class ToolCall(Struct, frozen=True):
+    """A tool call is one call that the model made, in OpenAI's shape."""
+
     function: Function
     id: str = ""
     type: Literal["function"] = "function"
 
 
 class Message(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A message is one turn of a chat, or the result of a tool call."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Meta(max_length=MAX_PARTS)] | None = None
     name: str | None = None
@@ -62,6 +74,7 @@ class Message(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     @property
     def text(self) -> str:
+        """Return the content as one string, whether it was given whole, in parts or not at all."""
         if isinstance(self.content, list):
             return join_parts(part.text for part in self.content)
         return self.content or ""
@@ -71,7 +84,10 @@ Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Ticket(Struct, frozen=True):
-    """What a daemon resolved for a request. With it, any daemon of that fingerprint can go on."""
+    """A ticket holds what a daemon settled when it admitted a request.
+
+    With it, any daemon of the same fingerprint can go on with the reply.
+    """
 
     fingerprint: str
     prompt: TokenList
@@ -83,6 +99,8 @@ class Ticket(Struct, frozen=True):
 
 
 class Resume(Struct, frozen=True):
+    """A resume tells a daemon how much of a reply the client has, so that it sends the rest."""
+
     ticket: Ticket
     reply: TokenList
     characters: Count  # of text delivered
@@ -91,73 +109,89 @@ class Resume(Struct, frozen=True):
 
 
 class Request(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """The client picks `id`, and every answer repeats it."""
+    """A request is any message after the hello. The client picks `id`, and answers repeat it."""
 
     id: Count
 
 
 class StreamRequest(Request, kw_only=True):
+    """A stream request asks for a reply, which comes as a ticket and then in chunks."""
+
     options: Options = Options()
     resume: Resume | None = None
 
 
 class Generate(StreamRequest, tag="generate"):
+    """This request continues a raw prompt, with no chat template."""
+
     prompt: Prompt
 
 
 class Chat(StreamRequest, tag="chat"):
+    """This request asks for the assistant's next message in a chat."""
+
     messages: Messages
 
 
 class Turn(StreamRequest, tag="turn"):
+    """This request adds a user's message to a stored conversation, and stores the reply too."""
+
     conversation: Name
     turn_id: Name
     message: str
 
 
 class Cancel(Request, tag="cancel"):
-    pass
+    """This message stops the open request that has the same `id`."""
 
 
 class ReleaseRows(Request, tag="release_rows"):
-    """The client has finished with the logits of the reply's first `count` tokens."""
+    """This message says that the client has read the logits of a reply's first `count` tokens."""
 
     count: Count
 
 
 class Score(Request, tag="score"):
+    """This request asks for the log-probability of each of a prompt's tokens after the first."""
+
     prompt: Prompt
     model: str | None = None
     priority: Priority = "normal"
 
 
 class Tokenize(Request, tag="tokenize"):
+    """This request asks for the tokens of a raw prompt."""
+
     text: str
     model: str | None = None
 
 
 class CountTokens(Request, tag="count_tokens"):
-    """Of the prompt that a chat would have, even if that is over the context."""
+    """This request counts the tokens of a chat's prompt, even if that is over the context."""
 
     messages: Messages
     options: Options = Options()
 
 
 class Detokenize(Request, tag="detokenize"):
+    """This request asks for the text of some tokens."""
+
     tokens: TokenList
     model: str | None = None
 
 
 class GetVocabulary(Request, tag="vocabulary"):
+    """This request asks for the bytes of every token of a model."""
+
     model: str | None = None
 
 
 class GetStatus(Request, tag="status"):
-    pass
+    """This request asks for the daemon's status."""
 
 
 class UploadController(Request, tag="upload_controller"):
-    """One piece of a module."""
+    """This request carries one piece of a controller's module, which has `size` bytes in all."""
 
     controller: ControllerId
     size: Count
@@ -166,32 +200,41 @@ class UploadController(Request, tag="upload_controller"):
 
 
 class ListConversations(Request, tag="list_conversations"):
-    pass
+    """This request asks for the names of the caller's conversations."""
 
 
 class ConversationRequest(Request):
+    """A conversation request acts on one of the caller's stored conversations."""
+
     conversation: Name
 
 
 class OpenConversation(ConversationRequest, tag="open_conversation"):
+    """This request creates a conversation if it is new, and sets its system prompt if given."""
+
     system: str | None = None
 
 
 class GetHistory(ConversationRequest, tag="history"):
-    pass
+    """This request asks for a conversation's messages."""
 
 
 class ForkConversation(ConversationRequest, tag="fork_conversation"):
+    """This request copies a conversation to the name `target`.
+
+    `fork_id` lets the daemon recognise the same request when it is sent again.
+    """
+
     target: Name
     fork_id: Name
 
 
 class ClearConversation(ConversationRequest, tag="clear_conversation"):
-    pass
+    """This request removes a conversation's turns, and keeps its system prompt."""
 
 
 class DeleteConversation(ConversationRequest, tag="delete_conversation"):
-    pass
+    """This request removes a conversation."""
 
 
 StoreRequest = (

@@ -1,4 +1,4 @@
-"""Keeps what a request has been answered so far, so that it can go on at another daemon."""
+"""What a request has received so far is kept, so that it can go on at another daemon."""
 
 from msgspec.structs import replace
 
@@ -7,7 +7,7 @@ from laneway_abi.protocol.requests import Request, Resume, Ticket
 
 
 class ResumeState:
-    """A request, with the ticket and the reply that it has received."""
+    """The resume state holds a request, with the ticket and the reply that it has received."""
 
     def __init__(self, request: Request) -> None:
         self.ticket: Ticket | None = None

@@ -1,4 +1,4 @@
-"""Frames and file descriptors over a Unix stream socket, blocking or not."""
+"""Frames and file descriptors travel over a Unix stream socket, which may be blocking or not."""
 
 import os
 import socket
@@ -15,7 +15,10 @@ _MAX_FDS = 253  # the kernel's limit for one message
 
 
 class Wire:
-    """A descriptor travels with its frame's first byte, so it is there when the frame is whole."""
+    """A wire sends and receives frames, and the descriptors that come with them, on one socket.
+
+    A descriptor travels with its frame's first byte, so it is there when the frame is whole.
+    """
 
     def __init__(
         self,
@@ -32,18 +35,19 @@ class Wire:
         self._outbox: deque[tuple[bytearray, list[int]]] = deque()
 
     def send(self, message: Struct, fds: Sequence[int] = ()) -> None:
+        """Queue a message, and write as much as the socket will take."""
         self.queue(encode(message), fds)
         self.flush()
 
     def queue(self, frame: bytes, fds: Sequence[int] = ()) -> None:
-        """The caller keeps its descriptors."""
+        """Add a frame to what `flush` will write. The caller keeps its own descriptors."""
         if fds or not self._outbox:
             self._outbox.append((bytearray(), [os.dup(fd) for fd in fds]))
         self._outbox[-1][0].extend(frame)
         self.unsent_bytes += len(frame)
 
     def flush(self) -> None:
-        """Writes what the socket will take."""
+        """Write as much of the queued frames as the socket will take."""
         while self._outbox:
             data, fds = self._outbox[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
@@ -59,18 +63,18 @@ class Wire:
                 self._outbox.popleft()
 
     def receive(self) -> Iterator[Fields]:
-        """Reads once, and gives the frames that are now whole. EOFError means the peer has gone."""
+        """Read once, and return the frames that are whole. EOFError means the peer has gone."""
         self._read()
         return iter(self._decoder)
 
     def arrived(self) -> Iterator[Fields]:
-        """The frames that have come by now. It does not wait, even on a blocking socket."""
+        """Return all the frames that have come, without waiting, even on a blocking socket."""
         while self._read(socket.MSG_DONTWAIT):
             pass
         return iter(self._decoder)
 
     def __iter__(self) -> Iterator[Fields]:
-        """Every frame from a blocking socket, until the peer goes."""
+        """Yield every frame from a blocking socket, until the peer goes."""
         try:
             yield from self._decoder
             while True:
@@ -79,10 +83,11 @@ class Wire:
             return
 
     def take_fd(self) -> int:
-        """The oldest descriptor received. The caller closes it."""
+        """Remove and return the oldest descriptor that was received. The caller closes it."""
         return self._received_fds.popleft()
 
     def close(self) -> None:
+        """Close the socket and every descriptor that is still held, and drop what is unsent."""
         self.socket.close()
         for fd in [*self._received_fds, *(fd for _, fds in self._outbox for fd in fds)]:
             os.close(fd)
@@ -91,6 +96,7 @@ class Wire:
         self.unsent_bytes = 0
 
     def _read(self, flags: int = 0) -> bool:
+        """Read bytes and descriptors from the socket once, and return False if none were ready."""
         try:
             data, extras, _, _ = self.socket.recvmsg(
                 _READ_BYTES, self._fd_space, socket.MSG_CMSG_CLOEXEC | flags

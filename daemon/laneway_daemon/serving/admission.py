@@ -1,4 +1,4 @@
-"""Checks a request against the model, and resolves what it left open. It has no I/O."""
+"""Admission checks a request against its model, and settles what the request left open."""
 
 import datetime
 import math
@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 
 def check_tokens(field: str, tokens: Iterable[int], model: LoadedModel) -> None:
+    """Refuse the request's `field` if any of its tokens is outside the model's vocabulary."""
     if (highest := max(tokens, default=0)) >= model.vocabulary:
         raise InvalidRequest.of_field(
             field, f"the token {highest} is outside the vocabulary of {model.vocabulary}"
@@ -41,6 +42,7 @@ def check_tokens(field: str, tokens: Iterable[int], model: LoadedModel) -> None:
 
 
 def check_fit(what: str, count: int, model: LoadedModel) -> None:
+    """Refuse `count` tokens that do not fit the context. `what` names them in the error."""
     if count > model.context:
         raise ContextExceeded(
             f"{what} has {count} tokens, and the context holds {model.context}; shorten it or "
@@ -49,6 +51,7 @@ def check_fit(what: str, count: int, model: LoadedModel) -> None:
 
 
 def check_prompt(prompt: Encoded, model: LoadedModel) -> None:
+    """Refuse a prompt that is empty, is too long, or has a token outside the vocabulary."""
     if not prompt.count:
         raise InvalidRequest.of_field("prompt", "it is empty; give at least one token")
     check_fit("the prompt", prompt.count, model)
@@ -61,6 +64,7 @@ def with_date(options: o.Options) -> o.Options:
 
 
 def issue_ticket(prompt: Encoded, options: o.Options, model: LoadedModel, revision: int) -> Ticket:
+    """Check a prompt, and return its ticket, with a seed and a `max_tokens` that fits."""
     check_prompt(prompt, model)
     room = model.context - prompt.count
     return Ticket(
@@ -94,7 +98,10 @@ def renew_ticket(resume: Resume, model: LoadedModel) -> Ticket:
 
 
 def needs_grammar(options: o.Options, model: LoadedModel) -> bool:
-    """It also refuses constraints and tools that contradict each other."""
+    """Return whether a reply needs a grammar, for a constraint or for tools.
+
+    Constraints and tools that contradict each other or the model are refused.
+    """
     given = [name for name in CONSTRAINTS if getattr(options, name) is not None]
     names, choice = [tool.function.name for tool in options.tools], options.tool_choice
     if len(given) > 1:
@@ -121,7 +128,8 @@ def needs_grammar(options: o.Options, model: LoadedModel) -> bool:
 def lane_settings(
     ticket: Ticket, options: o.Options, model: LoadedModel, grammar: str | None
 ) -> LaneSettings:
-    chain = _chain(options, model.sampling)
+    """Check the options' tokens, and return all that a worker needs to generate the reply."""
+    chain = _sampler_chain(options, model.sampling)
     check_tokens("stop_tokens", options.stop_tokens, model)
     for stage in chain:
         if isinstance(stage, o.LogitBias):
@@ -141,8 +149,12 @@ def lane_settings(
     )
 
 
-def _chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
-    """The shorthand options stand for one fixed order, without the stages that would do nothing."""
+def _sampler_chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
+    """Return the sampler's stages: the request's `samplers`, or those its shorthand options mean.
+
+    The shorthand options stand for one fixed order, without the stages that would do nothing. One
+    that the request leaves out is taken from `usual`, the model's defaults.
+    """
     if asked.samplers is not None:
         if both := [name for name in _SHORTHANDS if getattr(asked, name) is not None]:
             raise InvalidRequest.of_field(
@@ -150,24 +162,26 @@ def _chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
             )
         return asked.samplers
 
-    def first(*values: T | None) -> T:
+    def first_given(*values: T | None) -> T:
         return next(value for value in values if value is not None)
 
     greedy = 0.0 if usual.do_sample is False else None
     stages: list[o.Stage] = [
         o.LogitBias(asked.logit_bias or {}),
-        o.RepetitionPenalty(first(asked.repetition_penalty, usual.repetition_penalty, 1.0)),
+        o.RepetitionPenalty(first_given(asked.repetition_penalty, usual.repetition_penalty, 1.0)),
         o.PresencePenalty(asked.presence_penalty or 0.0),
         o.FrequencyPenalty(asked.frequency_penalty or 0.0),
-        o.Temperature(first(asked.temperature, greedy, usual.temperature, DEFAULT_TEMPERATURE)),
-        o.TopK(first(asked.top_k, usual.top_k, 0)),
-        o.TopP(first(asked.top_p, usual.top_p, 1.0)),
-        o.MinP(first(asked.min_p, usual.min_p, 0.0)),
+        o.Temperature(
+            first_given(asked.temperature, greedy, usual.temperature, DEFAULT_TEMPERATURE)
+        ),
+        o.TopK(first_given(asked.top_k, usual.top_k, 0)),
+        o.TopP(first_given(asked.top_p, usual.top_p, 1.0)),
+        o.MinP(first_given(asked.min_p, usual.min_p, 0.0)),
     ]
-    return [stage for stage in stages if stage not in _NEUTRAL]
+    return [stage for stage in stages if stage not in _NEUTRAL_STAGES]
 
 
-_NEUTRAL = (
+_NEUTRAL_STAGES = (
     o.LogitBias({}),
     o.RepetitionPenalty(1.0),
     o.PresencePenalty(0.0),

@@ -1,4 +1,4 @@
-"""A model once it is loaded: what is known about it, and the processes that run it."""
+"""A loaded model joins what is known about a model to the processes that run it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from laneway_daemon.workers.pool import WorkerPool
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A model that is ready for requests, with its workers and its text processes."""
+    """A loaded model is ready for requests, with its workers and its text processes."""
 
     spec: ModelSpec
     fingerprint: str  # of all that decides a reply, but for the request
@@ -25,28 +25,28 @@ class LoadedModel:
 
     @property
     def vocabulary(self) -> int:
-        """The number of tokens that the model has logits for."""
+        """Return the number of tokens that the model has logits for."""
         return self.engine_info.vocabulary
 
     @property
     def eos_tokens(self) -> list[int]:
-        """The tokens with which the model ends its turn."""
-        return self._drawable(self.text_info.eos_tokens)
+        """Return the tokens with which the model ends its turn."""
+        return self._tokens_with_logits(self.text_info.eos_tokens)
 
     @cached_property
     def suppressed_tokens(self) -> list[int]:
-        """The tokens that the checkpoint says must never be drawn."""
-        return self._drawable(self.text_info.suppressed_tokens)
+        """Return the tokens that the checkpoint says must never be drawn."""
+        return self._tokens_with_logits(self.text_info.suppressed_tokens)
 
     @cached_property
     def sampling(self) -> SamplingDefaults:
-        """The operator's sampling defaults for this model, or else the checkpoint's."""
+        """Return the operator's sampling defaults for this model, or else the checkpoint's."""
         return self.spec.sampling.over(self.text_info.defaults)
 
     @property
     def spellings(self) -> Spellings:
-        """What a worker must know about the vocabulary to hold a reply to a grammar."""
-        whole = self._drawable(self.text_info.tag_tokens)
+        """Return what a worker must know about the vocabulary to hold a reply to a grammar."""
+        whole = self._tokens_with_logits(self.text_info.tag_tokens)
         return Spellings(self.text_info.token_bytes, whole, self.eos_tokens)
 
     def spell(self, token: int) -> bytes:
@@ -61,6 +61,6 @@ class LoadedModel:
         spelt = b"".join(pieces[token] for token in tokens if token < len(pieces))
         return spelt.decode(errors="replace")
 
-    def _drawable(self, tokens: list[int]) -> list[int]:
+    def _tokens_with_logits(self, tokens: list[int]) -> list[int]:
         """Return the tokens that have logits. A tokenizer may know more than the model does."""
         return [token for token in tokens if token < self.vocabulary]

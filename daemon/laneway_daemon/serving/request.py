@@ -1,4 +1,4 @@
-"""One request's way through the daemon: its model, its prompt, its ticket and its reply."""
+"""A request's handle takes it through the daemon: its model, prompt, ticket and reply."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ AnyPrompt = r.Prompt | tuple[r.Message, ...]  # text, tokens or a chat
 
 
 class RunningReply(Protocol):
-    """A reply that is being generated, as far as its request's handle acts on it."""
+    """A running reply is one that is being generated, which its request's handle can act on."""
 
     def end(self, reason: FinishReason) -> None:
         """Stop generating, and finish the reply with what it has."""
@@ -43,7 +43,7 @@ class RunningReply(Protocol):
 
 
 class RequestHandle:
-    """One request, from its arrival to its last answer.
+    """A request handle holds one request, from its arrival to its last answer.
 
     A front door uses it as a `Handle`. Whatever answers the request takes its steps through it.
     """
@@ -77,6 +77,7 @@ class RequestHandle:
                 return await work()
 
         def conclude(task: asyncio.Task[a.Answer]) -> None:
+            """Deliver the request's last answer, once its task is done."""
             aborted = self._abort and a.Failed.from_error(self.id, self._abort)
             answer = aborted or last_answer(self.id, task)
             on_end(answer)

@@ -1,1 +1,1 @@
-"""Text: chat templates and the tokenizer in a process of their own, and replies as they stream."""
+"""Chat templates and the tokenizer run in text processes, and replies become text in the daemon."""

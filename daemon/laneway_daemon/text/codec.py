@@ -1,4 +1,4 @@
-"""Turns prompts and chats into tokens, and tokens into text."""
+"""The codec turns prompts and chats into tokens, and tokens into text."""
 
 import datetime
 import re
@@ -24,7 +24,11 @@ _TAG = re.compile(r"[<\[].+[>\]]")
 
 
 class Codec:
-    """A marker is a control token, or an added token such as <think> that the template writes."""
+    """A codec encodes one model's prompts and chats, and writes the grammars of its replies.
+
+    A marker is the text of a control token, or of an added token such as <think> that the template
+    writes.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.decode = vocabulary.decode
@@ -37,11 +41,17 @@ class Codec:
             if _TAG.fullmatch(tag) and tag in self._source
         }
         self._markers = {**vocabulary.controls, **tags}
-        self._control, self._marker = any_of(vocabulary.controls), any_of(self._markers)
+        self._control_pattern, self._marker_pattern = (
+            pattern_for_any(vocabulary.controls),
+            pattern_for_any(self._markers),
+        )
         self._secret = secrets.token_hex(12)
-        self._spellings = {self._alias(marker): marker for marker in self._markers}
+        self._markers_by_secret_name = {
+            self._secret_name_of(marker): marker for marker in self._markers
+        }
 
     def info(self) -> TextInfo:
+        """Return all that the daemon must know about the vocabulary to turn replies into text."""
         table, controls = self._vocabulary.token_bytes(), self._vocabulary.controls
         ends = sorted(token for token in self._conventions.eos_tokens if 0 <= token < len(table))
         for token in ends:
@@ -66,7 +76,10 @@ class Codec:
         )
 
     def encode(self, text: str) -> list[int]:
-        """A raw prompt's control markers are control tokens. It gets a BOS unless it has one."""
+        """Tokenize a raw prompt, in which markers become their tokens.
+
+        The prompt gets the model's BOS unless it opens with one.
+        """
         bos = self._conventions.special_tokens.get("bos_token")
         return self._vocabulary.encode(text, add_special=not (bos and text.startswith(bos)))
 
@@ -77,16 +90,20 @@ class Codec:
         tools: Sequence[Tool] = (),
         date: datetime.date = SAMPLE_DATE,
     ) -> tuple[list[int], str]:
-        """Only the template's own markers become tokens; those in a message stay text.
+        """Render a chat through the template, and return the prompt as tokens and as text.
 
-        To tell them apart, a message's markers pass through the template under secret names. The
-        model's own turns keep their tags, which templates look for.
+        Only the template's own markers become tokens; those in a message stay text. To tell them
+        apart, a message's markers pass through the template under secret names. The model's own
+        turns keep their tags, which templates look for.
         """
         disguised = [
-            self._disguised(_fields(m), self._control if m.role == "assistant" else self._marker)
+            self._disguise_markers(
+                _to_template_message(m),
+                self._control_pattern if m.role == "assistant" else self._marker_pattern,
+            )
             for m in messages
         ]
-        offered = self._disguised(msgspec.to_builtins(list(tools)), self._marker)
+        offered = self._disguise_markers(msgspec.to_builtins(list(tools)), self._marker_pattern)
         rendered = self._render(disguised, think, offered, date)
         if (bos := self._conventions.chat_bos) is None:
             return self._encode_rendered(rendered)
@@ -100,12 +117,13 @@ class Codec:
         if self._secret not in rendered:
             return self._vocabulary.encode(rendered, add_special=False), rendered
         parts = [
-            self._markers[part] if index % 2 else self._revealed(part)
-            for index, part in enumerate(self._marker.split(rendered))
+            self._markers[part] if index % 2 else self._reveal_markers(part)
+            for index, part in enumerate(self._marker_pattern.split(rendered))
         ]
-        return self._vocabulary.encode_parts(parts, self._markers), self._revealed(rendered)
+        return self._vocabulary.encode_parts(parts, self._markers), self._reveal_markers(rendered)
 
     def build_grammar(self, options: Options, phase: Phase) -> Built:
+        """Return the grammar of a reply that starts in `phase`, and the form of its tool calls."""
         from laneway_daemon.text.grammar import build_grammar  # llguidance is for this alone
 
         form = (self._template.tool_form or HERMES) if options.tools else None
@@ -115,45 +133,53 @@ class Codec:
     def _render(
         self, messages: list[Fields], think: bool | None, tools: list[Fields], date: datetime.date
     ) -> str:
+        """Fit a chat and its tools to what the template can show, and return the prompt's text."""
         template = self._template
         if not (template.tool_form if tools else template.writes_past_calls):
             messages, tools = with_tool_prompt(messages, tools), []
         elif tools and not template.takes_bare_tools:
-            tools = [tool | {"function": _filled(tool["function"])} for tool in tools]
+            tools = [tool | {"function": _fill_in_function(tool["function"])} for tool in tools]
         folded = fold_chat(messages, partial(template.mishandles, with_tools=bool(tools)))
         return template.render(folded, think, tools, date)
 
-    def _alias(self, marker: str) -> str:
+    def _secret_name_of(self, marker: str) -> str:
+        """Return the secret name under which a quoted marker passes through the template."""
         return f"{self._secret}{self._markers[marker]}x"
 
-    def _disguised(self, value: Any, markers: re.Pattern[str]) -> Any:
+    def _disguise_markers(self, value: Any, markers: re.Pattern[str]) -> Any:
+        """Return a JSON value in whose strings each of `markers` has become its secret name."""
         if isinstance(value, dict):
             return {
-                self._disguised(key, markers): self._disguised(item, markers)
+                self._disguise_markers(key, markers): self._disguise_markers(item, markers)
                 for key, item in value.items()
             }
         if isinstance(value, list):
-            return [self._disguised(item, markers) for item in value]
+            return [self._disguise_markers(item, markers) for item in value]
         if isinstance(value, str):
-            return markers.sub(lambda found: self._alias(found[0]), value)
+            return markers.sub(lambda found: self._secret_name_of(found[0]), value)
         return value
 
-    def _revealed(self, text: str) -> str:
-        return re.sub(f"{self._secret}[0-9]+x", lambda found: self._spellings[found[0]], text)
+    def _reveal_markers(self, text: str) -> str:
+        """Return text in which each secret name has become its marker again."""
+        return re.sub(
+            f"{self._secret}[0-9]+x", lambda found: self._markers_by_secret_name[found[0]], text
+        )
 
 
-def any_of(markers: Iterable[str]) -> re.Pattern[str]:
+def pattern_for_any(markers: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that captures any one of the markers, and prefers the longest."""
     longest_first = sorted(markers, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-def _filled(function: Fields) -> Fields:
+def _fill_in_function(function: Fields) -> Fields:
+    """Return a tool's function with empty values for the fields that it leaves out."""
     empty = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     return empty | function
 
 
-def _fields(message: Message) -> Fields:
-    """As templates expect a message: its content as one string, and arguments as an object."""
+def _to_template_message(message: Message) -> Fields:
+    """Return a message as templates expect it: content as one string, and arguments as objects."""
     role = "system" if message.role == "developer" else message.role
     fields: Fields = msgspec.to_builtins(message) | {"role": role, "content": message.text}
     if reasoning := fields.pop("reasoning", None):

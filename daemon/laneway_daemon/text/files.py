@@ -1,4 +1,4 @@
-"""What a model's folder says about text: its template, special tokens and sampling defaults."""
+"""A model's folder states its chat template, special tokens and sampling defaults."""
 
 import hashlib
 import json
@@ -14,26 +14,38 @@ from laneway_daemon.text.vocabulary import Conventions
 
 
 class TextFiles:
+    """The text files are a folder's tokenizer and configs, parsed from their bytes.
+
+    Every file that is read goes into the fingerprint in `conventions`.
+    """
+
     def __init__(self, folder: Path, contents: Mapping[str, bytes]) -> None:
         self._folder, self._contents = folder, contents
         self._digest = hashlib.sha256()
-        self.tokenizer_json = self._text("tokenizer.json")
+        self.tokenizer_json = self._read_text("tokenizer.json")
         if not self.tokenizer_json:
             raise Unavailable(f"{folder / 'tokenizer.json'} is missing or empty")
-        model, generation = self._json("config.json"), self._json("generation_config.json")
-        config = self._json("tokenizer_config.json")
-        named = self._json("special_tokens_map.json") | {k: v for k, v in config.items() if v}
+        model, generation = (
+            self._read_json("config.json"),
+            self._read_json("generation_config.json"),
+        )
+        config = self._read_json("tokenizer_config.json")
+        named = self._read_json("special_tokens_map.json") | {k: v for k, v in config.items() if v}
 
-        file_template = self._text("chat_template.jinja")
+        file_template = self._read_text("chat_template.jinja")
         try:
-            templates = {"default": file_template} if file_template else _inline_templates(config)
+            templates = (
+                {"default": file_template} if file_template else _read_inline_templates(config)
+            )
         except msgspec.ValidationError as error:
             raise Unavailable(
                 f"chat_template in {folder / 'tokenizer_config.json'}: {error}"
             ) from None
         if isinstance(extra := named.get("extra_special_tokens"), dict):
             named |= extra
-        spelt = {name: _content(token) for name, token in named.items() if name.endswith("_token")}
+        spelt = {
+            name: _token_text(token) for name, token in named.items() if name.endswith("_token")
+        }
         special_tokens = {name: text for name, text in spelt.items() if isinstance(text, str)}
         try:
             defaults = read_sampling_defaults(generation)
@@ -48,7 +60,8 @@ class TextFiles:
             self._digest.hexdigest(), templates, special_tokens, eos_tokens, defaults, suppressed
         )
 
-    def _text(self, name: str) -> str:
+    def _read_text(self, name: str) -> str:
+        """Return a file's text, or "" if it is missing, and add it to the fingerprint."""
         try:
             text = self._contents.get(name, b"").decode("utf-8-sig")
         except UnicodeError as error:
@@ -56,22 +69,27 @@ class TextFiles:
         self._digest.update(text.encode() + b"\0")
         return text
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> dict[str, Any]:
+        """Return the JSON object in a file, which is empty if the file is missing."""
         try:
-            return msgspec.convert(json.loads(self._text(name) or "{}"), dict[str, Any])
+            return msgspec.convert(json.loads(self._read_text(name) or "{}"), dict[str, Any])
         except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise Unavailable(f"{self._folder / name} is not a JSON object: {error}") from None
 
 
-def _content(token: object) -> object:
+def _token_text(token: object) -> object:
+    """Return a special token's text, which a config gives bare or as an object's `content`."""
     return token.get("content") if isinstance(token, dict) else token
 
 
-class _Named(msgspec.Struct):
+class _NamedTemplate(msgspec.Struct):
+    """A named template is one of several that tokenizer_config.json may list."""
+
     name: str
     template: str
 
 
-def _inline_templates(config: dict[str, Any]) -> dict[str, str]:
-    inline = msgspec.convert(config.get("chat_template") or [], str | list[_Named])
+def _read_inline_templates(config: dict[str, Any]) -> dict[str, str]:
+    """Return the chat templates that tokenizer_config.json holds, by name."""
+    inline = msgspec.convert(config.get("chat_template") or [], str | list[_NamedTemplate])
     return {"default": inline} if isinstance(inline, str) else {t.name: t.template for t in inline}

@@ -16,22 +16,22 @@ Mishandles = Callable[[str], bool]
 
 _SYSTEM_BEFORE_USER = ("SUASU", "UASU", "UASUA")
 _SYSTEM_BEFORE_REPLY = ("USAU", "UAUS")
-_NO_QUESTION = {"role": "user", "content": ""}
+_EMPTY_USER_TURN = {"role": "user", "content": ""}
 _REPEATED = {"system": ["SSU"], "user": ["UU", "UAUU"], "assistant": ["UAAU"], "tool": []}
 
 
 def fold_chat(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
     """Return the chat in a form of which the template loses nothing. It takes linear time."""
-    messages = [part for message in messages for part in _fit_reply(message, mishandles)]
+    messages = [part for message in messages for part in _drop_or_split_reply(message, mishandles)]
     if not messages:  # they were all empty replies
-        return [_NO_QUESTION]
+        return [_EMPTY_USER_TURN]
     messages = _move_system_after_results(messages, mishandles)
     messages = _turn_system_into_user(messages, mishandles)
     messages = _merge_repeated_roles(messages, mishandles)
     return _open_with_user(messages, mishandles)
 
 
-def _fit_reply(message: Fields, mishandles: Mishandles) -> Iterator[Fields]:
+def _drop_or_split_reply(message: Fields, mishandles: Mishandles) -> Iterator[Fields]:
     """Yield a message, unless it is a reply that the template cannot show as one turn.
 
     An empty reply is then left out, and text beside tool calls becomes a turn before them.
@@ -72,7 +72,7 @@ def _turn_system_into_user(messages: list[Fields], mishandles: Mishandles) -> li
         first = _find_misplaced_system(run, mishandles, opens_chat=not folded)
         if first is not None:  # it joins the user's turn before it, and earlier ones stay apart
             start = max(0, first - 1)
-            run[start:] = [_merge(run[start:]) | {"role": "user"}]
+            run[start:] = [_merge_messages(run[start:]) | {"role": "user"}]
         folded += run
     return folded
 
@@ -100,7 +100,7 @@ def _merge_repeated_roles(messages: list[Fields], mishandles: Mishandles) -> lis
     for role, group in groupby(messages, lambda message: message["role"]):
         run = list(group)
         must_merge = len(run) > 1 and any(map(mishandles, _REPEATED[role]))
-        merged += [_merge(run)] if must_merge else run
+        merged += [_merge_messages(run)] if must_merge else run
     return merged
 
 
@@ -110,7 +110,7 @@ def _open_with_user(messages: list[Fields], mishandles: Mishandles) -> list[Fiel
     roles = [message["role"] for message in messages[opening:]]
     sample = ("SA" if opening else "A") + ("U" if "user" in roles else "")
     if roles[:1] == ["assistant"] and mishandles(sample):
-        return [*messages[:opening], _NO_QUESTION, *messages[opening:]]
+        return [*messages[:opening], _EMPTY_USER_TURN, *messages[opening:]]
     return messages
 
 
@@ -119,7 +119,7 @@ def _count_opening_system(messages: list[Fields]) -> int:
     return next((at for at, m in enumerate(messages) if m["role"] != "system"), len(messages))
 
 
-def _merge(run: list[Fields]) -> Fields:
+def _merge_messages(run: list[Fields]) -> Fields:
     """Return one message that has the text, reasoning and calls of several."""
     merged = run[0] | {"content": join_paragraphs(message["content"] for message in run)}
     if reasoning := join_paragraphs(message.get("reasoning_content") for message in run):

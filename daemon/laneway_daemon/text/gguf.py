@@ -1,4 +1,4 @@
-"""The vocabulary of a GGUF, on llama.cpp. It needs the extra `gguf`."""
+"""llama.cpp reads a GGUF's vocabulary and tokenizes with it. This needs the extra `gguf`."""
 
 import hashlib
 import re
@@ -24,6 +24,8 @@ _SAMPLING_KEYS = {
 
 
 class GgufVocabulary:
+    """A GGUF vocabulary is the `Vocabulary` of a GGUF file, loaded without its weights."""
+
     def __init__(self, path: str) -> None:
         try:
             self._model = open_model(path, vocab_only=True)
@@ -34,25 +36,28 @@ class GgufVocabulary:
             raise Unavailable(f"{path} has no tokenizer")
         self._buffer = create_string_buffer(256)
         tokens = range(llama_cpp.llama_vocab_n_tokens(vocab))
-        self._pieces = list(map(self._piece, tokens))
+        self._pieces = list(map(self._read_piece, tokens))
         self._attributes = [llama_cpp.llama_vocab_get_attr(vocab, token) for token in tokens]
-        spelt = self._spell(self.encode("a", add_special=False))
+        spelt = self._join_pieces(self.encode("a", add_special=False))
         self._added_space = b" " if spelt.startswith(b" ") else b""  # before every text
-        self.controls = self._having(_CONTROL)
-        self.added = self._having(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
-        self.conventions = self._conventions(path)
+        self.controls = self._tokens_with_attributes(_CONTROL)
+        self.added = self._tokens_with_attributes(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        self.conventions = self._read_conventions(path)
 
     def token_bytes(self) -> list[bytes]:
+        """Return the bytes of each token, which are empty for a control token."""
         pairs = zip(self._pieces, self._attributes, strict=True)
         return [b"" if attributes & _CONTROL else piece for piece, attributes in pairs]
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
+        """Tokenize text, with markers as their tokens. `add_special` adds the model's BOS."""
         return self._tokenize(text, add_special=add_special, parse_special=True)
 
     def encode_parts(self, parts: Sequence[str | int], markers: Mapping[str, int]) -> list[int]:
-        """llama.cpp too encodes the text between two markers by itself.
+        """Tokenize a mix of tokens and text, in which `markers` stay text.
 
-        It always matches an added token that is no control, so the text is broken inside those.
+        Each text is encoded by itself, as llama.cpp does between two markers. It always matches an
+        added token that is no control token, so the text is also broken inside those.
         """
         inside = [
             f"(?<={re.escape(m[0])})(?={re.escape(m[1:])})" for m in markers if m in self.added
@@ -62,25 +67,32 @@ class GgufVocabulary:
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            if self._strips(parts[index - 1 : index], llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP):
+            if self._strips_space(parts[index - 1 : index], llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP):
                 part = part.lstrip()
-            if self._strips(parts[index + 1 : index + 2], llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP):
+            if self._strips_space(parts[index + 1 : index + 2], llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP):
                 part = part.rstrip()
             for text in re.split("|".join(inside) or "(?!)", part):
                 tokens += self._tokenize(text, add_special=False, parse_special=False)
         return tokens
 
     def decode(self, tokens: list[int]) -> str:
-        """Not by llama_detokenize, which for some vocabularies drops a space before punctuation."""
-        return self._spell(tokens).removeprefix(self._added_space).decode(errors="replace")
+        """Return the text of tokens, with control tokens as their markers.
 
-    def _spell(self, tokens: list[int]) -> bytes:
+        llama_detokenize is not used, since for some vocabularies it drops a space before
+        punctuation.
+        """
+        return self._join_pieces(tokens).removeprefix(self._added_space).decode(errors="replace")
+
+    def _join_pieces(self, tokens: list[int]) -> bytes:
+        """Return the bytes of tokens, with control tokens as their markers."""
         return b"".join(self._pieces[token] for token in tokens)
 
-    def _strips(self, neighbour: Sequence[str | int], side: int) -> bool:
+    def _strips_space(self, neighbour: Sequence[str | int], side: int) -> bool:
+        """Return whether `neighbour` holds a token that swallows white space on that `side`."""
         return any(isinstance(part, int) and self._attributes[part] & side for part in neighbour)
 
     def _tokenize(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+        """Call llama.cpp's tokenizer, and again with more room if the tokens did not fit."""
         data = text.encode()
         count = -(len(data) // 2 + 8)
         while count < 0:  # which says how much room it needs
@@ -90,20 +102,23 @@ class GgufVocabulary:
             )
         return list(tokens[:count])
 
-    def _piece(self, token: int) -> bytes:
+    def _read_piece(self, token: int) -> bytes:
+        """Ask llama.cpp for one token's bytes. For a control token, those are its marker."""
         write = llama_cpp.llama_token_to_piece
         while (length := write(self._vocab, token, self._buffer, len(self._buffer), 0, True)) < 0:
             self._buffer = create_string_buffer(-length)
         return bytes(self._buffer.raw[:length])
 
-    def _having(self, wanted: int) -> Mapping[str, int]:
+    def _tokens_with_attributes(self, wanted: int) -> Mapping[str, int]:
+        """Return the ids of the tokens that have any of the `wanted` attributes, by their text."""
         return {
             self._pieces[token].decode(errors="replace"): token
             for token, attributes in enumerate(self._attributes)
             if attributes & wanted and self._pieces[token]
         }
 
-    def _conventions(self, path: str) -> Conventions:
+    def _read_conventions(self, path: str) -> Conventions:
+        """Read the templates, special tokens and sampling defaults from the file's metadata."""
         model, vocab = self._model, self._vocab
         templates = {
             name: source.decode("utf-8-sig", "replace")

@@ -1,4 +1,4 @@
-"""Writes one llguidance grammar for a whole reply: its reasoning, its answer and its tool calls."""
+"""One llguidance grammar covers a whole reply: its reasoning, its answer and its tool calls."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from laneway_abi.protocol.options import FunctionSpec, Options, Tool
 from laneway_daemon.text.reasoning import Phase, Tags
 from laneway_daemon.text.tool_forms import ToolForm
 
-Part = dict[str, Any]  # one of the grammars in llguidance's list
+Subgrammar = dict[str, Any]  # one of the grammars in llguidance's list
 
 _ANY = "/(?s:.*)/"
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
@@ -22,33 +22,39 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
 def build_grammar(options: Options, form: ToolForm | None, tags: Tags | None, phase: Phase) -> str:
-    """`form` is given if tools are offered."""
-    parts: dict[str, Part] = {}  # by the option that each is blamed on
-    if answer := _answer(options):
+    """Return the grammar that a request's reply must follow, checked to compile.
+
+    `form` is given if tools are offered, and `tags` if the model reasons. The reply starts in
+    `phase`. If the grammar does not compile, the error names the option at fault.
+    """
+    parts: dict[str, Subgrammar] = {}  # by the option that an error in each should name
+    if answer := _answer_grammar(options):
         parts[answer[0]] = answer[1] | {"name": "answer"}
     rules = [f"FREE: {_ANY}"]
     start = "start: reply"
     if tags and phase == Phase.REASONING:
         start = 'start: thought "\\n"{0,2} reply'
-        rules.append(f"thought[lazy]: {_ANY} {_literal(tags[1])}")
+        rules.append(f"thought[lazy]: {_ANY} {_quote_literal(tags[1])}")
     elif tags and phase == Phase.UNDECIDED:
         start = 'start: (thought "\\n"{0,2})? reply'
         rules = [
-            f"OPENED: /\\s*/ {_literal(tags[0])} {_ANY}",
-            f"thought[lazy]: OPENED {_literal(tags[1])}",
+            f"OPENED: /\\s*/ {_quote_literal(tags[0])} {_ANY}",
+            f"thought[lazy]: OPENED {_quote_literal(tags[1])}",
             f"FREE: {_ANY} & ~OPENED",
         ]
     if form:
-        tools = _callable(options)
+        tools = _callable_tools(options)
         rules += _tool_rules(options, form, tools, answered=bool(answer))
         for index, tool in enumerate(tools):
-            parts[f"tools ({tool.name})"] = _arguments(tool) | {"name": f"tool{index}"}
+            parts[f"tools ({tool.name})"] = _arguments_grammar(tool) | {"name": f"tool{index}"}
     else:
         rules.append("reply: @answer")
 
-    grammar = _listed({"lark_grammar": "\n".join([start, *rules])}, *parts.values())
-    if problem := _problem(grammar):
-        alone = ((name, _problem(_listed(part))) for name, part in parts.items())
+    grammar = _serialize_grammars({"lark_grammar": "\n".join([start, *rules])}, *parts.values())
+    if problem := _find_compile_error(grammar):
+        alone = (
+            (name, _find_compile_error(_serialize_grammars(part))) for name, part in parts.items()
+        )
         name, problem = next((each for each in alone if each[1]), (next(iter(parts)), problem))
         raise InvalidRequest(
             f"{name}: it does not compile: {problem[:500]}", field=name.partition(" ")[0]
@@ -56,9 +62,10 @@ def build_grammar(options: Options, form: ToolForm | None, tags: Tags | None, ph
     return grammar
 
 
-def _answer(options: Options) -> tuple[str, Part] | None:
+def _answer_grammar(options: Options) -> tuple[str, Subgrammar] | None:
+    """Return the name of the option that constrains the answer, and its grammar, if one does."""
     if options.json_schema is not None:
-        return "json_schema", _schema(options.json_schema, strict=True)
+        return "json_schema", _schema_grammar(options.json_schema, strict=True)
     if options.regex is not None:
         return "regex", {"lark_grammar": f"start: /{regex_to_lark(options.regex)}/"}
     if options.grammar is None:
@@ -72,9 +79,12 @@ def _answer(options: Options) -> tuple[str, Part] | None:
         ) from None
 
 
-def _schema(schema: dict[str, Any], *, strict: bool) -> Part:
-    """One fixed layout, that of `tojson`. A model cannot wander in white space, more tokens are
-    forced, and a call reads the same when a template writes it back into the next prompt."""
+def _schema_grammar(schema: dict[str, Any], *, strict: bool) -> Subgrammar:
+    """Return the grammar of the JSON that fits a schema, in the one layout of `tojson`.
+
+    With a fixed layout a model cannot wander in white space, more tokens are forced, and a call
+    reads the same when a template writes it back into the next prompt.
+    """
     style = {
         "whitespace_flexible": False,
         "item_separator": ", ",
@@ -85,7 +95,8 @@ def _schema(schema: dict[str, Any], *, strict: bool) -> Part:
     return {"json_schema": schema | {"x-guidance": style}}
 
 
-def _arguments(tool: FunctionSpec) -> Part:
+def _arguments_grammar(tool: FunctionSpec) -> Subgrammar:
+    """Return the grammar of the JSON object that holds a tool's arguments."""
     schema = tool.parameters or _NO_PARAMETERS
     if schema.get("type", "object") != "object":
         raise InvalidRequest(
@@ -99,10 +110,11 @@ def _arguments(tool: FunctionSpec) -> Part:
         and all(isinstance(name, str) and name in listed for name in required)
     ):  # a function takes no argument that it does not name
         schema = schema | _NO_PARAMETERS
-    return _schema(schema | {"type": "object"}, strict=bool(tool.strict))
+    return _schema_grammar(schema | {"type": "object"}, strict=bool(tool.strict))
 
 
-def _callable(options: Options) -> list[FunctionSpec]:
+def _callable_tools(options: Options) -> list[FunctionSpec]:
+    """Return the offered tools that `tool_choice` lets the model call."""
     choice, offered = options.tool_choice, [tool.function for tool in options.tools]
     if isinstance(choice, Tool):
         return [tool for tool in offered if tool.name == choice.function.name]
@@ -112,19 +124,23 @@ def _callable(options: Options) -> list[FunctionSpec]:
 def _tool_rules(
     options: Options, form: ToolForm, tools: list[FunctionSpec], *, answered: bool
 ) -> list[str]:
-    trigger = _literal(form.trigger)
+    """Return the Lark rules for `reply` when tools are offered: text, calls or both.
+
+    `tools` are those that may be called. With `answered`, the answer has a grammar of its own.
+    """
+    trigger = _quote_literal(form.trigger)
     lead_up = "FREE" if form.before else "/\\s*/"
     rules = [f"TEXT: FREE & ~({lead_up} {trigger} {_ANY})"]
     if not tools:
         return [*rules, f"reply: {'@answer' if answered else 'TEXT'}"]
 
     bodies = [
-        f"{_literal(form.head(tool.name).removeprefix(form.trigger))} @tool{index}"
+        f"{_quote_literal(form.head(tool.name).removeprefix(form.trigger))} @tool{index}"
         for index, tool in enumerate(tools)
     ]
     several = form.before and options.parallel_tool_calls and isinstance(options.tool_choice, str)
     rules += [
-        f"call: ({' | '.join(bodies)}) {_literal(form.tail)}",
+        f"call: ({' | '.join(bodies)}) {_quote_literal(form.tail)}",
         "calls: call" + (f' ("\\n" {trigger} call)*' if several else ""),
     ]
     if options.tool_choice != "auto":
@@ -140,16 +156,19 @@ def _tool_rules(
     return [*rules, f"reply: @answer | {trigger} calls"]
 
 
-def _literal(text: str) -> str:
+def _quote_literal(text: str) -> str:
+    """Quote text as a string in a Lark grammar."""
     return json.dumps(text)
 
 
-def _listed(*parts: Part) -> str:
+def _serialize_grammars(*parts: Subgrammar) -> str:
+    """Write grammars as the JSON list that llguidance takes. The first is the one to follow."""
     try:
         return json.dumps({"grammars": parts}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"a schema is not JSON: {error}") from None
 
 
-def _problem(grammar: str) -> str:
+def _find_compile_error(grammar: str) -> str:
+    """Return llguidance's reason why a grammar does not compile, or "" if it does."""
     return LLMatcher.validate_grammar(grammar, limits=_LIMITS)

@@ -1,4 +1,4 @@
-"""The bytes that each token stands for, so that the daemon can stream without a tokenizer."""
+"""A table of each token's bytes lets the daemon stream a reply without a tokenizer."""
 
 import json
 import re
@@ -11,13 +11,17 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def _byte_level_alphabet() -> dict[int, int]:
-    """Visible Latin-1 characters stand for their own byte, and U+0100 onwards for the rest."""
+    """Map the code points that a byte-level tokenizer writes for invisible bytes to those bytes.
+
+    Visible Latin-1 characters stand for their own byte, and U+0100 onwards for the rest.
+    """
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     hidden = sorted(set(range(256)) - set(visible))
     return {256 + index: byte for index, byte in enumerate(hidden)}
 
 
 def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes]:
+    """Return the bytes of each token of a tokenizer.json, which are empty for a control token."""
     decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": None}
     steps = {step["type"] for step in decoder.get("decoders", [decoder])}
     if not steps & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:
@@ -27,6 +31,7 @@ def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes
     alphabet = _byte_level_alphabet()
 
     def spell(piece: str) -> bytes:
+        """Return the bytes that an entry of the vocabulary stands for."""
         if "ByteLevel" in steps:
             return piece.translate(alphabet).encode("latin-1", "replace")
         if "ByteFallback" in steps and (byte := _BYTE_TOKEN.fullmatch(piece)):

@@ -1,4 +1,4 @@
-"""Parts a reply's reasoning from its answer, as it streams."""
+"""A reply's reasoning is split from its answer as it streams."""
 
 from enum import Enum, auto
 
@@ -15,20 +15,29 @@ _TAGS = [
 
 
 def reasoning_tags(template: str) -> Tags | None:
+    """Return the tags that open and close reasoning, if a template's source has a known pair."""
     return next((tags for tags in _TAGS if any(tag in template for tag in tags)), None)
 
 
 class Phase(Enum):
+    """A phase says whether a reply is in its reasoning or its answer, or has yet to show which."""
+
     UNDECIDED = auto()  # reasoning can open only at the start of a reply
     REASONING = auto()
     ANSWER = auto()
 
 
 class ReasoningSplitter:
-    """The tags are dropped, with the white space around the reasoning and before the answer."""
+    """A reasoning splitter sorts a streaming reply's text into reasoning and answer.
+
+    It drops the tags, and the white space around the reasoning and before the answer.
+    """
 
     def __init__(self, tags: Tags, prompt_end: str) -> None:
-        """A template may have opened the reasoning itself, or opened and closed it."""
+        """Start in the phase in which the prompt ends.
+
+        A template may have opened the reasoning itself, or opened and closed it.
+        """
         self._open, self._close = tags
         self.phase = Phase.UNDECIDED
         if prompt_end.rstrip().endswith(self._open):
@@ -39,7 +48,7 @@ class ReasoningSplitter:
         self._after_tag = self.phase == Phase.REASONING
 
     def feed(self, new: str) -> tuple[str, str]:
-        """The reasoning and the answer that are now certain."""
+        """Take more text, and return the new reasoning and answer that are certain."""
         text, self._held = self._held + new, ""
         reasoning = ""
         if self.phase == Phase.UNDECIDED:
@@ -66,4 +75,5 @@ class ReasoningSplitter:
         return reasoning, text
 
     def finish(self) -> tuple[str, str]:
+        """End the reply, and return the reasoning and answer that were held back."""
         return (self._held.rstrip(), "") if self.phase == Phase.REASONING else ("", self._held)

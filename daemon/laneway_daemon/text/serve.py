@@ -1,6 +1,6 @@
-"""A confined text process's life: it answers a Setup, and then one task at a time.
+"""A confined text process answers a Setup, and then performs one task at a time.
 
-It can be killed, which a thread stuck in a template could not be.
+A process can be killed, which a thread stuck in a template could not be.
 """
 
 import os
@@ -16,7 +16,7 @@ from laneway_abi.protocol.requests import Message
 from laneway_abi.protocol.wire import Wire
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
-from laneway_daemon.text.fragments import Fragments
+from laneway_daemon.text.fragments import FragmentEncoder
 from laneway_daemon.text.messages import (
     BuildGrammar,
     Built,
@@ -34,7 +34,10 @@ from laneway_daemon.text.tokenizer import FolderVocabulary
 from laneway_daemon.text.vocabulary import Vocabulary
 
 
-def _perform(codec: Codec, fragments: Fragments, task: Task) -> Encoded | Decoded | Built:
+def _perform_task(
+    codec: Codec, fragments: FragmentEncoder, task: Task
+) -> Encoded | Decoded | Built:
+    """Perform one of the daemon's tasks, and return its outcome."""
     match task:
         case Decode(tokens):
             return Decoded(codec.decode(tokens))
@@ -51,7 +54,8 @@ def _perform(codec: Codec, fragments: Fragments, task: Task) -> Encoded | Decode
     return Encoded(tokens if fits else [], len(tokens), len(text))
 
 
-def _vocabulary(wire: Wire, setup: Setup) -> Vocabulary:
+def _load_vocabulary(wire: Wire, setup: Setup) -> Vocabulary:
+    """Load the vocabulary from a GGUF, or from the folder's files that came as descriptors."""
     if setup.names is None:
         from laneway_daemon.text.gguf import GgufVocabulary  # it needs an extra
 
@@ -65,13 +69,14 @@ def _vocabulary(wire: Wire, setup: Setup) -> Vocabulary:
 
 
 def serve(fd: int, confined: bool) -> None:
+    """Load the model's text, and answer the daemon's tasks on the socket `fd` until it closes."""
     wire = Wire(socket.socket(fileno=fd))
     frames = iter(wire)
     if (setup := next(frames, None)) is None:
         return
     try:
-        vocabulary = _vocabulary(wire, msgspec.convert(setup, Setup))
-        codec, fragments = Codec(vocabulary), Fragments(vocabulary)
+        vocabulary = _load_vocabulary(wire, msgspec.convert(setup, Setup))
+        codec, fragments = Codec(vocabulary), FragmentEncoder(vocabulary)
         wire.send(replace(codec.info(), confined=confined))
     except Error as error:
         wire.send(Refusal(error.code, str(error), error.field))
@@ -80,7 +85,7 @@ def serve(fd: int, confined: bool) -> None:
         codec.encode_chat([Message("user", "Hello")])
     for fields in frames:
         try:
-            wire.send(_perform(codec, fragments, msgspec.convert(fields, Task)))
+            wire.send(_perform_task(codec, fragments, msgspec.convert(fields, Task)))
         except Error as error:
             wire.send(Refusal(error.code, str(error), error.field))
         except (RecursionError, MemoryError):

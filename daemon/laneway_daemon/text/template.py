@@ -1,4 +1,4 @@
-"""Renders a model's chat template as transformers does. It is untrusted, so it has a sandbox."""
+"""A model's chat template is untrusted, so it is rendered in a sandbox, as transformers does."""
 
 import datetime
 import functools
@@ -18,19 +18,22 @@ from laneway_daemon.text.tool_forms import FORMS, ToolForm
 
 SAMPLE_DATE = datetime.date(2025, 1, 1)  # for a chat that no request sent
 _THINK_VARIABLES = ("enable_thinking", "thinking")
-_PROBE_PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "X"}}}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": "probe", "description": "Probes.", "parameters": _PROBE_PARAMETERS},
+_SAMPLE_PARAMETERS = {
+    "type": "object",
+    "properties": {"x": {"type": "integer", "description": "X"}},
 }
-_PROBE_CALL = {
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": "Probes.", "parameters": _SAMPLE_PARAMETERS},
+}
+_SAMPLE_CALL = {
     "id": "probe1234",
     "type": "function",
     "function": {"name": "probe", "arguments": {"x": 1}},
 }
-_PROBE_CHAT: list[dict[str, Any]] = [
+_SAMPLE_TOOL_CHAT: list[dict[str, Any]] = [
     {"role": "user", "content": "Go"},
-    {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
+    {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]},
     {"role": "tool", "content": "Done", "tool_call_id": "probe1234"},
 ]
 _SAMPLE_MESSAGES: dict[str, dict[str, Any]] = {
@@ -38,8 +41,8 @@ _SAMPLE_MESSAGES: dict[str, dict[str, Any]] = {
     "U": {"role": "user"},
     "A": {"role": "assistant"},
     "E": {"role": "assistant", "content": ""},
-    "C": _PROBE_CHAT[1],
-    "B": {"role": "assistant", "tool_calls": [_PROBE_CALL]},
+    "C": _SAMPLE_TOOL_CHAT[1],
+    "B": {"role": "assistant", "tool_calls": [_SAMPLE_CALL]},
     "T": {"role": "tool", "tool_call_id": "probe1234"},
 }
 _ENDING_CHARACTERS = 8  # few enough to lie within what a template writes to ask for a reply
@@ -53,7 +56,8 @@ def _sample_chat(shape: str) -> list[dict[str, Any]]:
     ]
 
 
-def _refuse(reason: str) -> NoReturn:
+def _refuse_chat(reason: str) -> NoReturn:
+    """Refuse the chat with the reason that a template gave to `raise_exception`."""
     raise InvalidRequest.of_field("messages", f"the model's chat template refused them: {reason}")
 
 
@@ -64,18 +68,22 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML, which no model was trained on."""
+    """Write JSON for a template's filter `tojson`, as transformers does.
+
+    Jinja's own filter sorts keys and escapes for HTML, which no model was trained on.
+    """
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
-class _Generation(Extension):
-    """{% generation %} marks a reply for training. Here its body is simply rendered."""
+class _GenerationTag(Extension):
+    """This extension renders the body of {% generation %}, which only matters in training."""
 
     tags = {"generation"}  # noqa: RUF012  (as Jinja declares it)
 
     def parse(self, parser: Parser) -> nodes.Node:
+        """Parse the tag up to its end, and return its body as ordinary template code."""
         line = next(parser.stream).lineno
         return nodes.Scope(
             parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line
@@ -83,19 +91,23 @@ class _Generation(Extension):
 
 
 @functools.cache
-def _compile(source: str) -> Template:
+def _compile_template(source: str) -> Template:
+    """Compile a template's source in a sandbox that has transformers' settings and helpers."""
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
-    return environment.from_string(source, {"raise_exception": _refuse})
+    return environment.from_string(source, {"raise_exception": _refuse_chat})
 
 
-def _form_in(text: str) -> ToolForm | None:
+def _find_tool_form(text: str) -> ToolForm | None:
+    """Return the known form in which a rendered prompt holds the sample call, if there is one."""
     return next((f for f in FORMS if f'{f.head("probe")}{{"x": 1}}{f.tail}' in text), None)
 
 
 class ChatTemplate:
+    """A chat template renders chats, and finds out what it supports by rendering samples."""
+
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
@@ -103,19 +115,28 @@ class ChatTemplate:
 
     @functools.cached_property
     def tool_form(self) -> ToolForm | None:
-        """Found by what it makes of a call, since many that mention a form's tags differ inside."""
-        text = self._probe(_PROBE_CHAT, [_PROBE_TOOL])
-        return _form_in(text) if "Probes." in text else None
+        """Return the form in which the template writes calls, if it shows tools and that is known.
+
+        The form is found by rendering a call, since many templates that mention a form's tags
+        differ inside them.
+        """
+        text = self._try_render(_SAMPLE_TOOL_CHAT, [_SAMPLE_TOOL])
+        return _find_tool_form(text) if "Probes." in text else None
 
     @functools.cached_property
     def writes_past_calls(self) -> bool:
-        """In a known form, when no tools are offered. That may be the job of another template."""
-        return _form_in(self._probe(_PROBE_CHAT)) is not None
+        """Return whether the template writes calls in a known form when no tools are offered.
+
+        A model may leave that to its separate template for tools.
+        """
+        return _find_tool_form(self._try_render(_SAMPLE_TOOL_CHAT)) is not None
 
     @functools.cached_property
     def takes_bare_tools(self) -> bool:
-        """Those that have only a name."""
-        return bool(self._probe(_PROBE_CHAT, [_PROBE_TOOL | {"function": {"name": "probe"}}]))
+        """Return whether the template can render a tool that has only a name."""
+        return bool(
+            self._try_render(_SAMPLE_TOOL_CHAT, [_SAMPLE_TOOL | {"function": {"name": "probe"}}])
+        )
 
     def mishandles(self, shape: str, *, with_tools: bool) -> bool:
         """Return whether the template refuses, drops or reorders any of a sample chat.
@@ -132,18 +153,19 @@ class ChatTemplate:
         After a last system message, the prompt must also end as it does after a question, or the
         model would not be asked to reply.
         """
-        tools, chat = [_PROBE_TOOL] if with_tools else [], _sample_chat(shape)
-        prompt = self._probe(chat, tools)
+        tools, chat = [_SAMPLE_TOOL] if with_tools else [], _sample_chat(shape)
+        prompt = self._try_render(chat, tools)
         if shape.endswith("S"):
-            ending = self._probe(_sample_chat("U"), tools)[-_ENDING_CHARACTERS:]
+            ending = self._try_render(_sample_chat("U"), tools)[-_ENDING_CHARACTERS:]
             if not prompt.endswith(ending):
                 return False
         texts = [message["content"] for message in chat if message["content"]]
         return re.search(".+".join(texts), prompt, re.DOTALL) is not None
 
-    def _probe(
+    def _try_render(
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]] = ()
     ) -> str:
+        """Render a sample chat, or return "" if the template refuses it or fails."""
         with suppress(InvalidRequest, Unsupported):
             return self.render(messages, tools=tools)
         return ""
@@ -161,7 +183,7 @@ class ChatTemplate:
             raise Unsupported("this model has no chat template; send it a raw prompt")
         switches = {} if think is None else dict.fromkeys(_THINK_VARIABLES, think)
         try:
-            return _compile(source).render(
+            return _compile_template(source).render(
                 messages=messages,
                 add_generation_prompt=True,
                 tools=tools or None,

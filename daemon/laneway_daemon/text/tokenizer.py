@@ -1,4 +1,4 @@
-"""The vocabulary of a checkpoint's folder, on the tokenizers library."""
+"""The tokenizers library reads the vocabulary of a checkpoint's folder and tokenizes with it."""
 
 import copy
 import secrets
@@ -14,6 +14,8 @@ from laneway_daemon.text.pieces import token_bytes
 
 
 class FolderVocabulary:
+    """A folder vocabulary is the `Vocabulary` that a checkpoint's tokenizer.json describes."""
+
     def __init__(self, files: TextFiles) -> None:
         tokenizers.set_max_threads(1)  # the cores belong to the workers
         try:
@@ -31,41 +33,56 @@ class FolderVocabulary:
             stated if named is None else replace(stated, eos_tokens={*stated.eos_tokens, named})
         )
         self._secret = secrets.token_hex(12)
-        self._aliased: CompiledTokenizer | None = None
+        self._with_secret_names: CompiledTokenizer | None = None
 
     def token_bytes(self) -> list[bytes]:
+        """Return the bytes of each token, which are empty for a control token."""
         return token_bytes(self._tokenizer, self._compiled)
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
+        """Tokenize text, with markers as their tokens. `add_special` adds the model's BOS."""
         return self._compiled.encode(text, add_special_tokens=add_special).ids
 
     def encode_parts(self, parts: Sequence[str | int], markers: Mapping[str, int]) -> list[int]:
-        """In one piece, by a tokenizer that knows the markers only under secret names.
+        """Tokenize a mix of tokens and text, in which `markers` stay text.
 
+        All is encoded in one piece, by a tokenizer that knows the markers only under secret names.
         Encoding each part alone would give each the space that a tokenizer puts before a text.
         """
-        aliased = self._aliased = self._aliased or self._with_aliases(markers)
+        tokenizer = self._with_secret_names = (
+            self._with_secret_names or self._compile_with_secret_names(markers)
+        )
         real = {
-            aliased.token_to_id(self._alias(part)): part for part in parts if isinstance(part, int)
+            tokenizer.token_to_id(self._secret_name_of(part)): part
+            for part in parts
+            if isinstance(part, int)
         }
-        text = "".join(part if isinstance(part, str) else self._alias(part) for part in parts)
-        tokens = aliased.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+        text = "".join(
+            part if isinstance(part, str) else self._secret_name_of(part) for part in parts
+        )
+        tokens = tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
         return [real.get(token, token) for token in tokens]
 
     def decode(self, tokens: list[int]) -> str:
+        """Return the text of tokens, with control tokens as their markers."""
         return self._compiled.decode(tokens, skip_special_tokens=False)
 
-    def _alias(self, token: int) -> str:
+    def _secret_name_of(self, token: int) -> str:
+        """Return the secret name that stands for a marker's token, which no message can guess."""
         return f"{self._secret}{token}x"
 
-    def _with_aliases(self, markers: Mapping[str, int]) -> CompiledTokenizer:
+    def _compile_with_secret_names(self, markers: Mapping[str, int]) -> CompiledTokenizer:
+        """Compile a copy of the tokenizer in which each marker has a token for its secret name."""
         added = self._compiled.added_tokens
         tokenizer = copy.copy(self._tokenizer)
         tokenizer.add_special_tokens([marker for marker in markers if marker in self.added])
         tokenizer.add_tokens(
             [
                 AddedToken(
-                    self._alias(t), lstrip=added[t].lstrip, rstrip=added[t].rstrip, normalized=False
+                    self._secret_name_of(t),
+                    lstrip=added[t].lstrip,
+                    rstrip=added[t].rstrip,
+                    normalized=False,
                 )
                 for t in markers.values()
             ]

@@ -1,4 +1,4 @@
-"""Takes the tool calls out of a reply as it streams. A grammar has held them to their form."""
+"""Tool calls are taken out of a reply as it streams. A grammar has held them to their form."""
 
 import hashlib
 import re
@@ -12,17 +12,24 @@ from laneway_daemon.text.tool_forms import ToolForm
 _HEAD = re.compile(r'"name": "([^"]+)", "\w+": ')
 
 
-class _Place(Enum):
+class _ParserState(Enum):
+    """The state says which part of a reply the parser is in."""
+
     TEXT = auto()
     HEAD = auto()  # of the first call, or anywhere after a call's arguments
     ARGUMENTS = auto()
 
 
 class CallParser:
+    """A call parser splits a streaming answer into its text and the pieces of its tool calls."""
+
     def __init__(self, form: ToolForm, salt: bytes, *, must_call: bool) -> None:
-        """Ids come from `salt`, so that a resumed reply has the same ones."""
+        """Prepare to read calls of one form. With `must_call`, the reply opens with one.
+
+        The calls' ids come from `salt`, so that a resumed reply has the same ones.
+        """
         self._form, self._salt = form, salt
-        self._place = _Place.HEAD if must_call else _Place.TEXT
+        self._state = _ParserState.HEAD if must_call else _ParserState.TEXT
         self._held = ""
         self._may_call = True
         self._calls = self._depth = 0
@@ -31,23 +38,24 @@ class CallParser:
     @property
     def has_begun(self) -> bool:
         """Return whether the reply has reached its first call, after which it has no more text."""
-        return self._place != _Place.TEXT
+        return self._state != _ParserState.TEXT
 
     def feed(self, new: str, into: Chunk) -> str:
-        """Adds the calls' pieces, and gives the text that is certainly no call."""
+        """Take more of the answer, add its calls' pieces to `into`, and return what is no call."""
         rest, self._held, text = self._held + new, "", ""
-        if self._place == _Place.TEXT:
+        if self._state == _ParserState.TEXT:
             text, rest = self._read_text(rest)
         while rest:
-            read = self._read_head if self._place == _Place.HEAD else self._read_arguments
+            read = self._read_head if self._state == _ParserState.HEAD else self._read_arguments
             rest = read(rest, into)
         return text
 
     def finish(self) -> str:
-        """A call that was cut before its name is dropped."""
-        return self._held if self._place == _Place.TEXT else ""
+        """End the reply, and return the held text. A call cut before its name is dropped."""
+        return self._held if self._state == _ParserState.TEXT else ""
 
     def _read_text(self, text: str) -> tuple[str, str]:
+        """Return the text that is certainly no call, and what follows the opening of a call."""
         if not self._may_call:
             return text, ""
         before, found, after = text.partition(self._form.trigger)
@@ -55,22 +63,24 @@ class CallParser:
             self._may_call = False
             return text, ""
         if found:
-            self._place = _Place.HEAD
+            self._state = _ParserState.HEAD
             return before.rstrip(), after
         certain = text[: possible_start(text, self._form.trigger)].rstrip()
         self._held = text[len(certain) :]
         return certain, ""
 
     def _read_head(self, text: str, into: Chunk) -> str:
+        """Begin a call once its name has come, and return the text from its arguments on."""
         if not (head := _HEAD.search(text)):
             self._held = text
             return ""
         digest = hashlib.sha256(self._salt + b"%d" % self._calls).hexdigest()
         into.add_call(ToolCallDelta(self._calls, "", f"call_{digest[:24]}", head[1]))
-        self._place, self._calls = _Place.ARGUMENTS, self._calls + 1
+        self._state, self._calls = _ParserState.ARGUMENTS, self._calls + 1
         return text[head.end() :]
 
     def _read_arguments(self, text: str, into: Chunk) -> str:
+        """Add text to the call's arguments up to their closing brace, and return the rest."""
         end = len(text)
         for at, character in enumerate(text):
             if self._escaped:
@@ -81,7 +91,7 @@ class CallParser:
                 self._in_string = character == '"'
                 self._depth += (character == "{") - (character == "}")
                 if character == "}" and not self._depth:
-                    self._place, end = _Place.HEAD, at + 1
+                    self._state, end = _ParserState.HEAD, at + 1
                     break
         into.add_call(ToolCallDelta(self._calls - 1, text[:end]))
         return text[end:]

@@ -1,25 +1,30 @@
-"""The ways in which models write a tool call."""
+"""Models write a tool call in one of these forms."""
 
 from msgspec import Struct
 
 
 class ToolForm(Struct, frozen=True):
-    """A call is `before`, then {"name": "NAME", "KEY": ARGUMENTS}, then `after`."""
+    """A tool form says how a model writes a call.
+
+    A call is `before`, then {"name": "NAME", "KEY": ARGUMENTS}, then `after`.
+    """
 
     before: str  # with none, a call is the whole reply, and there is one at most
     key: str
     after: str
 
     def head(self, name: str) -> str:
+        """Return the text of a call to the tool `name`, up to its arguments."""
         return f'{self.before}{{"name": "{name}", "{self.key}": '
 
     @property
     def tail(self) -> str:
+        """Return the text of a call after its arguments."""
         return "}" + self.after
 
     @property
     def trigger(self) -> str:
-        """Once a reply has this, it is making a call."""
+        """Return the text which shows that a reply has begun a call."""
         return self.before.rstrip() or "{"
 
 

@@ -1,4 +1,4 @@
-"""Puts tools, calls and results into plain messages, for a template with no form that is known."""
+"""Tools, calls and results become plain messages for a template that has no known tool form."""
 
 import json
 from typing import Any
@@ -26,12 +26,12 @@ def with_tool_prompt(messages: list[Fields], tools: list[Fields]) -> list[Fields
     turns: list[list[Fields]] = []
     for previous, message in zip([None, *messages], messages, strict=False):
         if previous and previous["role"] == "tool" and message["role"] in ("tool", "user"):
-            turns[-1].append(_as_plain(message))
+            turns[-1].append(_to_plain_message(message))
         else:
-            turns.append([_as_plain(message)])
+            turns.append([_to_plain_message(message)])
     plain = [turn[0] | {"content": "\n".join(part["content"] for part in turn)} for turn in turns]
     if tools:
-        offer = _OFFER.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+        offer = _OFFER.format(tools="\n".join(_to_json(tool["function"]) for tool in tools))
         if plain[0]["role"] == "system":
             plain[0]["content"] += "\n\n" + offer
         else:
@@ -39,15 +39,19 @@ def with_tool_prompt(messages: list[Fields], tools: list[Fields]) -> list[Fields
     return plain
 
 
-def _as_plain(message: Fields) -> Fields:
+def _to_plain_message(message: Fields) -> Fields:
+    """Return a message with its calls written into its text, or a result as a user's message."""
     if message["role"] == "tool":
         result = message["content"].replace("</tool_response>", "<\\/tool_response>")
         return {"role": "user", "content": f"<tool_response>\n{result}\n</tool_response>"}
     plain = dict(message)
     calls = [call["function"] for call in plain.pop("tool_calls", ())]
-    written = [HERMES.head(call["name"]) + _json(call["arguments"]) + HERMES.tail for call in calls]
+    written = [
+        HERMES.head(call["name"]) + _to_json(call["arguments"]) + HERMES.tail for call in calls
+    ]
     return plain | {"content": "\n".join(filter(None, [message["content"], *written]))}
 
 
-def _json(value: object) -> str:
+def _to_json(value: object) -> str:
+    """Write JSON without escaping other alphabets, as templates do."""
     return json.dumps(value, ensure_ascii=False)

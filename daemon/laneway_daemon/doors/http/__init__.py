@@ -1,1 +1,1 @@
-"""The HTTP front door. Each dialect is a thin translation onto the Backend's requests."""
+"""The HTTP front door translates each dialect onto the Backend's requests and answers."""

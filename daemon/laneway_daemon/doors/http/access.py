@@ -1,4 +1,4 @@
-"""Who may use the HTTP door: the checks of Host, Origin and API key."""
+"""The checks of Host, Origin and API key decide who may use the HTTP door."""
 
 import socket
 from collections.abc import Awaitable, Callable
@@ -15,15 +15,19 @@ from laneway_daemon.settings import Settings
 
 
 @dataclass(frozen=True)
-class Visitor:
+class HttpCaller:
+    """An HTTP caller is the identified sender of a request, with the priority that it gets."""
+
     caller: Caller
     priority: Priority
 
 
-Route = Callable[[web.Request, Visitor], Awaitable[web.StreamResponse]]
+Route = Callable[[web.Request, HttpCaller], Awaitable[web.StreamResponse]]
 
 
-class Access:
+class AccessPolicy:
+    """The access policy admits or refuses HTTP requests, by the daemon's settings and keys."""
+
     def __init__(self, settings: Settings, keys: list[Key]) -> None:
         self._keys, self._allow_keyless = keys, settings.allow_keyless
         self._hosts = set(
@@ -32,7 +36,10 @@ class Access:
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
 
     def check_browser(self, request: web.Request) -> None:
-        """Keeps other sites' pages out: by Origin, and by Host for a name rebound to loopback."""
+        """Refuse a request that another site's page has made.
+
+        Such a request shows by its Origin, or by its Host if a name was rebound to loopback.
+        """
         host = _host_name(request.headers.get("Host", "localhost"))
         known = is_loopback(host) or host == "0.0.0.0" or {host, "*"} & self._hosts
         if _came_by_loopback(request) and not known:
@@ -41,17 +48,18 @@ class Access:
             )
         origin = request.headers.get("Origin")
         own = origin is None or origin.lower().partition("://")[2] == request.host.lower()
-        if not (own or self.shared_origin(request)):
+        if not (own or self.allowed_origin(request)):
             raise error_for(
                 "forbidden", f"the Origin {str(origin)[:100]!r} is not allowed; see --allow-origin"
             )
 
-    def shared_origin(self, request: web.BaseRequest) -> str | None:
-        """The request's origin, if a setting lets that site's pages read the response."""
+    def allowed_origin(self, request: web.BaseRequest) -> str | None:
+        """Return the request's origin, if a setting lets that site's pages read the response."""
         origin = request.headers.get("Origin")
         return origin if origin and {origin.lower(), "*"} & self._origins else None
 
-    def identify(self, request: web.Request) -> Visitor:
+    def identify(self, request: web.Request) -> HttpCaller:
+        """Check a request's API key, and return its caller. The key may cap the priority."""
         caller, highest = Caller("http", request.remote), PRIORITIES[0]
         if self._keys:
             scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
@@ -69,13 +77,17 @@ class Access:
             raise InvalidRequest(
                 f"the header x-laneway-priority must be one of {', '.join(PRIORITIES)}"
             )
-        return Visitor(caller, PRIORITIES[max(PRIORITIES.index(asked), PRIORITIES.index(highest))])
+        return HttpCaller(
+            caller, PRIORITIES[max(PRIORITIES.index(asked), PRIORITIES.index(highest))]
+        )
 
 
 def _came_by_loopback(request: web.Request) -> bool:
+    """Return whether a request arrived at one of this machine's loopback addresses."""
     return is_loopback(request.get_extra_info("sockname", [""])[0])
 
 
 def _host_name(host: str) -> str:
+    """Return the name in a Host header, in lower case and without a port number or brackets."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return name.lower().rstrip(".")

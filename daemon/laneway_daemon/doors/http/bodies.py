@@ -1,4 +1,4 @@
-"""Reads a request's JSON within the limits of size, nesting and time."""
+"""A request's JSON body is read within limits of size, nesting and time."""
 
 import asyncio
 import json
@@ -10,7 +10,7 @@ from aiohttp import web
 
 from laneway_abi.errors import InvalidRequest, error_for
 from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES
-from laneway_abi.protocol.options import plain
+from laneway_abi.protocol.options import to_sendable
 
 MAX_NESTING = 64
 _BODY_TIMEOUT_S = 30
@@ -19,7 +19,7 @@ _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(25
 
 
 async def read_object(request: web.Request) -> dict[str, Any]:
-    """A null is the same as a field that is left out."""
+    """Read a request's body as a JSON object, and leave out the fields that are null."""
     too_large = error_for(
         "request_too_large", f"the body is over the limit of {REQUEST_LIMIT_BYTES:,} bytes"
     )
@@ -47,5 +47,7 @@ async def read_object(request: web.Request) -> dict[str, Any]:
         raise InvalidRequest(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequest("the body must be a JSON object")
-    plain("a field's name", list(fields))
-    return {name: plain(name[:80], value) for name, value in fields.items() if value is not None}
+    to_sendable("a field's name", list(fields))
+    return {
+        name: to_sendable(name[:80], value) for name, value in fields.items() if value is not None
+    }

@@ -1,4 +1,4 @@
-"""An error's status and headers. Its body is in the shape of the dialect that was spoken."""
+"""An error has one HTTP status in every dialect, and a body in the dialect that was spoken."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from aiohttp import web
 from laneway_abi.errors import Error
 from laneway_daemon.doors.http.translation.fields import Json
 
-Shape = Callable[[Error], Json]
+ErrorWriter = Callable[[Error], Json]
 
 _RETRY_AFTER_S = 1
 _STATUSES = {
@@ -26,11 +26,13 @@ _STATUSES = {
 
 
 def status_of(error: Error) -> int:
+    """Return the HTTP status that reports an error."""
     return _STATUSES.get(error.code, 503)
 
 
-def error_response(error: Error, shape: Shape) -> web.Response:
-    response = web.json_response(shape(error), status=status_of(error))
+def error_response(error: Error, write_body: ErrorWriter) -> web.Response:
+    """Return the response that reports an error, with a body that `write_body` makes."""
+    response = web.json_response(write_body(error), status=status_of(error))
     if response.status in (429, 503):
         response.headers["Retry-After"] = str(_RETRY_AFTER_S)
     if response.status == 401:

@@ -1,4 +1,4 @@
-"""Sends a streamed reply."""
+"""A streamed reply is sent as events, with comments that keep its connection alive."""
 
 import asyncio
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from laneway_abi.errors import Error
-from laneway_daemon.doors.http.replies import Replies
+from laneway_daemon.doors.http.answer_queue import AnswerQueue
 from laneway_daemon.doors.http.translation.fields import Json
 from laneway_daemon.doors.http.translation.writers import Writer
 
@@ -15,8 +15,9 @@ _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 async def stream_events(
-    request: web.Request, replies: Replies, writer: Writer, keepalive_s: float
+    request: web.Request, queue: AnswerQueue, writer: Writer, keepalive_s: float
 ) -> web.StreamResponse:
+    """Send each answer as events until all requests end. A failure becomes the last event."""
     framing = writer.framing
     response = web.StreamResponse(headers=_HEADERS | {"Content-Type": framing.content_type})
 
@@ -28,8 +29,8 @@ async def stream_events(
         comments = asyncio.create_task(_keep_alive(response, framing.comment, keepalive_s))
         try:
             await send(writer.opening())
-            while replies.pending:
-                answers = await replies.take()
+            while queue.pending:
+                answers = await queue.take()
                 await send(event for answer in answers for event in writer.events(answer))
         except Error as error:
             await send([writer.failure(error)])
@@ -40,7 +41,10 @@ async def stream_events(
 
 
 async def _keep_alive(response: web.StreamResponse, comment: bytes, every_s: float) -> None:
-    """Whether or not the stream is silent, which spares every token a timer."""
+    """Write a comment at every interval, unless the comment is empty or the interval is 0.
+
+    It is written whether or not the stream is silent, which spares every token a timer.
+    """
     with suppress(ConnectionError):
         while comment and every_s:
             await asyncio.sleep(every_s)

@@ -1,4 +1,4 @@
-"""The page at `/`: its files, which need no key, and the feed of its timeline, which does."""
+"""The page at `/` has files, which need no key, and a feed of its timeline, which does."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from laneway_daemon.backend import Backend
-from laneway_daemon.doors.http.access import Route, Visitor
+from laneway_daemon.doors.http.access import HttpCaller, Route
 
 _FILES = Path(__file__).with_name("static")
 _TYPES = {
@@ -46,32 +46,40 @@ _FEED_HEADERS = {
 _STALLED_S = 30  # a watcher that reads nothing for so long gives up its place
 
 
-def page_routes(backend: Backend, keyed: Callable[[Route], Handler]) -> list[web.RouteDef]:
+def page_routes(backend: Backend, require_key: Callable[[Route], Handler]) -> list[web.RouteDef]:
+    """Return the page's routes. `require_key` puts a route behind the check of the API key."""
     return [
-        web.get("/", _file),
-        web.get("/static/{name}", _file),
-        web.get("/timeline", keyed(partial(_feed, backend)), allow_head=False),
+        web.get("/", _serve_file),
+        web.get("/static/{name}", _serve_file),
+        web.get("/timeline", require_key(partial(_stream_timeline, backend)), allow_head=False),
     ]
 
 
 @cache
-def _contents() -> dict[str, bytes]:
-    """Read together, so that an upgrade on disk cannot mix two versions."""
+def _read_static_files() -> dict[str, bytes]:
+    """Return the bytes of all the page's files, by name.
+
+    They are read once and together, so that an upgrade on disk cannot mix two versions.
+    """
     return {path.name: path.read_bytes() for path in _FILES.iterdir() if path.suffix in _TYPES}
 
 
-async def _file(request: web.Request) -> web.StreamResponse:
-    if (name := request.match_info.get("name", "index.html")) not in _contents():
+async def _serve_file(request: web.Request) -> web.StreamResponse:
+    """Answer with one of the page's files."""
+    if (name := request.match_info.get("name", "index.html")) not in _read_static_files():
         raise web.HTTPNotFound
     return web.Response(
-        body=_contents()[name],
+        body=_read_static_files()[name],
         content_type=_TYPES[Path(name).suffix],
         charset="utf-8",
         headers=_FILE_HEADERS,
     )
 
 
-async def _feed(backend: Backend, request: web.Request, visitor: Visitor) -> web.StreamResponse:
+async def _stream_timeline(
+    backend: Backend, request: web.Request, sender: HttpCaller
+) -> web.StreamResponse:
+    """Stream the timeline's updates as server-sent events, until the client leaves or stalls."""
     response = web.StreamResponse(headers=_FEED_HEADERS)
     with suppress(ConnectionError):
         try:

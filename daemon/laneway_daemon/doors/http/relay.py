@@ -1,4 +1,4 @@
-"""A route's way to the Backend and back, which is the same in every dialect."""
+"""A route's way to the Backend and back is the same in every dialect."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -9,10 +9,10 @@ from aiohttp import web
 from laneway_abi.protocol.answers import Answer
 from laneway_abi.protocol.requests import Call, StreamRequest
 from laneway_daemon.backend import Backend
-from laneway_daemon.doors.http.access import Visitor
+from laneway_daemon.doors.http.access import HttpCaller
+from laneway_daemon.doors.http.answer_queue import AnswerQueue
 from laneway_daemon.doors.http.bodies import read_object
 from laneway_daemon.doors.http.events import stream_events
-from laneway_daemon.doors.http.replies import Replies
 from laneway_daemon.doors.http.translation.fields import Json
 from laneway_daemon.doors.http.translation.writers import Writer
 from laneway_daemon.models import find_model
@@ -22,12 +22,14 @@ A = TypeVar("A", bound=Answer)
 
 
 class Relay:
+    """The relay reads HTTP bodies, submits requests to the Backend and writes the responses."""
+
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self.settings, self.backend = settings, backend
 
     @property
     def served_names(self) -> list[str]:
-        """The names of all the models that are served."""
+        """Return the names of all the models that are served."""
         return [model.name for model in self.backend.models]
 
     def served_name(self, asked: object) -> str:
@@ -35,33 +37,38 @@ class Relay:
         return find_model(self.backend.models, asked, loosely=True).name
 
     async def read(self, request: web.Request) -> Json:
-        """The body, with `model` as it is served."""
+        """Read a request's JSON body, with `model` set to the served model that it means."""
         fields = await read_object(request)
         return fields | {"model": self.served_name(fields.get("model"))}
 
-    async def call(self, visitor: Visitor, call: Call, kind: type[A]) -> A:
-        with Replies(self.backend, visitor.caller, [call]) as replies:
-            (answer,) = await replies.take()
+    async def call(self, sender: HttpCaller, call: Call, kind: type[A]) -> A:
+        """Submit a request that has a single answer, of the type `kind`, and return that."""
+        with AnswerQueue(self.backend, sender.caller, [call]) as queue:
+            (answer,) = await queue.take()
         assert isinstance(answer, kind)
         return answer
 
     async def respond(
         self,
         request: web.Request,
-        visitor: Visitor,
+        sender: HttpCaller,
         requests: Sequence[StreamRequest],
-        writer_for: Callable[[Replies], Writer],
+        writer_for: Callable[[AnswerQueue], Writer],
         *,
         stream: bool,
     ) -> web.StreamResponse:
-        with Replies(self.backend, visitor.caller, requests) as replies:
-            await replies.admitted()
-            writer = writer_for(replies)
+        """Submit requests for replies, and send those as one response, whole or streamed.
+
+        No header is sent until all are admitted, so that a refusal has its own status.
+        """
+        with AnswerQueue(self.backend, sender.caller, requests) as queue:
+            await queue.wait_until_admitted()
+            writer = writer_for(queue)
             if stream:
-                return await stream_events(request, replies, writer, self.settings.sse_keepalive)
+                return await stream_events(request, queue, writer, self.settings.sse_keepalive)
             answers: list[Answer] = []
-            while replies.pending:
-                answers += await replies.take()
+            while queue.pending:
+                answers += await queue.take()
         return web.Response(
             body=msgspec.json.encode(writer.whole(answers)), content_type="application/json"
         )

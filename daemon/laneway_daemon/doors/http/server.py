@@ -1,4 +1,4 @@
-"""Serves the routes on aiohttp, behind the access checks."""
+"""The HTTP door serves the routes on aiohttp, behind the access checks."""
 
 import asyncio
 import logging
@@ -12,10 +12,10 @@ from aiohttp.typedefs import Handler
 from laneway_abi.errors import Error, Overloaded, Unavailable, error_for
 from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES
 from laneway_daemon.backend import Backend
-from laneway_daemon.doors.http.access import Access, Route, Visitor
+from laneway_daemon.doors.http.access import AccessPolicy, HttpCaller, Route
 from laneway_daemon.doors.http.anthropic.errors import anthropic_error
 from laneway_daemon.doors.http.anthropic.routes import AnthropicRoutes, speaks_anthropic
-from laneway_daemon.doors.http.errors import Shape, error_response
+from laneway_daemon.doors.http.errors import ErrorWriter, error_response
 from laneway_daemon.doors.http.native import NativeRoutes
 from laneway_daemon.doors.http.ollama.errors import ollama_error
 from laneway_daemon.doors.http.ollama.routes import OllamaRoutes
@@ -35,7 +35,10 @@ _LAST_WRITES_S = 0.25
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
-    """aiohttp's report of malformed HTTP holds the bytes, which may be a prompt."""
+    """Return whether a log record may be kept, since it cannot quote a request.
+
+    aiohttp's report of malformed HTTP holds the bytes, which may be a prompt.
+    """
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 
@@ -44,36 +47,44 @@ log.addFilter(_quotes_no_request)
 
 
 class HttpDoor:
+    """The HTTP door is the server for every dialect's routes, the native ones and the page."""
+
     def __init__(self, settings: Settings, keys: list[Key], backend: Backend) -> None:
-        self._access = Access(settings, keys)
+        self._access = AccessPolicy(settings, keys)
         self._open_requests = 0
         relay = Relay(settings, backend)
         openai, responses, native = OpenAIRoutes(relay), ResponsesRoutes(relay), NativeRoutes(relay)
         anthropic, ollama = AnthropicRoutes(relay), OllamaRoutes(relay)
-        app = web.Application(middlewares=[self._guard], client_max_size=REQUEST_LIMIT_BYTES)
-        app.on_response_prepare.append(self._add_cors)
+        app = web.Application(
+            middlewares=[self._check_and_report], client_max_size=REQUEST_LIMIT_BYTES
+        )
+        app.on_response_prepare.append(self._add_cors_headers)
         app.add_routes(
             [
-                web.post("/v1/chat/completions", self._keyed(openai.chat)),
-                web.post("/v1/completions", self._keyed(openai.completions)),
-                web.get("/v1/models", self._keyed(_either(anthropic.models, openai.models))),
+                web.post("/v1/chat/completions", self._require_key(openai.chat)),
+                web.post("/v1/completions", self._require_key(openai.completions)),
                 web.get(
-                    "/v1/models/{name:.+}", self._keyed(_either(anthropic.model, openai.model))
+                    "/v1/models",
+                    self._require_key(_route_by_dialect(anthropic.models, openai.models)),
                 ),
-                web.post("/v1/responses", self._keyed(responses.create)),
-                web.post("/v1/messages", self._keyed(anthropic.messages)),
-                web.post("/v1/messages/count_tokens", self._keyed(anthropic.count_tokens)),
-                web.post("/api/chat", self._keyed(ollama.chat)),
-                web.post("/api/generate", self._keyed(ollama.generate)),
-                web.post("/api/show", self._keyed(ollama.show)),
-                web.get("/api/tags", self._keyed(ollama.tags)),
-                web.get("/api/ps", self._keyed(ollama.ps)),
-                web.get("/api/version", self._keyed(ollama.version)),
-                web.post("/tokenize", self._keyed(native.tokenize)),
-                web.post("/detokenize", self._keyed(native.detokenize)),
-                web.get("/metrics", self._keyed(native.metrics)),
+                web.get(
+                    "/v1/models/{name:.+}",
+                    self._require_key(_route_by_dialect(anthropic.model, openai.model)),
+                ),
+                web.post("/v1/responses", self._require_key(responses.create)),
+                web.post("/v1/messages", self._require_key(anthropic.messages)),
+                web.post("/v1/messages/count_tokens", self._require_key(anthropic.count_tokens)),
+                web.post("/api/chat", self._require_key(ollama.chat)),
+                web.post("/api/generate", self._require_key(ollama.generate)),
+                web.post("/api/show", self._require_key(ollama.show)),
+                web.get("/api/tags", self._require_key(ollama.tags)),
+                web.get("/api/ps", self._require_key(ollama.ps)),
+                web.get("/api/version", self._require_key(ollama.version)),
+                web.post("/tokenize", self._require_key(native.tokenize)),
+                web.post("/detokenize", self._require_key(native.detokenize)),
+                web.get("/metrics", self._require_key(native.metrics)),
                 web.get("/health", native.health),
-                *page_routes(backend, self._keyed),
+                *page_routes(backend, self._require_key),
             ]
         )
         self._runner = web.AppRunner(
@@ -87,21 +98,25 @@ class HttpDoor:
         )
 
     async def open(self, listeners: list[socket.socket]) -> None:
+        """Start to serve on sockets that are already bound."""
         await self._runner.setup()
         for listener in listeners:
             await web.SockSite(self._runner, listener, backlog=socket.SOMAXCONN).start()
 
     def connection(self) -> asyncio.Protocol:
-        """For a transport that came from no listener. The door must be open."""
+        """Return a protocol that serves a transport from no listener. The door must be open."""
         assert self._runner.server
         return self._runner.server()
 
     async def close(self) -> None:
+        """Stop listening, and close each connection after a moment for its last writes."""
         await self._runner.cleanup()
 
-    def _keyed(self, route: Route) -> Handler:
+    def _require_key(self, route: Route) -> Handler:
+        """Wrap a route in the check of the API key and the limit on open requests."""
+
         async def handle(request: web.Request) -> web.StreamResponse:
-            visitor = self._access.identify(request)
+            sender = self._access.identify(request)
             if self._open_requests >= MAX_OPEN_REQUESTS:
                 raise Overloaded(
                     f"{MAX_OPEN_REQUESTS} HTTP requests are open, which is the limit; "
@@ -109,35 +124,41 @@ class HttpDoor:
                 )
             self._open_requests += 1
             try:
-                return await route(request, visitor)
+                return await route(request, sender)
             finally:
                 self._open_requests -= 1
 
         return handle
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _check_and_report(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Refuse other sites' pages, answer preflights, and report errors in the right dialect."""
         try:
             self._access.check_browser(request)
-            return _preflight(request) if request.method == "OPTIONS" else await handler(request)
+            return (
+                _answer_preflight(request)
+                if request.method == "OPTIONS"
+                else await handler(request)
+            )
         except Error as error:
-            return _refusal(request, error)
+            return _error_in_dialect(request, error)
         except web.HTTPNotFound:
-            return _refusal(
+            return _error_in_dialect(
                 request, error_for("not_found", f"there is no route {request.path[:100]!r}")
             )
         except web.HTTPMethodNotAllowed as refusal:
             allowed = refusal.headers["Allow"]
-            response = _refusal(
+            response = _error_in_dialect(
                 request, error_for("method_not_allowed", f"this route takes {allowed}")
             )
             response.headers["Allow"] = allowed
             return response
         except ConnectionError:
-            return _refusal(request, Unavailable("the connection was lost"))
+            return _error_in_dialect(request, Unavailable("the connection was lost"))
 
-    async def _add_cors(self, request: web.Request, response: web.StreamResponse) -> None:
-        if origin := self._access.shared_origin(request):
+    async def _add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Add the headers that let an allowed origin's pages read a response."""
+        if origin := self._access.allowed_origin(request):
             response.headers.update(
                 {
                     "Access-Control-Allow-Origin": origin,
@@ -147,21 +168,23 @@ class HttpDoor:
             )
 
 
-def _either(anthropic: Route, openai: Route) -> Route:
-    """For a path that both APIs have."""
+def _route_by_dialect(anthropic: Route, openai: Route) -> Route:
+    """Return a route for a path that both APIs have, which picks by the dialect that is spoken."""
 
-    def route(request: web.Request, visitor: Visitor) -> Awaitable[web.StreamResponse]:
-        return (anthropic if speaks_anthropic(request) else openai)(request, visitor)
+    def route(request: web.Request, sender: HttpCaller) -> Awaitable[web.StreamResponse]:
+        return (anthropic if speaks_anthropic(request) else openai)(request, sender)
 
     return route
 
 
-def _refusal(request: web.Request, error: Error) -> web.Response:
-    shape: Shape = ollama_error if request.path.startswith("/api/") else openai_error
-    return error_response(error, anthropic_error if speaks_anthropic(request) else shape)
+def _error_in_dialect(request: web.Request, error: Error) -> web.Response:
+    """Return the response that reports an error in the dialect of the request."""
+    write_body: ErrorWriter = ollama_error if request.path.startswith("/api/") else openai_error
+    return error_response(error, anthropic_error if speaks_anthropic(request) else write_body)
 
 
-def _preflight(request: web.Request) -> web.Response:
+def _answer_preflight(request: web.Request) -> web.Response:
+    """Answer a browser's CORS preflight with the methods and headers that it may use."""
     asked = request.headers.get("Access-Control-Request-Headers", "")
     return web.Response(
         status=204,

@@ -1,1 +1,1 @@
-"""Anthropic's Messages."""
+"""This dialect is Anthropic's Messages API."""

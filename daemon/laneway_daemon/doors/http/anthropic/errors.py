@@ -1,4 +1,4 @@
-"""Errors in Anthropic's shape."""
+"""Errors are reported in Anthropic's shape."""
 
 from laneway_abi.errors import Error
 from laneway_daemon.doors.http.errors import status_of
@@ -16,6 +16,7 @@ _OPENINGS = {"context_exceeded": "prompt is too long: "}  # it has no codes; age
 
 
 def anthropic_error(error: Error) -> Json:
+    """Return the body with which Anthropic's API would report an error."""
     kind = _TYPES.get(status_of(error), "invalid_request_error")
     message = _OPENINGS.get(error.code, "") + str(error)
     return {"type": "error", "error": {"type": kind, "message": message}}

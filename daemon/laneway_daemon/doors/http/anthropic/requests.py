@@ -1,4 +1,4 @@
-"""Translates the body of /v1/messages into a chat."""
+"""The body of /v1/messages is translated into a chat."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -8,18 +8,27 @@ from msgspec import Meta, Struct
 from laneway_abi.errors import InvalidRequest, Unsupported
 from laneway_abi.protocol.options import Priority
 from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Message, TextPart
-from laneway_daemon.doors.http.anthropic.content import Entry, entry_messages, referenced_tools
+from laneway_daemon.doors.http.anthropic.content import (
+    InputMessage,
+    referenced_tools,
+    to_socket_messages,
+)
 from laneway_daemon.doors.http.translation.chats import (
-    as_turns,
     chat_request,
     function_tool,
+    merge_into_turns,
     refuse_continuation,
 )
-from laneway_daemon.doors.http.translation.fields import SAMPLING, Json, read, sampling
+from laneway_daemon.doors.http.translation.fields import (
+    SHARED_OPTIONS,
+    Json,
+    read_fields,
+    read_shared_options,
+)
 
-NAMES = {"stop": "stop_sequences", "json_schema": "output_config.format"}
-_PASSING = {
-    *SAMPLING,
+FIELD_NAMES = {"stop": "stop_sequences", "json_schema": "output_config.format"}
+_ACCEPTED = {
+    *SHARED_OPTIONS,
     "metadata",
     "cache_control",
     "service_tier",
@@ -32,6 +41,8 @@ _PASSING = {
 
 
 class _Tool(Struct):
+    """A tool is one of the `tools` that a body offers."""
+
     type: Literal["custom"] | None = None  # the others are Anthropic's to define or to run
     name: str = ""
     description: str | None = None
@@ -42,36 +53,50 @@ class _Tool(Struct):
 
 
 class _ToolChoice(Struct):
+    """The tool choice says whether the model may or must call a tool, and which."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class _Thinking(Struct):
+    """The field `thinking` turns the model's reasoning on or off."""
+
     type: Literal["enabled", "adaptive", "disabled"]
 
 
 class _Format(Struct):
+    """A format holds the JSON Schema that the answer must fit."""
+
     type: Literal["json_schema"]
     schema: Json
 
 
-class _Output(Struct):
+class _OutputConfig(Struct):
+    """The output config is the part of `output_config` that is read."""
+
     format: _Format | None = None
 
 
 class _Edit(Struct):
+    """An edit asks the server to clear something from the history."""
+
     type: str
     keep: Any = None
 
 
 class _ContextManagement(Struct):
+    """The field `context_management` lists edits, and only those that keep all are accepted."""
+
     edits: list[_Edit] = []
 
 
 class _Body(Struct):
+    """The body has the fields of /v1/messages that are not shared options."""
+
     model: str
-    messages: Annotated[list[Entry], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[TextPart] = ""
     max_tokens: int | None = None
     stop_sequences: list[str] = []
@@ -84,18 +109,19 @@ class _Body(Struct):
     context_management: _ContextManagement | None = None
 
 
-def message_request(fields: Json, priority: Priority) -> Chat:
-    body = read(fields, _Body, _PASSING, {"mcp_servers": [[]]})
+def translate_message(fields: Json, priority: Priority) -> Chat:
+    """Translate the body of /v1/messages into a chat request."""
+    body = read_fields(fields, _Body, _ACCEPTED, {"mcp_servers": [[]]})
     for edit in body.context_management.edits if body.context_management else ():
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
             raise Unsupported.of_field(
                 "context_management", f"the edit {edit.type[:80]!r} is not supported; leave it out"
             )
-    output = read(body.output_config, _Output, {"effort"}, at="output_config.")
+    output = read_fields(body.output_config, _OutputConfig, {"effort"}, at="output_config.")
     wanted = output.format or body.output_format
     options = {
-        **sampling(fields),
-        **_tools(body),
+        **read_shared_options(fields),
+        **_tool_options(body),
         "model": body.model,
         "priority": priority,
         "max_tokens": body.max_tokens,
@@ -104,13 +130,16 @@ def message_request(fields: Json, priority: Priority) -> Chat:
         "json_schema": wanted and wanted.schema,
     }
     messages = [Message("system", body.system)] if body.system else []
-    messages += (message for entry in body.messages for message in entry_messages(entry))
+    messages += (message for entry in body.messages for message in to_socket_messages(entry))
     refuse_continuation(messages)
-    return chat_request(as_turns(messages), options)
+    return chat_request(merge_into_turns(messages), options)
 
 
-def _tools(body: _Body) -> Json:
-    """A deferred tool is offered once a search's result has referred to it."""
+def _tool_options(body: _Body) -> Json:
+    """Return the socket's options for a body's tools and its choice among them.
+
+    A deferred tool is offered only once a search's result has referred to it, or it is chosen.
+    """
     choice = body.tool_choice or _ToolChoice()
     if choice.type == "tool" and not choice.name:
         raise InvalidRequest.of_field("tool_choice", "the type tool needs a name")
@@ -118,14 +147,17 @@ def _tools(body: _Body) -> Json:
     chosen = {"any": "required", "tool": function_tool(choice.name or "")}
     return {
         "tools": [
-            _tool(tool) for tool in body.tools if not tool.defer_loading or tool.name in found
+            _translate_tool(tool)
+            for tool in body.tools
+            if not tool.defer_loading or tool.name in found
         ],
         "tool_choice": chosen.get(choice.type, choice.type),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
     }
 
 
-def _tool(tool: _Tool) -> Json:
+def _translate_tool(tool: _Tool) -> Json:
+    """Return a tool in the socket's form, with any examples added to its description."""
     description = tool.description
     if tool.input_examples:
         examples = json.dumps(tool.input_examples, ensure_ascii=False)

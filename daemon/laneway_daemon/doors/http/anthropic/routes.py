@@ -1,4 +1,4 @@
-"""Anthropic's routes."""
+"""Anthropic's routes serve messages, counts of tokens and the list of models."""
 
 from datetime import UTC, datetime
 from functools import partial
@@ -7,47 +7,55 @@ from aiohttp import web
 
 from laneway_abi.protocol.answers import TokenCount
 from laneway_abi.protocol.requests import CountTokens
-from laneway_daemon.doors.http.access import Visitor
-from laneway_daemon.doors.http.anthropic.message import MessageWriter
-from laneway_daemon.doors.http.anthropic.requests import NAMES, message_request
+from laneway_daemon.doors.http.access import HttpCaller
+from laneway_daemon.doors.http.anthropic.requests import FIELD_NAMES, translate_message
+from laneway_daemon.doors.http.anthropic.writer import MessageWriter
 from laneway_daemon.doors.http.relay import Relay
-from laneway_daemon.doors.http.translation.fields import Json, known_as
+from laneway_daemon.doors.http.translation.fields import Json, rename_error_fields
 
 
 def speaks_anthropic(request: web.Request) -> bool:
+    """Return whether a request is for Anthropic's API, by its path or its version header."""
     return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
 
 
 class AnthropicRoutes:
+    """These routes answer clients of Anthropic's API."""
+
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self._created_at = datetime.now(UTC).isoformat()
 
-    async def messages(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
+    async def messages(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer POST /v1/messages with a reply."""
         fields = await self._relay.read(request)
-        with known_as(NAMES):
-            chat, stream = message_request(fields, visitor.priority), fields.get("stream", False)
+        with rename_error_fields(FIELD_NAMES):
+            chat, stream = translate_message(fields, sender.priority), fields.get("stream", False)
             return await self._relay.respond(
-                request, visitor, [chat], partial(MessageWriter, chat), stream=stream
+                request, sender, [chat], partial(MessageWriter, chat), stream=stream
             )
 
-    async def count_tokens(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
-        with known_as(NAMES):
-            chat = message_request(await self._relay.read(request), visitor.priority)
+    async def count_tokens(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer POST /v1/messages/count_tokens with the size of a chat's prompt."""
+        with rename_error_fields(FIELD_NAMES):
+            chat = translate_message(await self._relay.read(request), sender.priority)
         call = CountTokens(0, chat.messages, chat.options)
-        counted = await self._relay.call(visitor, call, TokenCount)
+        counted = await self._relay.call(sender, call, TokenCount)
         return web.json_response({"input_tokens": counted.count})
 
-    async def models(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
+    async def models(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer GET /v1/models with all the served models, on one page."""
         names = self._relay.served_names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return web.json_response({"data": list(map(self._entry, names)), **page})
+        return web.json_response({"data": list(map(self._describe_model, names)), **page})
 
-    async def model(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
+    async def model(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer GET /v1/models/NAME with the served model that the name means."""
         name = self._relay.served_name(request.match_info["name"])
-        return web.json_response(self._entry(name))
+        return web.json_response(self._describe_model(name))
 
-    def _entry(self, name: str) -> Json:
+    def _describe_model(self, name: str) -> Json:
+        """Return a model as Anthropic's API describes one."""
         return {
             "type": "model",
             "id": name,

@@ -1,1 +1,1 @@
-"""Ollama's API."""
+"""This dialect is Ollama's API."""

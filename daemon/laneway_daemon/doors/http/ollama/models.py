@@ -1,4 +1,4 @@
-"""Describes a model as Ollama does, as far as the daemon's status tells."""
+"""A model is described as Ollama does it, as far as the daemon's status tells."""
 
 import hashlib
 
@@ -9,18 +9,20 @@ _FAMILY = "laneway"  # clients only need it to find the context's length, which 
 _NO_EXPIRY = "2200-01-01T00:00:00Z"  # without a time, clients show the model as stopping
 
 
-def listed(model: ModelStatus) -> Json:
+def describe_for_tags(model: ModelStatus) -> Json:
+    """Return a model as /api/tags lists it."""
     return {
         "name": model.name,
         "model": model.name,
         "digest": hashlib.sha256(model.name.encode(errors="replace")).hexdigest(),
         "size": 0,  # on disk, which is not known here
-        "details": _details(model),
+        "details": _describe_details(model),
     }
 
 
-def running(model: ModelStatus) -> Json:
-    return listed(model) | {
+def describe_for_ps(model: ModelStatus) -> Json:
+    """Return a loaded model as /api/ps lists it."""
+    return describe_for_tags(model) | {
         "size": model.memory_bytes,
         "size_vram": 0,
         "context_length": model.context,
@@ -28,20 +30,21 @@ def running(model: ModelStatus) -> Json:
     }
 
 
-def shown(model: ModelStatus) -> Json:
-    """The context is known only while the model is loaded."""
+def describe_for_show(model: ModelStatus) -> Json:
+    """Return a model as /api/show describes it. Its context is known only while it is loaded."""
     context = {f"{_FAMILY}.context_length": model.context} if model.context else {}
     return {
         "modelfile": "",
         "template": "",
         "parameters": f"num_ctx {model.context}" if model.context else "",
-        "details": _details(model),
+        "details": _describe_details(model),
         "model_info": {"general.architecture": _FAMILY, "general.basename": model.name, **context},
         "capabilities": ["completion", "tools"],
     }
 
 
-def _details(model: ModelStatus) -> Json:
+def _describe_details(model: ModelStatus) -> Json:
+    """Return the `details` that every description of a model has."""
     return {
         "parent_model": "",
         "format": "gguf" if model.engine == "llama.cpp" else "safetensors",

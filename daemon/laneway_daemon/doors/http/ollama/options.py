@@ -1,9 +1,14 @@
-"""Translates Ollama's `options`."""
+"""Ollama's `options` are translated into the socket's."""
 
 from msgspec import Struct
 
 from laneway_abi.errors import Unsupported
-from laneway_daemon.doors.http.translation.fields import SAMPLING, Json, read, sampling
+from laneway_daemon.doors.http.translation.fields import (
+    SHARED_OPTIONS,
+    Json,
+    read_fields,
+    read_shared_options,
+)
 
 _LOADING = {  # how a model is loaded, which is the operator's choice; no prompt is ever cut
     "num_ctx",
@@ -19,8 +24,8 @@ _LOADING = {  # how a model is loaded, which is the operator's choice; no prompt
     "use_mlock",
     "logits_all",
 }
-_PASSING = {*SAMPLING, *_LOADING, "mirostat_tau", "mirostat_eta"}  # idle while mirostat is 0
-_NEUTRAL: dict[str, list[object]] = {
+_ACCEPTED = {*SHARED_OPTIONS, *_LOADING, "mirostat_tau", "mirostat_eta"}  # idle while mirostat is 0
+_NEUTRAL_VALUES: dict[str, list[object]] = {
     "mirostat": [0],
     "tfs_z": [1],
     "typical_p": [1],
@@ -32,6 +37,8 @@ _NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_pena
 
 
 class _Options(Struct):
+    """These are the options that Ollama names or means differently from the socket."""
+
     num_predict: int = -1
     stop: str | list[str] = []
     repeat_penalty: float | None = None
@@ -39,8 +46,9 @@ class _Options(Struct):
 
 
 def translate_options(fields: Json) -> Json:
-    own = read(fields, _Options, _PASSING, _NEUTRAL, at="options.")
-    options = sampling(fields) | {"stop": own.stop}
+    """Return the socket's options for Ollama's, and refuse any that cannot be honoured."""
+    own = read_fields(fields, _Options, _ACCEPTED, _NEUTRAL_VALUES, at="options.")
+    options = read_shared_options(fields) | {"stop": own.stop}
     if fields.get("seed") == -1:  # asks for a random one
         del options["seed"]
     if own.num_predict >= 0:

@@ -1,4 +1,4 @@
-"""Translates the bodies of /api/chat and /api/generate into requests."""
+"""The bodies of /api/chat and /api/generate are translated into requests."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -17,14 +17,20 @@ from laneway_daemon.doors.http.translation.chats import (
     refuse_continuation,
     without_billing_line,
 )
-from laneway_daemon.doors.http.translation.fields import Json, TopCount, read, top_count, typed
+from laneway_daemon.doors.http.translation.fields import (
+    Json,
+    TopCount,
+    convert_fields,
+    logprobs_option,
+    read_fields,
+)
 
-NAMES = {
+FIELD_NAMES = {
     "json_schema": "format",
     "max_tokens": "num_predict",
     "repetition_penalty": "repeat_penalty",
 }
-_NEUTRAL: dict[str, list[object]] = {
+_NEUTRAL_VALUES: dict[str, list[object]] = {
     "suffix": [""],
     "template": [""],
     "context": [[]],
@@ -32,21 +38,27 @@ _NEUTRAL: dict[str, list[object]] = {
     "truncate": [False],
     "shift": [False],
 }
-_PASSING = {"metadata"}
-_AT_ONCE = (0, "0", "0s", "0m", "0h")
+_ACCEPTED = {"metadata"}
+_UNLOAD_AT_ONCE = (0, "0", "0s", "0m", "0h")
 
 
 class _Function(Struct):
+    """A function names the tool that an earlier reply called, and holds the arguments."""
+
     name: str
     arguments: Json | str | None = None
 
 
 class _Call(Struct):
+    """A call is one of the `tool_calls` in a message of the history."""
+
     function: _Function
     id: str | None = None
 
 
 class _Message(Struct):
+    """A message is one of the `messages` of /api/chat."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
     thinking: str | None = None
@@ -57,6 +69,8 @@ class _Message(Struct):
 
 
 class _Body(Struct):
+    """The body has the fields that /api/chat and /api/generate share."""
+
     model: str
     stream: bool = True
     format: Literal["", "json"] | Json = ""
@@ -68,59 +82,74 @@ class _Body(Struct):
 
 
 class _ChatBody(_Body):
+    """The chat body has the fields of /api/chat."""
+
     messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)] = []
     tools: list[Tool] = []
 
 
 class _GenerateBody(_Body):
+    """The generate body has the fields of /api/generate."""
+
     prompt: str = ""
     system: str = ""
     raw: bool = False
 
 
 @dataclass(frozen=True)
-class Order:
+class OllamaRequest:
+    """An Ollama request is a translated body: the socket's request, and how to write the reply."""
+
     request: Chat | Generate | None  # with nothing to answer, it only asks for the model's loading
     model: str
     stream: bool
     chat: bool
 
 
-def chat_order(fields: Json, priority: Priority) -> Order:
-    body = read(fields, _ChatBody, _PASSING, _NEUTRAL)
+def translate_chat(fields: Json, priority: Priority) -> OllamaRequest:
+    """Translate the body of /api/chat. One with no messages only asks to load the model."""
+    body = read_fields(fields, _ChatBody, _ACCEPTED, _NEUTRAL_VALUES)
     if not body.messages:
-        return _load(body)
-    messages = [_message(index, message) for index, message in enumerate(body.messages)]
+        return _translate_load(body)
+    messages = [_translate_message(index, message) for index, message in enumerate(body.messages)]
     refuse_continuation(messages)
-    options = _options(body, priority) | {"tools": list(map(_tool, body.tools))}
-    return _order(body, chat_request(without_billing_line(messages), options))
+    options = _translate_body_options(body, priority) | {
+        "tools": list(map(_translate_tool, body.tools))
+    }
+    return _wrap_request(body, chat_request(without_billing_line(messages), options))
 
 
-def generate_order(fields: Json, priority: Priority) -> Order:
-    body = read(fields, _GenerateBody, _PASSING, _NEUTRAL)
+def translate_generate(fields: Json, priority: Priority) -> OllamaRequest:
+    """Translate the body of /api/generate. One with no prompt only asks to load the model."""
+    body = read_fields(fields, _GenerateBody, _ACCEPTED, _NEUTRAL_VALUES)
     if not body.prompt:
-        return _load(body)
-    options = _options(body, priority)
+        return _translate_load(body)
+    options = _translate_body_options(body, priority)
     if not body.raw:
         system = [Message("system", body.system)] if body.system else []
-        return _order(body, chat_request([*system, Message("user", body.prompt)], options))
+        return _wrap_request(body, chat_request([*system, Message("user", body.prompt)], options))
     if body.system:
         raise InvalidRequest.of_field("system", "a raw prompt has no template to put it in")
-    return _order(body, typed({"id": 0, "prompt": body.prompt, "options": options}, Generate))
+    return _wrap_request(
+        body, convert_fields({"id": 0, "prompt": body.prompt, "options": options}, Generate)
+    )
 
 
-def _order(body: _Body, request: Chat | Generate | None) -> Order:
-    return Order(request, body.model, body.stream, isinstance(body, _ChatBody))
+def _wrap_request(body: _Body, request: Chat | Generate | None) -> OllamaRequest:
+    """Join the socket's request to what the body says about the form of the response."""
+    return OllamaRequest(request, body.model, body.stream, isinstance(body, _ChatBody))
 
 
-def _load(body: _Body) -> Order:
-    if body.keep_alive in _AT_ONCE:
+def _translate_load(body: _Body) -> OllamaRequest:
+    """Translate a body that only asks to load its model, and refuse one that asks to unload it."""
+    if body.keep_alive in _UNLOAD_AT_ONCE:
         raise Unsupported.of_field("keep_alive", "clients share a model, so none may unload it")
-    return _order(body, None)
+    return _wrap_request(body, None)
 
 
-def _options(body: _Body, priority: Priority) -> Json:
-    logprobs = top_count(body.logprobs, body.top_logprobs)
+def _translate_body_options(body: _Body, priority: Priority) -> Json:
+    """Return the socket's options for the fields that both routes share."""
+    logprobs = logprobs_option(body.logprobs, body.top_logprobs)
     schema = ANY_OBJECT if body.format == "json" else body.format
     return translate_options(body.options) | {
         "model": body.model,
@@ -131,7 +160,8 @@ def _options(body: _Body, priority: Priority) -> Json:
     }
 
 
-def _message(index: int, message: _Message) -> Message:
+def _translate_message(index: int, message: _Message) -> Message:
+    """Return a message in the socket's form. `index` is its place, for an error to name."""
     if message.images:
         raise Unsupported.of_field(
             f"messages[{index}].images", "they are not supported; send only text"
@@ -150,8 +180,11 @@ def _message(index: int, message: _Message) -> Message:
     )
 
 
-def _tool(tool: Tool) -> Json:
-    """Ollama's Python package writes the type of a union as one string: "integer, string"."""
+def _translate_tool(tool: Tool) -> Json:
+    """Return a tool in the socket's form, with its types as JSON Schema spells them.
+
+    Ollama's Python package writes the type of a union as one string: "integer, string".
+    """
     fields: Json = msgspec.to_builtins(tool)
     properties = fields["function"].get("parameters", {}).get("properties")
     for schema in properties.values() if isinstance(properties, dict) else ():

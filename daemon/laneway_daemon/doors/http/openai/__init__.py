@@ -1,1 +1,1 @@
-"""OpenAI's chat and text completions."""
+"""This dialect is OpenAI's chat completions and text completions."""

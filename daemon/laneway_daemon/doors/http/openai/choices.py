@@ -1,4 +1,4 @@
-"""One choice of an OpenAI response: each chunk of a reply as events, or the reply as a whole."""
+"""Each choice of an OpenAI completion is one reply, written chunk by chunk or whole."""
 
 import codecs
 from typing import Protocol
@@ -7,28 +7,41 @@ from laneway_abi.protocol.answers import Chunk
 from laneway_abi.protocol.records import TokenLogprob, ToolCallDelta
 from laneway_abi.protocol.requests import Prompt
 from laneway_daemon.doors.http.translation.fields import Json
-from laneway_daemon.doors.http.translation.logprobs import Spell, entries, label
+from laneway_daemon.doors.http.translation.logprobs import Spell, logprob_entries, token_label
 
 
-class Choice(Protocol):
-    def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]: ...
-    def whole(self, chunk: Chunk, finish_reason: str) -> Json: ...
+class ChoiceWriter(Protocol):
+    """A choice writer writes one reply as an entry of a completion's `choices`."""
+
+    def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
+        """Return the entries that stream a chunk. The last chunk has a `finish_reason`."""
+
+    def whole(self, chunk: Chunk, finish_reason: str) -> Json:
+        """Return the entry for a chunk that holds the whole reply."""
 
 
-def _call(piece: ToolCallDelta) -> Json:
-    """Only a call's first piece says what it is, since clients join the strings of all pieces."""
+def _call_fields(piece: ToolCallDelta) -> Json:
+    """Return a piece of a tool call in OpenAI's shape.
+
+    Only a call's first piece has its id, type and name, since clients join the strings of all
+    pieces.
+    """
     if not piece.id:
         return {"function": {"arguments": piece.arguments}}
     function = {"name": piece.name, "arguments": piece.arguments}
     return {"id": piece.id, "type": "function", "function": function}
 
 
-class ChatChoice:
+class ChatChoiceWriter:
+    """A chat choice writer writes a reply as an assistant's message, or as deltas of one."""
+
     def __init__(self, spell: Spell, wants_logprobs: bool) -> None:
         self._spell, self._wants_logprobs = spell, wants_logprobs
         self._begun = False
 
     def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
+        """Return a delta for each kind of thing in a chunk. The very first delta gives the role."""
+
         def event(delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
             return {
                 "index": chunk.id,
@@ -42,33 +55,37 @@ class ChatChoice:
         if chunk.reasoning:
             events.append(event({"reasoning_content": chunk.reasoning}))
         if chunk.text or chunk.logprobs:
-            events.append(event({"content": chunk.text}, self._logprobs(chunk)))
+            events.append(event({"content": chunk.text}, self._logprobs_field(chunk)))
         if chunk.tool_calls:
-            pieces = [{"index": piece.index} | _call(piece) for piece in chunk.tool_calls]
+            pieces = [{"index": piece.index} | _call_fields(piece) for piece in chunk.tool_calls]
             events.append(event({"tool_calls": pieces}))
         return [*events, event({}, reason=finish_reason)] if finish_reason else events
 
     def whole(self, chunk: Chunk, finish_reason: str) -> Json:
+        """Return the entry that holds the whole reply as a message."""
         message: Json = {"role": "assistant", "content": chunk.text, "refusal": None}
         if chunk.reasoning:
             message["reasoning_content"] = chunk.reasoning
         if chunk.tool_calls:
             message["content"] = chunk.text or None
-            message["tool_calls"] = list(map(_call, chunk.tool_calls))
+            message["tool_calls"] = list(map(_call_fields, chunk.tool_calls))
         return {
             "index": chunk.id,
             "message": message,
-            "logprobs": self._logprobs(chunk),
+            "logprobs": self._logprobs_field(chunk),
             "finish_reason": finish_reason,
         }
 
-    def _logprobs(self, chunk: Chunk) -> Json | None:
+    def _logprobs_field(self, chunk: Chunk) -> Json | None:
+        """Return a chunk's `logprobs` field, or None if the request did not ask for it."""
         if not self._wants_logprobs:
             return None
-        return {"content": entries(chunk.logprobs, self._spell), "refusal": None}
+        return {"content": logprob_entries(chunk.logprobs, self._spell), "refusal": None}
 
 
-class TextChoice:
+class TextChoiceWriter:
+    """A text choice writer writes a reply as plain text, after its prompt if `echo` is set."""
+
     def __init__(
         self, spell: Spell, wants_logprobs: bool, prompt: Prompt, tokens: list[int], *, echo: bool
     ) -> None:
@@ -82,20 +99,22 @@ class TextChoice:
         self._offset = 0 if echo else len(prompt)
 
     def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
+        """Return the one entry that streams a chunk, which has the shape of a whole one."""
         return [self.whole(chunk, finish_reason)]
 
     def whole(self, chunk: Chunk, finish_reason: str | None) -> Json:
+        """Return the entry for a chunk. With `echo`, the first entry opens with the prompt."""
         text, rows = chunk.text, []
         if self._echo:
             (prompt, first_token), self._echo = self._echo, None
             text = prompt + text
             rows = [
-                self._row(first_token, None),
-                *(self._row(s.token, s) for s in chunk.prompt_logprobs),
+                self._next_logprob_row(first_token, None),
+                *(self._next_logprob_row(s.token, s) for s in chunk.prompt_logprobs),
             ]
             # A BOS that the tokenizer added is not in the text.
             self._offset = self._prompt_characters
-        rows += [self._row(score.token, score) for score in chunk.logprobs]
+        rows += [self._next_logprob_row(score.token, score) for score in chunk.logprobs]
         logprobs = {
             name: [row[name] for row in rows]
             for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -107,14 +126,15 @@ class TextChoice:
             "finish_reason": finish_reason,
         }
 
-    def _row(self, token: int, score: TokenLogprob | None) -> Json:
+    def _next_logprob_row(self, token: int, score: TokenLogprob | None) -> Json:
+        """Return a token's value for each list in `logprobs`, and move the text offset past it."""
         offset, piece = self._offset, self._spell(token)
         self._offset += len(self._decoder.decode(piece))
         top = score and {
-            label(self._spell(t)): p for t, p in (score.top | {token: score.logprob}).items()
+            token_label(self._spell(t)): p for t, p in (score.top | {token: score.logprob}).items()
         }
         return {
-            "tokens": label(piece),
+            "tokens": token_label(piece),
             "token_logprobs": score and score.logprob,
             "top_logprobs": top,
             "text_offset": offset,

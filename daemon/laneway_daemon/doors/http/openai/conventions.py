@@ -1,4 +1,4 @@
-"""What OpenAI's completions and its Responses say alike."""
+"""OpenAI's completions and its Responses have some fields in common."""
 
 from typing import Literal
 
@@ -23,11 +23,14 @@ METADATA = frozenset(
 
 
 class Format(Struct):
+    """A format asks for an answer as free text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     schema: Json | None = None
 
 
 def schema_for(wanted: Format | None) -> Json | None:
+    """Return the JSON Schema that a format asks for, or None for free text."""
     if wanted is None or wanted.type == "text":
         return None
     if wanted.schema is None and wanted.type == "json_schema":
@@ -35,8 +38,8 @@ def schema_for(wanted: Format | None) -> Json | None:
     return ANY_OBJECT if wanted.schema is None else wanted.schema
 
 
-def only_allowed(tools: list[Json], names: list[str]) -> list[Json]:
-    """For the tool_choice `allowed_tools`."""
+def keep_allowed_tools(tools: list[Json], names: list[str]) -> list[Json]:
+    """Return the tools that the tool_choice `allowed_tools` names, and refuse an unknown name."""
     allowed = set(names)
     kept = [tool for tool in tools if tool["function"]["name"] in allowed]
     if unknown := allowed - {tool["function"]["name"] for tool in kept}:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors are reported in OpenAI's shape."""
 
 from laneway_abi.errors import Error
 from laneway_daemon.doors.http.errors import status_of
@@ -14,6 +14,7 @@ _CODES = {"context_exceeded": "context_length_exceeded"}  # clients act on this 
 
 
 def openai_error(error: Error) -> Json:
+    """Return the body with which OpenAI's API would report an error."""
     return {
         "error": {
             "message": str(error),

@@ -1,4 +1,4 @@
-"""Translates the bodies of OpenAI's two completion routes into requests."""
+"""The bodies of OpenAI's two completion routes are translated into requests."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -13,18 +13,18 @@ from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Generate
 from laneway_daemon.doors.http.openai.conventions import (
     METADATA,
     Format,
-    only_allowed,
+    keep_allowed_tools,
     schema_for,
 )
 from laneway_daemon.doors.http.translation.chats import function_tool, without_billing_line
 from laneway_daemon.doors.http.translation.fields import (
-    SAMPLING,
+    SHARED_OPTIONS,
     Json,
     TopCount,
-    read,
-    sampling,
-    top_count,
-    typed,
+    convert_fields,
+    logprobs_option,
+    read_fields,
+    read_shared_options,
 )
 
 MAX_CHOICES = 128
@@ -39,8 +39,8 @@ _SAME_NAME = {
     "grammar",
     "parallel_tool_calls",
 }
-_PASSING = {*_SAME_NAME, *SAMPLING, *METADATA, "prediction", "cache_prompt"}
-_NEUTRAL: dict[str, list[object]] = {
+_ACCEPTED = {*_SAME_NAME, *SHARED_OPTIONS, *METADATA, "prediction", "cache_prompt"}
+_NEUTRAL_VALUES: dict[str, list[object]] = {
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
@@ -50,44 +50,63 @@ _NEUTRAL: dict[str, list[object]] = {
     "suffix": [""],
     "best_of": [1],
 }
-_ECHOES = {"parsed", "cache_control"}  # in a message; they add nothing to its content
+_IGNORED_MESSAGE_FIELDS = {
+    "parsed",
+    "cache_control",
+}  # in a message; they add nothing to its content
 
 
 class _StreamOptions(Struct):
+    """The stream options say whether a stream ends with the usage."""
+
     include_usage: bool | None = None
 
 
 class _TemplateSwitches(Struct, forbid_unknown_fields=True):
+    """The template switches are the `chat_template_kwargs` that are supported."""
+
     enable_thinking: bool | None = None
 
 
 class _NamedSchema(Struct):
+    """A named schema is the `json_schema` of a response format. Only its schema is read."""
+
     schema: Json | None = None
 
 
 class _ResponseFormat(Format):
+    """The response format is a format whose schema may be nested in `json_schema`."""
+
     json_schema: _NamedSchema | None = None
 
 
-class _Name(Struct):
+class _FunctionName(Struct):
+    """This object holds the name of a function that a tool choice refers to."""
+
     name: str
 
 
 class _NamedTool(Struct, tag="function"):
-    function: _Name
+    """A named tool is a tool choice that refers to one function."""
+
+    function: _FunctionName
 
 
-class _Allowed(Struct):
+class _AllowedList(Struct):
+    """This object lists the tools that may be called, and says whether a call is required."""
+
     mode: Literal["auto", "required"]
     tools: list[_NamedTool]
 
 
 class _AllowedTools(Struct, tag="allowed_tools"):
-    allowed_tools: _Allowed
+    """This tool choice limits the model to some of the tools."""
+
+    allowed_tools: _AllowedList
 
 
 class _Body(Struct, kw_only=True):
-    """The fields that are not simply options."""
+    """The body has the fields of both routes that are not simply options."""
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
@@ -96,6 +115,8 @@ class _Body(Struct, kw_only=True):
 
 
 class _ChatBody(_Body):
+    """The chat body has the fields of /v1/chat/completions."""
+
     messages: Annotated[list[Json], Meta(max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -107,14 +128,19 @@ class _ChatBody(_Body):
 
 
 class _CompletionBody(_Body):
+    """The completion body has the fields of /v1/completions."""
+
     prompt: str | list[Any]
     logprobs: TopCount | None = None
     echo: bool = False
 
 
 @dataclass(frozen=True)
-class Order:
-    """One request for each choice; a prompt's `n` choices are next to each other."""
+class CompletionRequest:
+    """A completion request is a translated body, with one of the socket's requests for each choice.
+
+    A prompt's `n` choices are next to each other.
+    """
 
     requests: list[Chat | Generate]
     n: int
@@ -123,10 +149,13 @@ class Order:
     echo: bool = False
 
 
-def chat_order(fields: Json, priority: Priority) -> Order:
-    body = read(fields, _ChatBody, _PASSING, _NEUTRAL)
-    logprobs = top_count(body.logprobs, body.top_logprobs)
-    options = _options(fields, body, priority) | _tools(body) | {"logprobs": logprobs}
+def translate_chat(fields: Json, priority: Priority) -> CompletionRequest:
+    """Translate the body of /v1/chat/completions."""
+    body = read_fields(fields, _ChatBody, _ACCEPTED, _NEUTRAL_VALUES)
+    logprobs = logprobs_option(body.logprobs, body.top_logprobs)
+    options = (
+        _translate_options(fields, body, priority) | _tool_options(body) | {"logprobs": logprobs}
+    )
     if body.max_completion_tokens is not None:
         options["max_tokens"] = body.max_completion_tokens
     if body.chat_template_kwargs and body.chat_template_kwargs.enable_thinking is not None:
@@ -138,16 +167,17 @@ def chat_order(fields: Json, priority: Priority) -> Order:
         {
             name.replace("reasoning_content", "reasoning"): value
             for name, value in message.items()
-            if value not in (None, []) and name not in _ECHOES
+            if value not in (None, []) and name not in _IGNORED_MESSAGE_FIELDS
         }
         for message in body.messages
     ]
-    chat = typed({"id": 0, "messages": messages, "options": options}, Chat)
-    return _order(body, [replace(chat, messages=without_billing_line(chat.messages))])
+    chat = convert_fields({"id": 0, "messages": messages, "options": options}, Chat)
+    return _expand_choices(body, [replace(chat, messages=without_billing_line(chat.messages))])
 
 
-def completion_order(fields: Json, priority: Priority) -> Order:
-    body = read(fields, _CompletionBody, _PASSING, _NEUTRAL)
+def translate_completion(fields: Json, priority: Priority) -> CompletionRequest:
+    """Translate the body of /v1/completions, which may have several prompts."""
+    body = read_fields(fields, _CompletionBody, _ACCEPTED, _NEUTRAL_VALUES)
     several = (
         isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
     )
@@ -156,18 +186,22 @@ def completion_order(fields: Json, priority: Priority) -> Order:
         raise InvalidRequest.of_field(
             "prompt", f"{len(prompts)} prompts times n is over the limit of {MAX_CHOICES} choices"
         )
-    options = {"max_tokens": _COMPLETION_TOKENS} | _options(fields, body, priority)
+    options = {"max_tokens": _COMPLETION_TOKENS} | _translate_options(fields, body, priority)
     options |= {
         "logprobs": body.logprobs,
         "prompt_logprobs": body.echo and body.logprobs is not None,
     }
     requests: list[Chat | Generate] = [
-        typed({"id": 0, "prompt": prompt, "options": options}, Generate) for prompt in prompts
+        convert_fields({"id": 0, "prompt": prompt, "options": options}, Generate)
+        for prompt in prompts
     ]
-    return _order(body, requests, echo=body.echo)
+    return _expand_choices(body, requests, echo=body.echo)
 
 
-def _order(body: _Body, requests: list[Chat | Generate], *, echo: bool = False) -> Order:
+def _expand_choices(
+    body: _Body, requests: list[Chat | Generate], *, echo: bool = False
+) -> CompletionRequest:
+    """Repeat each prompt's request `n` times, each with its own id and its own draws."""
     choices = [
         replace(
             request, id=index * body.n + branch, options=replace(request.options, branch=branch)
@@ -175,7 +209,7 @@ def _order(body: _Body, requests: list[Chat | Generate], *, echo: bool = False) 
         for index, request in enumerate(requests)
         for branch in range(body.n)
     ]
-    return Order(
+    return CompletionRequest(
         choices,
         body.n,
         body.stream,
@@ -184,8 +218,11 @@ def _order(body: _Body, requests: list[Chat | Generate], *, echo: bool = False) 
     )
 
 
-def _options(fields: Json, body: _Body, priority: Priority) -> Json:
-    options = sampling(fields) | {name: fields[name] for name in _SAME_NAME & fields.keys()}
+def _translate_options(fields: Json, body: _Body, priority: Priority) -> Json:
+    """Return the socket's options for the fields that both routes share."""
+    options = read_shared_options(fields) | {
+        name: fields[name] for name in _SAME_NAME & fields.keys()
+    }
     if (wanted := body.response_format) and wanted.json_schema:
         wanted = replace(wanted, schema=wanted.json_schema.schema)
     if (schema := schema_for(wanted)) is not None:
@@ -195,13 +232,14 @@ def _options(fields: Json, body: _Body, priority: Priority) -> Json:
     return options | {"priority": priority}
 
 
-def _tools(body: _ChatBody) -> Json:
+def _tool_options(body: _ChatBody) -> Json:
+    """Return the socket's options for a body's tools and its choice among them."""
     tools = msgspec.to_builtins(body.tools)
     match body.tool_choice:
         case _NamedTool(function):
             return {"tools": tools, "tool_choice": function_tool(function.name)}
         case _AllowedTools(allowed):
             names = [tool.function.name for tool in allowed.tools]
-            return {"tools": only_allowed(tools, names), "tool_choice": allowed.mode}
+            return {"tools": keep_allowed_tools(tools, names), "tool_choice": allowed.mode}
         case mode:
             return {"tools": tools, "tool_choice": mode}

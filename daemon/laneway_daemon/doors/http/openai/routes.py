@@ -1,4 +1,4 @@
-"""OpenAI's routes for completions and models."""
+"""OpenAI's routes serve completions and the list of models."""
 
 import time
 from collections.abc import Callable
@@ -8,47 +8,70 @@ from aiohttp import web
 
 from laneway_abi.errors import InvalidRequest
 from laneway_abi.protocol.options import Priority
-from laneway_daemon.doors.http.access import Visitor
-from laneway_daemon.doors.http.openai.completion import Completion
-from laneway_daemon.doors.http.openai.requests import Order, chat_order, completion_order
+from laneway_daemon.doors.http.access import HttpCaller
+from laneway_daemon.doors.http.openai.requests import (
+    CompletionRequest,
+    translate_chat,
+    translate_completion,
+)
+from laneway_daemon.doors.http.openai.writer import CompletionWriter
 from laneway_daemon.doors.http.relay import Relay
-from laneway_daemon.doors.http.translation.fields import Json, known_as
+from laneway_daemon.doors.http.translation.fields import Json, rename_error_fields
 
 
 class OpenAIRoutes:
+    """These routes answer clients of OpenAI's completions API."""
+
     def __init__(self, relay: Relay) -> None:
         self._relay, self._settings = relay, relay.settings
         self._created = int(time.time())
 
-    async def models(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
+    async def models(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer GET /v1/models with all the served models."""
         return web.json_response(
-            {"object": "list", "data": list(map(self._entry, self._relay.served_names))}
+            {"object": "list", "data": list(map(self._describe_model, self._relay.served_names))}
         )
 
-    async def model(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
-        return web.json_response(self._entry(self._relay.served_name(request.match_info["name"])))
+    async def model(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer GET /v1/models/NAME with the served model that the name means."""
+        return web.json_response(
+            self._describe_model(self._relay.served_name(request.match_info["name"]))
+        )
 
-    async def chat(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
-        return await self._complete(request, visitor, chat_order)
+    async def chat(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer POST /v1/chat/completions with a reply for each choice."""
+        return await self._complete(request, sender, translate_chat)
 
-    async def completions(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
-        return await self._complete(request, visitor, completion_order)
+    async def completions(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer POST /v1/completions with a reply for each choice of each prompt."""
+        return await self._complete(request, sender, translate_completion)
 
-    def _entry(self, name: str) -> Json:
+    def _describe_model(self, name: str) -> Json:
+        """Return a model as OpenAI's API describes one."""
         return {"id": name, "object": "model", "created": self._created, "owned_by": "laneway"}
 
     async def _complete(
-        self, request: web.Request, visitor: Visitor, translate: Callable[[Json, Priority], Order]
+        self,
+        request: web.Request,
+        sender: HttpCaller,
+        translate: Callable[[Json, Priority], CompletionRequest],
     ) -> web.StreamResponse:
+        """Translate a body and send its completion, unless its choices could never all fit."""
         fields, settings = await self._relay.read(request), self._settings
         places = settings.lanes * settings.workers + settings.max_queue
-        with known_as({} if "json_schema" in fields else {"json_schema": "response_format"}):
-            order = translate(fields, visitor.priority)
-            if len(order.requests) > places:
+        with rename_error_fields(
+            {} if "json_schema" in fields else {"json_schema": "response_format"}
+        ):
+            asked = translate(fields, sender.priority)
+            if len(asked.requests) > places:
                 raise InvalidRequest.of_field(
                     "n",
-                    f"{len(order.requests)} choices can never fit this daemon's {places} places",
+                    f"{len(asked.requests)} choices can never fit this daemon's {places} places",
                 )
             return await self._relay.respond(
-                request, visitor, order.requests, partial(Completion, order), stream=order.stream
+                request,
+                sender,
+                asked.requests,
+                partial(CompletionWriter, asked),
+                stream=asked.stream,
             )

@@ -1,1 +1,1 @@
-"""OpenAI's Responses, without stored state."""
+"""This dialect is OpenAI's Responses API, without stored state."""

@@ -1,4 +1,4 @@
-"""Reads the items of a response's `input` as messages."""
+"""The items of a request's `input` are read as messages."""
 
 from typing import Literal
 
@@ -7,25 +7,33 @@ from msgspec import Struct
 from laneway_abi.protocol.requests import Message, TextPart, join_parts
 from laneway_daemon.doors.http.responses.tools import full_name
 from laneway_daemon.doors.http.translation.chats import past_call
-from laneway_daemon.doors.http.translation.fields import Json, typed
+from laneway_daemon.doors.http.translation.fields import Json, convert_fields
 
 
 class _Part(Struct):
+    """A part is one piece of the text of an item."""
+
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
 
 class _Message(Struct, tag="message"):
+    """This item is a message of the chat."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_Part]
 
 
 class _Reasoning(Struct, tag="reasoning"):
+    """This item is the reasoning of an earlier reply, in full or as a summary."""
+
     content: list[_Part] | None = None
     summary: list[_Part] | None = None
 
 
 class _Call(Struct, tag="function_call"):
+    """This item is a tool call from an earlier reply."""
+
     call_id: str
     name: str
     arguments: str
@@ -33,23 +41,28 @@ class _Call(Struct, tag="function_call"):
 
 
 class _Result(Struct, tag="function_call_output"):
+    """This item is the result of a tool call."""
+
     output: str | list[_Part]
     call_id: str | None = None
 
 
 class _Input(Struct):
+    """This wrapper holds the items under their field's name, so that an error has their path."""
+
     input: list[_Message | _Reasoning | _Call | _Result]
 
 
 def input_messages(items: str | list[Json]) -> list[Message]:
-    """One for each item."""
+    """Return one message for each item of `input`. A string is one message from the user."""
     if isinstance(items, str):
         return [Message("user", items)]
     tagged = [item | {"type": item.get("type") or "message"} for item in items]
-    return list(map(_message, typed({"input": tagged}, _Input).input))
+    return list(map(_translate_item, convert_fields({"input": tagged}, _Input).input))
 
 
-def _message(item: _Message | _Reasoning | _Call | _Result) -> Message:
+def _translate_item(item: _Message | _Reasoning | _Call | _Result) -> Message:
+    """Return an item as a message in the socket's form."""
     match item:
         case _Message(role, content):
             role = "system" if role == "developer" else role
@@ -57,13 +70,14 @@ def _message(item: _Message | _Reasoning | _Call | _Result) -> Message:
                 return Message(role, content)
             return Message(role, [TextPart("text", part.text) for part in content])
         case _Reasoning(content, summary):
-            return Message("assistant", reasoning=_text(content or summary or ""))
+            return Message("assistant", reasoning=_join_content(content or summary or ""))
         case _Call(call_id, name, arguments, namespace):
             call = past_call(call_id, full_name(namespace, name), arguments)
             return Message("assistant", tool_calls=[call])
         case _Result(output, call_id):
-            return Message("tool", _text(output), tool_call_id=call_id)
+            return Message("tool", _join_content(output), tool_call_id=call_id)
 
 
-def _text(content: str | list[_Part]) -> str:
+def _join_content(content: str | list[_Part]) -> str:
+    """Return content as one string, whether it was given whole or in parts."""
     return content if isinstance(content, str) else join_parts(part.text for part in content)

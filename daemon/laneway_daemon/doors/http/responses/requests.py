@@ -1,4 +1,4 @@
-"""Translates the body of /v1/responses into a chat."""
+"""The body of /v1/responses is translated into a chat."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -10,13 +10,18 @@ from laneway_abi.protocol.options import Priority
 from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Message
 from laneway_daemon.doors.http.openai.conventions import METADATA, Format, schema_for
 from laneway_daemon.doors.http.responses.items import input_messages
-from laneway_daemon.doors.http.responses.tools import Tools
-from laneway_daemon.doors.http.translation.chats import as_turns, chat_request
-from laneway_daemon.doors.http.translation.fields import SAMPLING, Json, read, sampling
+from laneway_daemon.doors.http.responses.tools import OfferedTools
+from laneway_daemon.doors.http.translation.chats import chat_request, merge_into_turns
+from laneway_daemon.doors.http.translation.fields import (
+    SHARED_OPTIONS,
+    Json,
+    read_fields,
+    read_shared_options,
+)
 
-NAMES = {"max_tokens": "max_output_tokens", "json_schema": "text.format", "messages": "input"}
-_PASSING = {
-    *SAMPLING,
+FIELD_NAMES = {"max_tokens": "max_output_tokens", "json_schema": "text.format", "messages": "input"}
+_ACCEPTED = {
+    *SHARED_OPTIONS,
     *METADATA,
     "tools",
     "tool_choice",
@@ -24,7 +29,7 @@ _PASSING = {
     "stream_options",
     "max_tool_calls",  # of hosted tools, and there are none
 }
-_NEUTRAL: dict[str, list[object]] = {
+_NEUTRAL_VALUES: dict[str, list[object]] = {
     "background": [False],
     "truncation": ["disabled"],
     "top_logprobs": [0],
@@ -35,14 +40,20 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class _Text(Struct):
+    """The field `text` gives the format of the answer."""
+
     format: Format | None = None
 
 
 class _Reasoning(Struct):
+    """The field `reasoning` turns the model's reasoning on or off, by its effort."""
+
     effort: str | None = None
 
 
 class _Body(Struct):
+    """The body has the fields of /v1/responses that are not tools or shared options."""
+
     model: str
     input: str | Annotated[list[Json], Meta(max_length=MAX_MESSAGES)]
     instructions: str = ""
@@ -55,34 +66,35 @@ class _Body(Struct):
 
 
 @dataclass(frozen=True)
-class Order:
+class ResponsesRequest:
+    """A Responses request is a translated body: the chat, and what is needed to write its reply."""
+
     chat: Chat
-    tools: Tools
+    tools: OfferedTools
     stream: bool
     fields: Json  # a response repeats its settings
 
 
-def response_order(fields: Json, priority: Priority) -> Order:
+def translate_response(fields: Json, priority: Priority) -> ResponsesRequest:
+    """Translate the body of /v1/responses, and refuse one that needs stored state."""
     if stateful := next((name for name in _STATEFUL if name in fields), None):
-        raise Unsupported.of_field(
-            stateful, "nothing is stored here; send the whole exchange as input"
-        )
-    body = read(fields, _Body, _PASSING, _NEUTRAL)
+        raise Unsupported.of_field(stateful, "nothing is stored here; send the whole chat as input")
+    body = read_fields(fields, _Body, _ACCEPTED, _NEUTRAL_VALUES)
     if _LOGPROBS in body.include:
         raise Unsupported.of_field(
             "include", f"{_LOGPROBS} is not supported; use /v1/chat/completions"
         )
-    text = read(body.text, _Text, neutral={"verbosity": ["medium"]}, at="text.")
-    effort = read(
+    text = read_fields(body.text, _Text, neutral={"verbosity": ["medium"]}, at="text.")
+    effort = read_fields(
         body.reasoning,
         _Reasoning,
         {"summary", "generate_summary"},
         {"context": ["auto"], "mode": ["standard"]},
         at="reasoning.",
     ).effort
-    tools = Tools(fields)
+    tools = OfferedTools(fields)
     options = {
-        **sampling(fields),
+        **read_shared_options(fields),
         **tools.options(),
         "model": body.model,
         "priority": priority,
@@ -92,5 +104,5 @@ def response_order(fields: Json, priority: Priority) -> Order:
         "think": effort != "none" if effort else None,
     }
     instructions = [Message("system", body.instructions)] if body.instructions else []
-    messages = as_turns([*instructions, *input_messages(body.input)])
-    return Order(chat_request(messages, options), tools, body.stream, fields)
+    messages = merge_into_turns([*instructions, *input_messages(body.input)])
+    return ResponsesRequest(chat_request(messages, options), tools, body.stream, fields)

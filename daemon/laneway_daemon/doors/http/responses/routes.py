@@ -1,21 +1,24 @@
-"""The route of OpenAI's Responses."""
+"""OpenAI's Responses API has one route here."""
 
 from aiohttp import web
 
-from laneway_daemon.doors.http.access import Visitor
+from laneway_daemon.doors.http.access import HttpCaller
 from laneway_daemon.doors.http.relay import Relay
-from laneway_daemon.doors.http.responses.requests import NAMES, response_order
-from laneway_daemon.doors.http.responses.response import Response
-from laneway_daemon.doors.http.translation.fields import known_as
+from laneway_daemon.doors.http.responses.requests import FIELD_NAMES, translate_response
+from laneway_daemon.doors.http.responses.writer import ResponseWriter
+from laneway_daemon.doors.http.translation.fields import rename_error_fields
 
 
 class ResponsesRoutes:
+    """These routes answer clients of OpenAI's Responses API."""
+
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
 
-    async def create(self, request: web.Request, visitor: Visitor) -> web.StreamResponse:
-        with known_as(NAMES):
-            order = response_order(await self._relay.read(request), visitor.priority)
+    async def create(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
+        """Answer POST /v1/responses with a reply."""
+        with rename_error_fields(FIELD_NAMES):
+            asked = translate_response(await self._relay.read(request), sender.priority)
             return await self._relay.respond(
-                request, visitor, [order.chat], lambda _: Response(order), stream=order.stream
+                request, sender, [asked.chat], lambda _: ResponseWriter(asked), stream=asked.stream
             )

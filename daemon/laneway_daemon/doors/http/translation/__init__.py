@@ -1,1 +1,1 @@
-"""What the dialects share in reading a request and writing a reply. It has no I/O."""
+"""The dialects share these ways to read a request and write a reply. None of them does I/O."""

@@ -1,4 +1,4 @@
-"""Makes a chat request out of the messages and tools that a dialect has read."""
+"""The messages and tools that a dialect has read become one chat request."""
 
 import json
 from itertools import groupby
@@ -14,29 +14,35 @@ from laneway_abi.protocol.requests import (
     ToolCall,
     join_paragraphs,
 )
-from laneway_daemon.doors.http.translation.fields import Json, typed
+from laneway_daemon.doors.http.translation.fields import Json, convert_fields
 
 ANY_OBJECT = {"type": "object"}  # the schema of every API's "JSON mode"
 _BILLING = "x-anthropic-billing-header:"
 
 
 def chat_request(messages: list[Message], options: Json) -> Chat:
-    return typed({"id": 0, "messages": msgspec.to_builtins(messages), "options": options}, Chat)
+    """Return a chat request that has passed the same checks as one on the socket."""
+    return convert_fields(
+        {"id": 0, "messages": msgspec.to_builtins(messages), "options": options}, Chat
+    )
 
 
 def function_tool(name: str, **spec: object) -> Json:
+    """Return a tool in the form of the option `tools`. `spec` has its function's other fields."""
     return {"type": "function", "function": {"name": name, **spec}}
 
 
 def past_call(call_id: str, name: str, arguments: Json | str) -> ToolCall:
+    """Return a tool call from a chat's history, whose arguments are an object or its JSON."""
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return ToolCall(Function(name, text), call_id)
 
 
 def without_billing_line(messages: list[Message]) -> list[Message]:
-    """An agent opens its prompt with a line for its vendor that changes, and so spoils the cache.
+    """Return the messages without a billing line that opens the system prompt.
 
-    Proxies carry it into the other dialects.
+    An agent writes that line for its vendor. It changes with every turn, and so would spoil the
+    prefix cache. Proxies carry it into the other dialects.
     """
     if len(messages) < 2 or (first := messages[0]).role not in ("system", "developer"):
         return messages
@@ -46,8 +52,11 @@ def without_billing_line(messages: list[Message]) -> list[Message]:
     return [replace(first, content=rest), *messages[1:]] if rest else messages[1:]
 
 
-def as_turns(messages: list[Message]) -> list[Message]:
-    """Joins neighbours of one role, for the APIs in which they are one turn."""
+def merge_into_turns(messages: list[Message]) -> list[Message]:
+    """Merge neighbours of one role, for the APIs that define them as one turn.
+
+    Tool results stay apart, and a billing line is left out.
+    """
     turns: list[Message] = []
     for role, group in groupby(without_billing_line(messages), lambda message: message.role):
         run = list(group)
@@ -66,7 +75,7 @@ def as_turns(messages: list[Message]) -> list[Message]:
 
 
 def refuse_continuation(messages: list[Message]) -> None:
-    """For the APIs in which a last message of the assistant's is the start of the reply."""
+    """Refuse a chat that ends with the assistant's message, which some APIs would continue."""
     if messages and messages[-1].role == "assistant":
         raise Unsupported.of_field(
             "messages",

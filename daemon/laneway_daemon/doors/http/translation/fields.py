@@ -1,4 +1,4 @@
-"""Sorts a body's fields into those that are read, those that pass, and those that are refused."""
+"""Each field of a body is read, accepted unread or refused."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ Json = dict[str, Any]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 S = TypeVar("S", bound=Struct)
 
-SAMPLING = frozenset(
+SHARED_OPTIONS = frozenset(
     {
         "temperature",
         "top_k",
@@ -32,28 +32,33 @@ SAMPLING = frozenset(
 _OTHER_VALUE = re.compile(r": Invalid (?:enum )?value ('.*')\Z")  # in msgspec's words
 
 
-def read(
+def read_fields(
     fields: Json,
     kind: type[S],
-    passing: Collection[str] = (),
+    accepted: Collection[str] = (),
     neutral: Mapping[str, Sequence[object]] = {},
     *,
     at: str = "",
 ) -> S:
-    """A field that is not the kind's must be null, pass, or have a value that changes nothing.
+    """Return a body's fields as the struct `kind`, and refuse any that would be wrongly ignored.
 
-    `at` is the path of a nested object, with its final dot.
+    A field that `kind` lacks must be null, be named in `accepted`, or have one of the values that
+    `neutral` lists as changing nothing. `at` is the path of a nested object, with its final dot.
     """
     given = {name: value for name, value in fields.items() if value is not None}
-    known = {*kind.__struct_fields__, *passing}
+    known = {*kind.__struct_fields__, *accepted}
     for name, value in given.items():
         if name not in known and value not in neutral.get(name, ()):
             raise unsupported_option(at + name, [at + each for each in known])
-    return typed(given, kind, at=at)
+    return convert_fields(given, kind, at=at)
 
 
-def typed(fields: Json, kind: type[S], *, at: str = "") -> S:
-    """An unknown `type` is some feature of the API, such as an image, and not a mistake."""
+def convert_fields(fields: Json, kind: type[S], *, at: str = "") -> S:
+    """Convert fields to the struct `kind`, or raise an error with the bad field's path after `at`.
+
+    An unknown `type` is reported as unsupported, since it is some feature of the API, such as an
+    image, and not a mistake.
+    """
     try:
         checked: S = validate(fields, kind)
     except InvalidRequest as error:
@@ -66,9 +71,9 @@ def typed(fields: Json, kind: type[S], *, at: str = "") -> S:
     return checked
 
 
-def sampling(fields: Json) -> Json:
-    """The options that every dialect takes under the socket's names."""
-    options = {name: fields[name] for name in SAMPLING if fields.get(name) is not None}
+def read_shared_options(fields: Json) -> Json:
+    """Return the options in a body that every dialect takes under the socket's names."""
+    options = {name: fields[name] for name in SHARED_OPTIONS if fields.get(name) is not None}
     if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
         options["logit_bias"] = {
             int(key) if key.isdecimal() and len(key) < 20 else key: bias[key] for key in bias
@@ -80,15 +85,15 @@ def sampling(fields: Json) -> Json:
     return options
 
 
-def top_count(logprobs: bool, top_logprobs: int) -> int | None:
-    """The option `logprobs`, from the APIs' switch and count."""
+def logprobs_option(logprobs: bool, top_logprobs: int) -> int | None:
+    """Return the socket's option `logprobs`, from the APIs' switch and count."""
     if top_logprobs and not logprobs:
         raise InvalidRequest.of_field("top_logprobs", "it needs logprobs to be true")
     return top_logprobs if logprobs else None
 
 
 @contextmanager
-def known_as(names: Mapping[str, str]) -> Iterator[None]:
+def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
     """Report an error under the dialect's name for its field, in place of the socket's name."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""Spells out the tokens that have log-probabilities."""
+"""Log-probabilities are written with their tokens' text and bytes."""
 
 from collections.abc import Callable
 
@@ -8,18 +8,20 @@ from laneway_daemon.doors.http.translation.fields import Json
 Spell = Callable[[int], bytes]
 
 
-def label(piece: bytes) -> str:
-    """Part of a character is spelt out, so that different tokens never share a label."""
+def token_label(piece: bytes) -> str:
+    """Return a token's text. Part of a character is escaped, so no two tokens share a label."""
     try:
         return piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def entries(scores: list[TokenLogprob], spell: Spell) -> list[Json]:
+def logprob_entries(scores: list[TokenLogprob], spell: Spell) -> list[Json]:
+    """Return log-probabilities as OpenAI's chat API lists them, each with its likeliest rivals."""
+
     def entry(token: int, logprob: float) -> Json:
         piece = spell(token)
-        return {"token": label(piece), "logprob": logprob, "bytes": list(piece)}
+        return {"token": token_label(piece), "logprob": logprob, "bytes": list(piece)}
 
     def with_top(score: TokenLogprob) -> Json:
         top = [entry(*each) for each in score.top.items()]

@@ -1,4 +1,4 @@
-"""What a dialect provides to write a reply, and the ways in which a stream is framed."""
+"""Each dialect provides a writer of replies, and picks a framing for its streams."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -14,6 +14,8 @@ from laneway_daemon.doors.http.translation.fields import Json
 
 @dataclass(frozen=True)
 class Framing:
+    """A framing says how a stream's events, its keep-alive comments and its end become bytes."""
+
     content_type: str
     frame: Callable[[Json], bytes]
     comment: bytes = b": waiting\n\n"
@@ -31,20 +33,22 @@ JSON_LINES = Framing("application/x-ndjson", lambda event: encode(event) + b"\n"
 
 
 class Writer(ABC):
-    """Writes the reply to one HTTP request, either as events or whole."""
+    """A writer turns the answers to one HTTP request into a dialect's events, or its whole body."""
 
     framing: ClassVar[Framing]
 
     def opening(self) -> Iterable[Json]:
-        """The events that need not wait for a token."""
+        """Return the events that open a stream, which need not wait for a token."""
         return ()
 
     @abstractmethod
-    def events(self, answer: Answer) -> Iterable[Json]: ...
+    def events(self, answer: Answer) -> Iterable[Json]:
+        """Return the events that a chunk or a last answer adds to a stream."""
 
     @abstractmethod
     def failure(self, error: Error) -> Json:
-        """The last event of a stream that broke off."""
+        """Return the last event of a stream that broke off with an error."""
 
     @abstractmethod
-    def whole(self, answers: list[Answer]) -> Json: ...
+    def whole(self, answers: list[Answer]) -> Json:
+        """Return the body of a response that is not streamed, from all the answers."""

@@ -1,4 +1,4 @@
-"""The Backend's answers to one HTTP request, as something to await."""
+"""The Backend's answers to one HTTP request are queued for its route to await."""
 
 import asyncio
 from collections import deque
@@ -12,8 +12,11 @@ from laneway_daemon.backend import Backend, Caller, Handle
 _CONGESTED_ANSWERS = 512  # unsent, because the client is not reading
 
 
-class Replies:
-    """The requests' ids are their indexes. Leaving the `with` block cancels those still open."""
+class AnswerQueue:
+    """An answer queue submits some requests to the Backend, and gathers their answers.
+
+    The requests' ids must be their indexes. Leaving the `with` block cancels those still open.
+    """
 
     def __init__(
         self, backend: Backend, caller: Caller, requests: Sequence[StreamRequest | Call]
@@ -23,7 +26,7 @@ class Replies:
         self._open: dict[int, Handle] = {}
         self._handles: list[Handle] = []
         self._answers: deque[Answer] = deque()
-        self._news = asyncio.Event()
+        self._answer_arrived = asyncio.Event()
         self._paused = False
         try:
             for request in requests:
@@ -42,42 +45,49 @@ class Replies:
 
     @property
     def pending(self) -> bool:
+        """Return whether any answer is still to come, or still to be taken."""
         return bool(self._open or self._answers)
 
     def spell(self, token: int) -> bytes:
+        """Return a token's bytes in the requests' model."""
         return self._handles[0].spell(token)
 
-    async def admitted(self) -> None:
-        """Raises any refusal, so that it can have a status of its own."""
+    async def wait_until_admitted(self) -> None:
+        """Wait until every request has its ticket, and raise the error of any that is refused."""
         while len(self.tickets) < self._count:
-            await self._news.wait()
-            self._news.clear()
+            await self._answer_arrived.wait()
+            self._answer_arrived.clear()
             for answer in self._answers:
                 _raise_if_failed(answer)
 
     async def take(self) -> list[Answer]:
-        """All that has come, and at least one. What came before a failure is given before it."""
-        self._pause(False)
+        """Wait for an answer, and return all that have come.
+
+        A failure is raised, but only once the answers before it have been returned.
+        """
+        self._set_paused(False)
         while not self._answers:
-            await self._news.wait()
-            self._news.clear()
+            await self._answer_arrived.wait()
+            self._answer_arrived.clear()
         answers = [_raise_if_failed(self._answers.popleft())]
         while self._answers and not isinstance(self._answers[0], Failed):
             answers.append(self._answers.popleft())
         return answers
 
     def _receive(self, answer: Answer, fds: Sequence[int] = ()) -> None:
+        """Store an answer from the Backend, and pause the requests if too many wait unsent."""
         if isinstance(answer, Started):
             self.tickets[answer.id] = answer.ticket
         else:
             self._answers.append(answer)
         if is_last(answer):
             del self._open[answer.id]
-        self._news.set()
+        self._answer_arrived.set()
         if len(self._answers) > _CONGESTED_ANSWERS:
-            self._pause(True)
+            self._set_paused(True)
 
-    def _pause(self, paused: bool) -> None:
+    def _set_paused(self, paused: bool) -> None:
+        """Pause every open request, or let them all go on."""
         if paused != self._paused:
             self._paused = paused
             for handle in self._open.values():
@@ -85,6 +95,7 @@ class Replies:
 
 
 def _raise_if_failed(answer: Answer) -> Answer:
+    """Return an answer, or raise its error if it reports one."""
     if isinstance(answer, Failed):
         raise answer.to_error()
     return answer

@@ -1,4 +1,4 @@
-"""Sees a reply as a row of blocks, each of reasoning, text or one tool call."""
+"""A reply is a row of segments, each of reasoning, text or one tool call."""
 
 import json
 from collections.abc import Iterator
@@ -12,13 +12,16 @@ Kind = Literal["reasoning", "text", "call"]
 
 
 def chunk_of(answer: Answer) -> Chunk:
+    """Return the chunk that an answer is, or the last chunk that it holds."""
     chunk = answer.last if isinstance(answer, Finished) else answer
     assert isinstance(chunk, Chunk)
     return chunk
 
 
 @dataclass
-class Block:
+class Segment:
+    """A segment is an unbroken stretch of reasoning or of text, or one tool call."""
+
     index: int
     kind: Kind
     call_id: str = ""
@@ -28,11 +31,12 @@ class Block:
 
     @property
     def text(self) -> str:
+        """Return all of the segment so far. For a call, that is its arguments as JSON."""
         return "".join(self.pieces)
 
     @property
     def arguments(self) -> Json | None:
-        """None for a call that was cut inside them."""
+        """Return a call's parsed arguments, or None if the call was cut inside them."""
         try:
             arguments: Json = json.loads(self.text)
         except (ValueError, RecursionError):
@@ -40,39 +44,48 @@ class Block:
         return arguments
 
 
-Change = tuple[Literal["opened", "grew", "closed"], Block]
+Change = tuple[Literal["opened", "grew", "closed"], Segment]
 
 
-class Blocks:
+class Segmenter:
+    """A segmenter sorts a reply's chunks into segments, and reports each change to them."""
+
     def __init__(self) -> None:
-        self.all: list[Block] = []
+        self.all: list[Segment] = []
         self.reasoning_tokens = 0  # up to the last that gave reasoning
         self._tokens = 0
 
     @property
     def has_calls(self) -> bool:
-        return any(block.kind == "call" for block in self.all)
+        """Return whether the reply has made a tool call."""
+        return any(segment.kind == "call" for segment in self.all)
 
     def feed(self, answer: Answer) -> Iterator[Change]:
-        """A block is as its change left it only until the next change is taken."""
+        """Take an answer, and yield each segment that it opens, extends or closes.
+
+        A segment stays as its change left it only until the next change is taken.
+        """
         chunk = chunk_of(answer)
         self._tokens += len(chunk.tokens)
         if chunk.reasoning:
             self.reasoning_tokens = self._tokens
-            yield from self._add("reasoning", chunk.reasoning)
+            yield from self._add_piece("reasoning", chunk.reasoning)
         if chunk.text:
-            yield from self._add("text", chunk.text)
+            yield from self._add_piece("text", chunk.text)
         for call in chunk.tool_calls:
-            yield from self._add("call", call.arguments, call.id, call.name)
+            yield from self._add_piece("call", call.arguments, call.id, call.name)
         if isinstance(answer, Finished) and self.all:
             self.all[-1].cut = answer.finish_reason == "length"
             yield "closed", self.all[-1]
 
-    def _add(self, kind: Kind, piece: str, call_id: str = "", name: str = "") -> Iterator[Change]:
+    def _add_piece(
+        self, kind: Kind, piece: str, call_id: str = "", name: str = ""
+    ) -> Iterator[Change]:
+        """Append a piece to the last segment, or to a new one for another kind or a new call."""
         if call_id or not self.all or self.all[-1].kind != kind:
             if self.all:
                 yield "closed", self.all[-1]
-            self.all.append(Block(len(self.all), kind, call_id, name))
+            self.all.append(Segment(len(self.all), kind, call_id, name))
             yield "opened", self.all[-1]
         if piece:
             self.all[-1].pieces.append(piece)

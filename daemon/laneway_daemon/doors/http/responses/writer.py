@@ -1,0 +1,167 @@
+"""A reply is written as a response, in which each of its segments is an output item."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from itertools import count
+
+from laneway_abi.errors import Error
+from laneway_abi.protocol.answers import Answer, Finished
+from laneway_daemon.doors.http.errors import status_of
+from laneway_daemon.doors.http.responses.requests import ResponsesRequest
+from laneway_daemon.doors.http.translation.fields import Json
+from laneway_daemon.doors.http.translation.segments import Segment, Segmenter
+from laneway_daemon.doors.http.translation.writers import NAMED_EVENTS, Writer
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_EVENT_NAMES = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+}
+_ECHOED_DEFAULTS: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+
+
+class ResponseWriter(Writer):
+    """A response writer writes a reply as a response object, whole or as its events."""
+
+    framing = NAMED_EVENTS
+
+    def __init__(self, asked: ResponsesRequest) -> None:
+        self._tools, self._segments = asked.tools, Segmenter()
+        self._key, self._numbers = secrets.token_hex(12), count()
+        self._output: list[Json] = []  # the items that are done
+        self._common_fields = {
+            "id": f"resp_{self._key}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": asked.chat.options.model,
+            "store": False,
+            **{name: asked.fields.get(name, usual) for name, usual in _ECHOED_DEFAULTS.items()},
+        }
+
+    def opening(self) -> Iterator[Json]:
+        """Yield the events which say that the response is created and in progress."""
+        for name in ("created", "in_progress"):
+            yield self._next_event(name, response=self._response_object("in_progress"))
+
+    def events(self, answer: Answer) -> Iterator[Json]:
+        """Yield the events of an answer's output items, and at the end the whole response."""
+        for change, segment in self._segments.feed(answer):
+            if change == "opened":
+                yield from self._open_item(segment)
+            elif change == "grew":
+                yield self._content_event(segment, "delta", delta=segment.pieces[-1])
+            else:
+                yield from self._close_item(segment)
+        if isinstance(answer, Finished):
+            response = self._final_response(answer)
+            yield self._next_event(response["status"], response=response)
+
+    def failure(self, error: Error) -> Json:
+        """Return the event `response.failed`."""
+        code = "invalid_prompt" if status_of(error) == 400 else "server_error"
+        failed = self._response_object("failed", error={"code": code, "message": str(error)})
+        return self._next_event("failed", response=failed)
+
+    def whole(self, answers: list[Answer]) -> Json:
+        """Return the response that the last event of a stream would hold."""
+        *_, last = (event for answer in answers for event in self.events(answer))
+        response: Json = last["response"]
+        return response
+
+    def _open_item(self, segment: Segment) -> Iterator[Json]:
+        """Yield the events that begin a segment's output item."""
+        item = self._to_output_item(segment, "in_progress", [])
+        yield self._next_event("output_item.added", output_index=segment.index, item=item)
+        if segment.kind != "call":
+            yield self._next_event(
+                "content_part.added", **self._item_position(segment), part=_to_content_part(segment)
+            )
+
+    def _close_item(self, segment: Segment) -> Iterator[Json]:
+        """Yield the events that end a segment's output item, and add the item to the output."""
+        if segment.kind == "call":
+            name = self._tools.client_name_of(segment.name)["name"]
+            yield self._content_event(segment, "done", arguments=segment.text, name=name)
+        else:
+            yield self._content_event(segment, "done", text=segment.text)
+            yield self._next_event(
+                "content_part.done", **self._item_position(segment), part=_to_content_part(segment)
+            )
+        item = self._to_output_item(
+            segment, "incomplete" if segment.cut else "completed", [_to_content_part(segment)]
+        )
+        self._output.append(item)
+        yield self._next_event("output_item.done", output_index=segment.index, item=item)
+
+    def _to_output_item(self, segment: Segment, status: str, content: list[Json]) -> Json:
+        """Return a segment as an output item. A call has no `content`."""
+        item = {"id": self._item_position(segment)["item_id"], "status": status}
+        if segment.kind == "reasoning":
+            return item | {"type": "reasoning", "summary": [], "content": content}
+        if segment.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": content}
+        call = {"type": "function_call", "call_id": segment.call_id, "arguments": segment.text}
+        return item | call | self._tools.client_name_of(segment.name)
+
+    def _item_position(self, segment: Segment) -> Json:
+        """Return the fields by which an event says which output item it is about."""
+        item_id = f"{_ID_PREFIXES[segment.kind]}_{self._key}{segment.index}"
+        place = {"item_id": item_id, "output_index": segment.index}
+        return place if segment.kind == "call" else place | {"content_index": 0}
+
+    def _content_event(self, segment: Segment, stage: str, **fields: object) -> Json:
+        """Return the event of a `stage`, "delta" or "done", for a segment's text or arguments."""
+        event = self._next_event(
+            f"{_EVENT_NAMES[segment.kind]}.{stage}", **self._item_position(segment), **fields
+        )
+        return event | {"logprobs": []} if segment.kind == "text" else event
+
+    def _next_event(self, kind: str, /, **fields: object) -> Json:
+        """Return an event of the type `response.KIND`, with the next sequence number."""
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _response_object(self, status: str, **fields: object) -> Json:
+        """Return the response object, with the output items that are done so far."""
+        unknown = dict.fromkeys(("error", "incomplete_details", "usage"))
+        return {
+            **self._common_fields,
+            "status": status,
+            "output": [*self._output],
+            **unknown,
+            **fields,
+        }
+
+    def _final_response(self, finished: Finished) -> Json:
+        """Return the response object of a reply that has ended, with its usage."""
+        used = finished.usage
+        usage = {
+            "input_tokens": used.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": used.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": used.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": self._segments.reasoning_tokens},
+            "total_tokens": used.prompt_tokens + used.generated_tokens,
+        }
+        if finished.finish_reason == "length":
+            why = {"reason": "max_output_tokens"}
+            return self._response_object("incomplete", usage=usage, incomplete_details=why)
+        return self._response_object("completed", usage=usage, completed_at=int(time.time()))
+
+
+def _to_content_part(segment: Segment) -> Json:
+    """Return a segment of reasoning or text as the content part of its output item."""
+    if segment.kind == "reasoning":
+        return {"type": "reasoning_text", "text": segment.text}
+    return {"type": "output_text", "text": segment.text, "annotations": [], "logprobs": []}
