@@ -41,10 +41,8 @@ class Codec:
             if _TAG.fullmatch(tag) and tag in self._source
         }
         self._markers = {**vocabulary.controls, **tags}
-        self._control_pattern, self._marker_pattern = (
-            pattern_for_any(vocabulary.controls),
-            pattern_for_any(self._markers),
-        )
+        self._any_control = pattern_for_any(vocabulary.controls)
+        self._any_marker = pattern_for_any(self._markers)
         self._secret = secrets.token_hex(12)
         self._markers_by_secret_name = {
             self._secret_name_of(marker): marker for marker in self._markers
@@ -99,11 +97,11 @@ class Codec:
         disguised = [
             self._disguise_markers(
                 _to_template_message(m),
-                self._control_pattern if m.role == "assistant" else self._marker_pattern,
+                self._any_control if m.role == "assistant" else self._any_marker,
             )
             for m in messages
         ]
-        offered = self._disguise_markers(msgspec.to_builtins(list(tools)), self._marker_pattern)
+        offered = self._disguise_markers(msgspec.to_builtins(list(tools)), self._any_marker)
         rendered = self._render(disguised, think, offered, date)
         if (bos := self._conventions.chat_bos) is None:
             return self._encode_rendered(rendered)
@@ -118,7 +116,7 @@ class Codec:
             return self._vocabulary.encode(rendered, add_special=False), rendered
         parts = [
             self._markers[part] if index % 2 else self._reveal_markers(part)
-            for index, part in enumerate(self._marker_pattern.split(rendered))
+            for index, part in enumerate(self._any_marker.split(rendered))
         ]
         return self._vocabulary.encode_parts(parts, self._markers), self._reveal_markers(rendered)
 

@@ -80,9 +80,10 @@ def _turn_system_into_user(messages: list[Fields], mishandles: Mishandles) -> li
 def _find_misplaced_system(
     run: list[Fields], mishandles: Mishandles, *, opens_chat: bool
 ) -> int | None:
-    """Return the index of the first system message that cannot stay, among those before a reply.
+    """Return the index of the first system message in `run` that must become the user's, if any.
 
-    With `opens_chat`, the template has kept no opening system message before `run`.
+    `run` is all the system and user messages between two replies. With `opens_chat`, nothing comes
+    before it, since the template cannot keep an opening system message.
     """
     roles = [message["role"] for message in run]
     if "system" not in roles:

@@ -62,6 +62,7 @@ class StopFinder:
         marked = self._marked_held + new
 
         def position(index: int) -> int:
+            """Return where a character of `marked` lies in the unsent text."""
             return length - len(_STAND_IN.sub("", marked[index:]))
 
         for spelling, stop in self._marked_stops.items():

@@ -116,6 +116,7 @@ class HttpDoor:
         """Wrap a route in the check of the API key and the limit on open requests."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
+            """Identify the caller, and run the route unless too many requests are open."""
             sender = self._access.identify(request)
             if self._open_requests >= MAX_OPEN_REQUESTS:
                 raise Overloaded(

@@ -43,6 +43,7 @@ class ChatChoiceWriter:
         """Return a delta for each kind of thing in a chunk. The very first delta gives the role."""
 
         def event(delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+            """Return this choice's entry in one event of the stream."""
             return {
                 "index": chunk.id,
                 "delta": delta,

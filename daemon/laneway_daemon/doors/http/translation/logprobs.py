@@ -19,12 +19,14 @@ def token_label(piece: bytes) -> str:
 def logprob_entries(scores: list[TokenLogprob], spell: Spell) -> list[Json]:
     """Return log-probabilities as OpenAI's chat API lists them, each with its likeliest rivals."""
 
-    def entry(token: int, logprob: float) -> Json:
+    def describe_token(token: int, logprob: float) -> Json:
+        """Return one token's text, bytes and log-probability."""
         piece = spell(token)
         return {"token": token_label(piece), "logprob": logprob, "bytes": list(piece)}
 
-    def with_top(score: TokenLogprob) -> Json:
-        top = [entry(*each) for each in score.top.items()]
-        return entry(score.token, score.logprob) | {"top_logprobs": top}
+    def describe_with_rivals(score: TokenLogprob) -> Json:
+        """Return a drawn token's entry, with those of its likeliest rivals."""
+        top = [describe_token(*each) for each in score.top.items()]
+        return describe_token(score.token, score.logprob) | {"top_logprobs": top}
 
-    return list(map(with_top, scores))
+    return list(map(describe_with_rivals, scores))
