@@ -92,10 +92,29 @@ def test_a_flag_cannot_add_lines_to_a_unit(tmp_path, flag):
     assert (install(tmp_path, flag).returncode, list(tmp_path.iterdir())) == (1, [])
 
 
-@pytest.mark.systemd
+def test_the_system_unit_cannot_be_given_a_user_namespace(tmp_path):
+    done = install(tmp_path, "--user-namespaces")
+    assert (done.returncode, "--user" in done.stderr, list(tmp_path.iterdir())) == (1, True, [])
+
+
 @pytest.mark.parametrize("scope", [[], ["--user"]], ids=["system", "user"])
-def test_the_units_verify_and_score_as_hardened(tmp_path, scope):
-    install(tmp_path, *scope, "--http=127.0.0.1:8080", "--api-key-file=/etc/100% keys")
+def test_a_failure_to_set_up_the_sandbox_is_not_retried(tmp_path, scope):
+    install(tmp_path, *scope)
+    service, sockets = (path.read_text() for path in sorted(tmp_path.rglob("laneway.s*")))
+    statuses = re.search("^RestartPreventExitStatus=(.*)", service, re.MULTILINE)[1].split()
+    assert set(map(int, statuses)) >= {EXIT_BAD_SETTINGS, *range(200, 256)}
+    assert "\nFlushPending=yes\n" in sockets  # or a waiting client would start it over and over
+
+
+@pytest.mark.systemd
+@pytest.mark.parametrize(
+    ("flags", "worst_score"),
+    [([], 2.5), (["--user", "--user-namespaces"], 2.5), (["--user", "--no-user-namespaces"], 6.5)],
+    ids=["system", "user", "user without namespaces"],
+)
+def test_the_units_verify_and_score_as_hardened(tmp_path, flags, worst_score):
+    install(tmp_path, *flags, "--http=127.0.0.1:8080", "--api-key-file=/etc/100% keys")
+    scope = flags[:1]
     units = sorted(tmp_path.rglob("laneway.s*"))
 
     def analyze(*arguments):
@@ -107,7 +126,8 @@ def test_the_units_verify_and_score_as_hardened(tmp_path, scope):
     verified = analyze("verify", *units)
     assert (len(units), verified.returncode, verified.stdout + verified.stderr) == (2, 0, "")
     report = analyze("security", "--offline=true", units[0]).stdout
-    assert float(re.search(r"exposure level for laneway.service: ([\d.]+)", report)[1]) <= 2.5
+    score = float(re.search(r"exposure level for laneway.service: ([\d.]+)", report)[1])
+    assert score <= worst_score
 
 
 def free_port():

@@ -10,8 +10,15 @@ import typer
 from typer import Option
 
 import laneway
+from laneway._cli import user_state
+from laneway_abi import defaults
 
 app = typer.Typer(no_args_is_help=True, help="Run the daemon under systemd.")
+
+_LIGHTER_SANDBOX = (
+    "so the service has a lighter sandbox: its system calls are filtered, but the daemon can "
+    "write your files. Its workers still confine themselves. --user-namespaces overrides this."
+)
 
 
 @app.command()
@@ -30,6 +37,14 @@ def install(
     api_key_file: Annotated[
         Path | None, Option(metavar="FILE", help="HTTP's keys; only systemd reads it.")
     ] = None,
+    user_namespaces: Annotated[
+        bool | None,
+        Option(
+            help="With --user: whether the sandbox may use them. By default, if this machine "
+            "allows them; with --root, no.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Write the service and socket units, and a configuration if there is none."""
     from laneway._cli.units import Install
@@ -37,8 +52,23 @@ def install(
     def beneath_root(path: Path) -> Path:
         return root / path.relative_to(path.anchor)
 
+    if user_namespaces is not None and not user:
+        raise laneway.InvalidRequest("only a service installed with --user has user namespaces")
     plan = Install(user, model or [], http, api_key_file)
     config = beneath_root(plan.config_path)
+    state_folder, notices = defaults.state_dir(), []
+    if user:
+        if user_namespaces is None and (obstacle := _obstacle_to_user_namespaces(root)):
+            user_namespaces = False
+            notices.append(f"{obstacle}, {_LIGHTER_SANDBOX}")
+        plan = replace(plan, full_sandbox=user_namespaces is not False, state_folder=state_folder)
+        if user_state.must_stay_in_config_folder(config.parent, beneath_root(state_folder)):
+            plan = replace(plan, state_folder=plan.config_path.parent)
+            notices.append(
+                f"The service keeps the conversations and controllers in {plan.state_folder}, "
+                f"while `laneway serve` uses {state_folder}. To have one folder, stop the "
+                "service, move the second away, and install again."
+            )
     files = {} if config.exists() else {config: plan.config()}
     if not files:
         if model:
@@ -49,6 +79,8 @@ def install(
     files |= {beneath_root(path): text for path, text in plan.units().items()}
     os.umask(0o022)  # the service's user must be able to read its configuration
     try:
+        if user:
+            user_state.create_state_folder(config.parent, path := beneath_root(state_folder))
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8")
@@ -57,12 +89,23 @@ def install(
         raise laneway.Unavailable(
             f"cannot write {path}: {error.strerror}; use sudo, or --user"
         ) from None
+    for notice in notices:
+        print(notice)
     sudo = "sudo " if "SUDO_USER" in os.environ else ""
     systemctl = "systemctl --user" if user else f"{sudo}systemctl"
     print(
         f"Now run: {systemctl} daemon-reload && {systemctl} enable --now laneway.socket "
         "laneway.service"
     )
+
+
+def _obstacle_to_user_namespaces(root: Path) -> str | None:
+    """Return why a user's unit cannot count on user namespaces, or None if it can."""
+    from laneway._cli.user_namespaces import available_to_services
+
+    if root.resolve() != Path("/"):
+        return "With --root, the target machine may not allow user namespaces"
+    return None if available_to_services() else "This machine restricts user namespaces"
 
 
 def _configured_models(config: Path) -> list[str]:

@@ -15,6 +15,7 @@ from laneway_abi.processes.children import EXIT_BAD_SETTINGS, EXIT_CANNOT_START
 
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by ProtectHome and PrivateTmp
 _PACKAGES = ("laneway", "laneway_abi", "laneway_daemon", "laneway_engine")
+_SETUP_FAILURES = range(200, 256)  # systemd's exit statuses for a service that it could not set up
 
 _SERVICE = """\
 [Unit]
@@ -35,9 +36,9 @@ RestartPreventExitStatus={no_restart}
 # The daemon drains, and needs its workers for that. It also replaces one that the OOM killer takes.
 KillMode=mixed
 OOMPolicy=continue
-StateDirectory=laneway
-StateDirectoryMode=0700
+{state}
 CacheDirectory=laneway
+Environment=HF_HOME=%C/laneway/huggingface
 UMask=0077
 
 NoNewPrivileges=yes
@@ -52,21 +53,25 @@ SystemCallFilter=@system-service
 SystemCallFilter=~@privileged
 # The workers confine themselves with these.
 SystemCallFilter=landlock_create_ruleset landlock_add_rule landlock_restrict_self
-CapabilityBoundingSet=
-PrivateTmp=yes
-ProtectSystem=strict
-ProtectProc=invisible
-ProtectControlGroups=yes
-ProtectHostname=yes
-ProtectKernelLogs=yes
-ProtectKernelModules=yes
-ProtectKernelTunables=yes
 {scope}
 
 [Install]
 WantedBy={target}
 Also=laneway.socket
 """
+
+# A user's systemd can apply these only inside a user namespace.
+_PRIVILEGED_SETTINGS = (
+    "CapabilityBoundingSet=",
+    "PrivateTmp=yes",
+    "ProtectSystem=strict",
+    "ProtectProc=invisible",
+    "ProtectControlGroups=yes",
+    "ProtectHostname=yes",
+    "ProtectKernelLogs=yes",
+    "ProtectKernelModules=yes",
+    "ProtectKernelTunables=yes",
+)
 
 _SOCKET = """\
 [Unit]
@@ -76,6 +81,8 @@ Description=Laneway LLM inference daemon's sockets
 {listen}
 SocketMode={mode}
 FreeBind=yes
+# A connection left waiting would start a service that cannot be set up again and again.
+FlushPending=yes
 
 [Install]
 WantedBy=sockets.target
@@ -88,6 +95,8 @@ class Install:
     models: list[str]
     http: str | None
     api_key_file: Path | None
+    full_sandbox: bool = True  # a user's service needs user namespaces for it
+    state_folder: Path | None = None  # None leaves it to systemd, as for the system's service
 
     @property
     def _config_home(self) -> Path:
@@ -117,17 +126,7 @@ class Install:
         return f"# Every flag of `laneway serve --help` can be a key here.\n{line}\n"
 
     def _service(self) -> str:
-        scope = ["Environment=HF_HOME=%C/laneway/huggingface"]
-        if self.user:
-            # Never for the system: in a user namespace, every peer would have the same uid.
-            scope += [
-                "PrivateUsers=yes",
-                "ProtectHome=read-only",
-                "ReadWritePaths=%S/laneway %C/laneway",
-            ]
-        else:
-            scope += ["DynamicUser=yes", "ProtectHome=tmpfs"]
-        scope += [f"BindReadOnlyPaths={_quote(path)}" for path in self._hidden_folders()]
+        scope = self._privileged_settings() if self.full_sandbox else []
         if self.api_key_file:
             source = _escape(self.api_key_file.absolute())
             scope.append(f"LoadCredential=api-keys:{source}")
@@ -135,10 +134,27 @@ class Install:
             executable=_quote(Path(sys.argv[0]).absolute()),
             config=_quote(self.config_path).replace("$", "$$"),
             keys=" --api-key-file ${CREDENTIALS_DIRECTORY}/api-keys" if self.api_key_file else "",
-            no_restart=f"{EXIT_BAD_SETTINGS} {EXIT_CANNOT_START}",
+            no_restart=" ".join(map(str, (EXIT_BAD_SETTINGS, EXIT_CANNOT_START, *_SETUP_FAILURES))),
+            state=(
+                f'Environment="STATE_DIRECTORY={_escape(self.state_folder)}"'
+                if self.state_folder
+                else "StateDirectory=laneway\nStateDirectoryMode=0700"
+            ),
             scope="\n".join(scope),
             target="default.target" if self.user else "multi-user.target",
         )
+
+    def _privileged_settings(self) -> list[str]:
+        """Return the part of the sandbox that takes root, or a user namespace, to set up."""
+        lines = list(_PRIVILEGED_SETTINGS)
+        if self.user:
+            # Never for the system: in a user namespace, every peer would have the same uid.
+            lines += ["PrivateUsers=yes", "ProtectHome=read-only", "ReadWritePaths=%C/laneway"]
+        else:
+            lines += ["DynamicUser=yes", "ProtectHome=tmpfs"]
+        if self.state_folder:  # with "-", the daemon still serves if the folder was deleted
+            lines.append(f'ReadWritePaths="-{_escape(self.state_folder)}"')
+        return lines + [f"BindReadOnlyPaths={_quote(path)}" for path in self._hidden_folders()]
 
     def _hidden_folders(self) -> list[Path]:
         """Those that the daemon needs, and that the sandbox would hide from it."""
