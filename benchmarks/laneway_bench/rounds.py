@@ -1,15 +1,17 @@
 """Runs workloads on several targets in turn, so that a drifting machine slows them all alike."""
 
 import secrets
+import sys
 from collections.abc import Mapping
 
 from rich.console import Console
 from rich.progress import Progress
 
+import laneway
 from laneway_bench.limits import memory_bytes
 from laneway_bench.results import Results
-from laneway_bench.targets import SocketTarget, Target
-from laneway_bench.trial import Trial
+from laneway_bench.targets import BadRequest, SocketTarget, Target
+from laneway_bench.trial import LOW_TOKEN_IDS, USUAL_TOKEN_IDS, Trial
 from laneway_bench.workloads import KINDS, SHORT_PROMPT
 
 
@@ -21,9 +23,16 @@ async def run_rounds(
     pids: dict[str, int],
 ) -> None:
     run_seed = secrets.token_hex(8)  # a server still has the last run's prompts in its cache
+    try:
+        await _warm_up(targets, run_seed, token_ids := USUAL_TOKEN_IDS)
+    except (laneway.InvalidRequest, BadRequest) as refusal:
+        await _warm_up(targets, run_seed, token_ids := LOW_TOKEN_IDS)
+        print(
+            f"Every target gets token ids below {token_ids.stop}, since one refused the usual "
+            f"ids: {refusal}",
+            file=sys.stderr,
+        )
     for name, target in targets.items():
-        warm_up = Trial(target, run_seed)
-        await warm_up.run(warm_up.ask(SHORT_PROMPT, SHORT_PROMPT))
         if isinstance(target, SocketTarget):
             pids.setdefault(name, (await target.client.status()).pid)
 
@@ -34,7 +43,7 @@ async def run_rounds(
             for number in range(rounds):
                 for name in reversed(list(targets)) if number % 2 else targets:
                     progress.update(bar, description=f"{title}, round {number + 1}", refresh=True)
-                    trial = Trial(targets[name], f"{run_seed} {workload} {number}")
+                    trial = Trial(targets[name], f"{run_seed} {workload} {number}", token_ids)
                     for figure in await KINDS[kind].run(trial, size):
                         row = results.row(workload, title, figure.name, figure.unit)
                         row.rounds.setdefault(name, []).append(figure.value)
@@ -42,3 +51,10 @@ async def run_rounds(
                         peak = results.peak_memory_bytes.get(name, 0)
                         results.peak_memory_bytes[name] = max(peak, memory_bytes(pids[name]))
                     progress.advance(bar)
+
+
+async def _warm_up(targets: Mapping[str, Target], seed: str, token_ids: range) -> None:
+    """Send each target one request. It holds the highest id, which a small vocabulary refuses."""
+    for target in targets.values():
+        trial = Trial(target, seed, token_ids)
+        await trial.run(trial.ask([*trial.tokens(SHORT_PROMPT - 1), token_ids[-1]], SHORT_PROMPT))

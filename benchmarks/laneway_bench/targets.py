@@ -18,6 +18,10 @@ class BenchError(Exception):
     pass
 
 
+class BadRequest(BenchError):
+    """An HTTP server refused a request as invalid."""
+
+
 @dataclass(frozen=True)
 class Ask:
     prompt: list[int]
@@ -99,7 +103,7 @@ class HttpTarget:
         headers = {"x-laneway-priority": ask.priority}
         async with self._session.post(self._url, json=body, headers=headers) as response:
             if response.status != 200:
-                raise BenchError(
+                raise (BadRequest if response.status == 400 else BenchError)(
                     f"{self._url} answered {response.status}: {(await response.text())[:300]}"
                 )
             async for line in response.content:

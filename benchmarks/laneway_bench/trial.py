@@ -10,7 +10,8 @@ import numpy as np
 from laneway_abi.protocol.options import Priority
 from laneway_bench.targets import Ask, BenchError, Target, Trace
 
-_PLAIN_TOKENS = range(1000, 30000)  # past the control and byte tokens of common vocabularies
+USUAL_TOKEN_IDS = range(1000, 30000)  # past the control and byte tokens of common vocabularies
+LOW_TOKEN_IDS = range(16, 256)  # these fit even a vocabulary of bytes alone
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,12 @@ class Figure:
 class Trial:
     """Every target gets the same prompts in a round, and no prompt comes twice by chance."""
 
-    def __init__(self, target: Target, seed: str) -> None:
-        self.target = target
+    def __init__(self, target: Target, seed: str, token_ids: range) -> None:
+        self.target, self._token_ids = target, token_ids
         self.rng = random.Random(seed)
 
     def tokens(self, count: int) -> list[int]:
-        return self.rng.choices(_PLAIN_TOKENS, k=count)
+        return self.rng.choices(self._token_ids, k=count)
 
     def ask(self, prompt: int | list[int], reply_tokens: int, priority: Priority = "normal") -> Ask:
         tokens = self.tokens(prompt) if isinstance(prompt, int) else prompt

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 from laneway_bench.chart import draw_chart
 from laneway_bench.limits import Limits
 from laneway_bench.results import Results
+from laneway_bench.rounds import run_rounds
+from laneway_bench.targets import open_target
 from tests.support.daemons import ANY_PORT, LANEWAY
 from tests.support.tiny import write_checkpoint
 
@@ -29,6 +32,20 @@ def test_ratios_above_one_are_wins_and_losses_are_drawn_too():
     assert results.share_of_limit(rate, "a<b") == (0.5, "bandwidth")
     labels = {text.text for text in ElementTree.fromstring(draw_chart(results))}
     assert {"a<b", "100 tokens/s (2x)", "100 ms (0.5x)"} <= labels
+
+
+def test_a_small_vocabulary_gets_prompts_that_fit_it(daemons, tiny_model, capsys):
+    daemon = daemons.start(model=tiny_model, http=ANY_PORT)
+
+    async def measure(address):
+        results = Results("0", Limits("cpu", 2, 20e9, 0), ["tiny"])
+        async with open_target(address, str(tiny_model), None) as target:
+            await run_rounds(results, {"tiny": target}, [("prefill", 50)], 1, {})
+        return results
+
+    for address in (str(daemon.socket), daemon.url):
+        assert asyncio.run(measure(address)).rows[0].median("tiny") > 0
+        assert "outside the vocabulary of 301" in capsys.readouterr().err
 
 
 @pytest.mark.long
@@ -58,6 +75,7 @@ def test_every_workload_runs_on_the_socket_and_over_http(daemons, tmp_path):
         [*command, *(f"--workload={w}" for w in workloads)], capture_output=True, text=True
     )
     assert (done.returncode, "socket vs http" in done.stdout) == (0, True), done.stderr
+    assert "vocabulary" not in done.stderr  # the usual prompts were used
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert list(dict.fromkeys(row["workload"] for row in rows)) == workloads
     (computed,) = (row["rounds"] for row in rows if row["figure"] == "prompt tokens computed")
