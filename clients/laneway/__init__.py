@@ -1,8 +1,10 @@
-"""The client of a Laneway daemon.
+"""This package is the client of a Laneway daemon, which `laneway serve` starts.
 
-with laneway.connect() as client:
-    for delta in client.chat([{"role": "user", "content": "Hello"}]):
-        print(delta.text, end="")
+Begin with `connect`, or with `connect_async` under asyncio:
+
+    with laneway.connect() as client:
+        for delta in client.chat([{"role": "user", "content": "Hello"}]):
+            print(delta.text, end="")
 """
 
 import importlib
@@ -44,7 +46,10 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Imported on first use: `laneway serve` needs none of them, and few programs asyncio."""
+        """Import a public name on its first use.
+
+        `laneway serve` needs none of these names, and few programs need asyncio.
+        """
         if name in __all__:
             for module in (
                 "laneway_abi.protocol.records",

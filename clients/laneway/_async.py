@@ -1,4 +1,4 @@
-"""The asyncio client. It mirrors the blocking one, whose docstrings apply."""
+"""The asyncio client is one of two thin interfaces to a `Connection`."""
 
 import asyncio
 from collections.abc import Callable, Generator, Sequence
@@ -15,7 +15,9 @@ from laneway_abi.protocol.options import Priority
 from laneway_abi.protocol.records import Status
 
 
-class _Connecting:
+class _PendingClient:
+    """A pending client connects, on a thread, when it is awaited or entered with `async with`."""
+
     def __init__(self, connect: Callable[[], Connection]) -> None:
         self._connect = connect
 
@@ -32,50 +34,69 @@ class _Connecting:
 
 def connect_async(
     socket_path: SocketPath = None, *, wait_s: float = 0.0, reconnect_s: float = DEFAULT_RECONNECT_S
-) -> _Connecting:
-    """Use it in `async with`, or await it."""
-    return _Connecting(lambda: Connection(socket_path, wait_s, reconnect_s))
+) -> _PendingClient:
+    """Connect to a Laneway daemon, and give an `AsyncClient` when awaited or used in `async with`.
+
+    Without `socket_path`, it tries `LANEWAY_SOCKET`, or else this user's daemon and then the
+    system's. It waits up to `wait_s` seconds for one to listen, and then raises `Unavailable`.
+
+    If the daemon dies, open requests wait up to `reconnect_s` seconds for the next, and go on there
+    with nothing repeated or lost.
+    """
+    return _PendingClient(lambda: Connection(socket_path, wait_s, reconnect_s))
 
 
-async def _wait(
+async def _wait_until(
     connection: Connection, pending: Pending, ready: Callable[[], object] = bool
 ) -> None:
+    """Wait until a request has ended or `ready()` holds. By default, wait for its end."""
     loop, news = asyncio.get_running_loop(), asyncio.Event()
 
     def wake() -> None:
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(news.set)
 
-    while not connection.is_ready(pending, ready, wake):
+    while not connection.check_or_watch(pending, ready, wake):
         await news.wait()
         news.clear()
 
 
-async def _call(connection: Connection, request: r.Request) -> Any:
+async def _send_and_wait(connection: Connection, request: r.Request) -> Any:
+    """Send a request that has one answer, and return that answer or raise its error."""
     connection.submit(pending := Pending(request))
     try:
-        await _wait(connection, pending)
+        await _wait_until(connection, pending)
     finally:
         connection.cancel(pending)  # if this task was cancelled
     return pending.answer()
 
 
-class _Done:
-    """For what happens at once, and may be awaited all the same."""
+class _AlreadyDone:
+    """This awaitable ends at once. It lets a caller await a call that has already taken effect."""
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from ()
 
 
 class AsyncStream:
-    """Awaiting it is optional: that waits until the daemon has accepted or refused the request."""
+    """A stream is a reply that is being generated. `async for` gives its pieces, each a `Delta`.
+
+    `result()` gives the whole reply, and leaving an `async with` block cancels what is unfinished.
+    If the request fails, reading raises a `laneway.Error` after the deltas that came before.
+
+    Awaiting the stream itself is optional: that waits until the daemon has accepted the request,
+    and raises if it is refused.
+    """
 
     def __init__(self, connection: Connection, request: r.StreamRequest) -> None:
         self._connection, self._reply = connection, Reply(request)
         connection.submit(self._reply)
 
     def __await__(self) -> Generator[Any, None, Self]:
-        yield from _wait(self._connection, self._reply, lambda: self._reply.ticket).__await__()
+        """Wait until the daemon has accepted the request, and raise its error if it refuses."""
+        yield from _wait_until(
+            self._connection, self._reply, lambda: self._reply.ticket
+        ).__await__()
         if isinstance(self._reply.outcome, Error) and not self._reply.ticket:
             raise self._reply.outcome
         return self
@@ -84,18 +105,28 @@ class AsyncStream:
         return self
 
     async def __anext__(self) -> Delta:
-        if delta := await self._next(with_logits=True):
+        if delta := await self._next_delta(with_logits=True):
             return delta
         raise StopAsyncIteration
 
     async def result(self) -> Result:
-        while await self._next(with_logits=False):
+        """Wait for the reply to end, and return all of it, with its finish reason and usage.
+
+        Deltas that were not yet read are consumed. If the request failed, this raises its
+        `laneway.Error`.
+        """
+        while await self._next_delta(with_logits=False):
             pass
         return self._reply.result()
 
-    def cancel(self) -> _Done:
+    def cancel(self) -> _AlreadyDone:
+        """Stop generating. `result()` then gives what was made so far.
+
+        This does nothing if the reply has ended. It takes effect at once, so awaiting it is
+        optional.
+        """
         self._connection.cancel(self._reply)
-        return _Done()
+        return _AlreadyDone()
 
     async def __aenter__(self) -> Self:
         return self
@@ -103,83 +134,144 @@ class AsyncStream:
     async def __aexit__(self, *_: object) -> None:
         self.cancel()
 
-    async def _next(self, *, with_logits: bool) -> Delta | None:
+    async def _next_delta(self, *, with_logits: bool) -> Delta | None:
+        """Wait for the next delta and return it, or return None at the end of the reply."""
         while True:
-            await _wait(self._connection, self._reply, lambda: self._reply.unread)
-            if delta := self._connection.take(self._reply, with_logits=with_logits):
+            await _wait_until(self._connection, self._reply, lambda: self._reply.unread)
+            if delta := self._connection.take_delta(self._reply, with_logits=with_logits):
                 return delta
             if self._reply.exhausted():
                 return None
 
 
 class AsyncConversation:
+    """A conversation is a named chat that the daemon stores, private to this Unix user.
+
+    It outlasts the client and the daemon. Get one from `AsyncClient.conversation`.
+    """
+
     def __init__(self, connection: Connection, name: str) -> None:
         self._connection, self.name = connection, name
 
     def send(self, message: str, **options: Unpack[Options]) -> AsyncStream:
+        """Send the user's next message, and return the stream of the reply.
+
+        The stream is returned at once, with no need to await it.
+
+        The message and its reply are stored before the result arrives. A turn that fails or is
+        cancelled is not stored. The options are those of `AsyncClient.chat`, except `logits`,
+        `prompt_logprobs`, `tools` and `controller`.
+        """
         turn = build(r.Turn, options, conversation=self.name, turn_id=unique_id(), message=message)
         return AsyncStream(self._connection, turn)
 
     async def history(self) -> list[dict[str, str]]:
+        """Return the stored messages in order, each with a `role` and a `content`.
+
+        The system prompt comes first, if there is one.
+        """
         request = build(r.GetHistory, conversation=self.name)
-        return as_dicts((await _call(self._connection, request)).messages)
+        return as_dicts((await _send_and_wait(self._connection, request)).messages)
 
     async def fork(self, name: str) -> "AsyncConversation":
+        """Copy this conversation to a new one called `name`, and return the copy.
+
+        It raises `InvalidRequest` if that name is taken.
+        """
         request = build(
             r.ForkConversation, conversation=self.name, target=name, fork_id=unique_id()
         )
-        await _call(self._connection, request)
+        await _send_and_wait(self._connection, request)
         return AsyncConversation(self._connection, name)
 
     async def clear(self) -> None:
-        await _call(self._connection, build(r.ClearConversation, conversation=self.name))
+        """Delete this conversation's turns, and keep its system prompt."""
+        await _send_and_wait(self._connection, build(r.ClearConversation, conversation=self.name))
 
     async def delete(self) -> None:
-        await _call(self._connection, build(r.DeleteConversation, conversation=self.name))
+        """Delete this conversation, with its turns and its system prompt."""
+        await _send_and_wait(self._connection, build(r.DeleteConversation, conversation=self.name))
 
 
 class AsyncClient:
+    """An asyncio client sends requests to a daemon. Get one from `laneway.connect_async`.
+
+    It carries many streams at once, and may be shared between tasks, but not across a fork. Where
+    the daemon serves several models, a request names one with `model`.
+    """
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
+        """Continue text or token ids as they are, with no chat template, and return the stream.
+
+        The options, such as `max_tokens`, `temperature`, `seed`, `stop` and `priority`, are keyword
+        arguments. An error that only the daemon can find is raised when the stream is read. The
+        stream is returned at once, with no need to await it.
+        """
         return AsyncStream(self._connection, build(r.Generate, options, prompt=prompt))
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncStream:
+        """Answer messages by way of the model's chat template, and return the stream.
+
+        A message is like `{"role": "user", "content": "Hello"}`. The daemon stores none of them;
+        for that, see `conversation`.
+
+        The options, such as `max_tokens`, `temperature`, `seed`, `stop` and `priority`, are keyword
+        arguments. An error that only the daemon can find is raised when the stream is read. The
+        stream is returned at once, with no need to await it.
+        """
         return AsyncStream(self._connection, build(r.Chat, options, messages=messages))
 
     async def score(
         self, prompt: Prompt, *, model: str | None = None, priority: Priority = "normal"
     ) -> list[float]:
+        """Return the log-probability of each of the prompt's tokens after the first."""
         request = build(r.Score, prompt=prompt, model=model, priority=priority)
-        return list((await _call(self._connection, request)).logprobs)
+        return list((await _send_and_wait(self._connection, request)).logprobs)
 
     async def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
+        """Return the token ids that `generate` would make of this text."""
         request = build(r.Tokenize, text=text, model=model)
-        return list((await _call(self._connection, request)).tokens)
+        return list((await _send_and_wait(self._connection, request)).tokens)
 
     async def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
+        """Return the text of these token ids, with the markers of any control tokens."""
         request = build(r.Detokenize, tokens=tokens, model=model)
-        return str((await _call(self._connection, request)).text)
+        return str((await _send_and_wait(self._connection, request)).text)
 
     async def upload_controller(self, wasm: bytes) -> str:
+        """Have the daemon check and store a WebAssembly module, and return its id.
+
+        Give the id as the option `controller`, and the module then guides that reply.
+        """
         upload = Upload(wasm)
         while piece := upload.next_piece():
-            upload.received = (await _call(self._connection, piece)).received
+            upload.received = (await _send_and_wait(self._connection, piece)).received
         return upload.id
 
     async def status(self) -> Status:
-        status: Status = (await _call(self._connection, build(r.GetStatus))).status
+        """Return the daemon's present state: its readiness, models, workers, lanes and totals."""
+        status: Status = (await _send_and_wait(self._connection, build(r.GetStatus))).status
         return status
 
     async def conversation(self, name: str, *, system: str | None = None) -> AsyncConversation:
-        await _call(self._connection, build(r.OpenConversation, conversation=name, system=system))
+        """Open the stored conversation called `name`, or create it if there is none.
+
+        A `system` prompt replaces the stored one, and None leaves it as it is.
+        """
+        await _send_and_wait(
+            self._connection, build(r.OpenConversation, conversation=name, system=system)
+        )
         return AsyncConversation(self._connection, name)
 
     async def conversations(self) -> list[str]:
-        return list((await _call(self._connection, build(r.ListConversations))).names)
+        """Return the names of this Unix user's stored conversations, sorted."""
+        return list((await _send_and_wait(self._connection, build(r.ListConversations))).names)
 
     async def close(self) -> None:
+        """Cancel every open request, and disconnect for good."""
         self._connection.close()
 
     async def __aenter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""Follows the branches of a reply under a controller, through forks and backtracking."""
+"""The client follows the branches of a reply under a controller, through forks and backtracks."""
 
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +8,12 @@ from laneway_abi.protocol.records import FinishReason
 
 @dataclass
 class Branch:
-    """One branch's reply, whole: it includes what came before its fork. Its log does not."""
+    """A branch is one of the replies that a controller made for a request by forking.
+
+    Its `text`, `tokens` and `reasoning` are whole: they include what came before the fork. Its
+    `log` has only what the controller printed on this branch. `parent` is the `number` of the
+    branch that it was forked from, or None for the first.
+    """
 
     number: int = 0
     parent: int | None = None
@@ -20,11 +25,14 @@ class Branch:
 
 
 class Branches:
+    """The branches of one reply, and its controller's variables, are rebuilt here from chunks."""
+
     def __init__(self) -> None:
         self.all = {0: Branch()}
         self.storage: dict[str, bytes] = {}
 
     def add(self, chunk: Chunk, steering: Steering) -> None:
+        """Apply one chunk to its branch: fork, backtrack, append, and set any variables."""
         number, parent = steering.branch, steering.parent
         if parent is not None:
             source = self.all[parent]
@@ -33,8 +41,10 @@ class Branches:
             )
         branch = self.all[number]
         branch.tokens[len(branch.tokens) - steering.backtrack :] = chunk.tokens
-        branch.text = _edited(branch.text, steering.erased, chunk.text)
-        branch.reasoning = _edited(branch.reasoning, steering.erased_reasoning, chunk.reasoning)
+        branch.text = _erase_and_append(branch.text, steering.erased, chunk.text)
+        branch.reasoning = _erase_and_append(
+            branch.reasoning, steering.erased_reasoning, chunk.reasoning
+        )
         branch.log += steering.log
         branch.finish_reason = steering.finish_reason or branch.finish_reason
         for write in steering.writes:
@@ -42,5 +52,6 @@ class Branches:
             self.storage[write.name] = kept + write.value
 
 
-def _edited(text: str, erased: int, added: str) -> str:
+def _erase_and_append(text: str, erased: int, added: str) -> str:
+    """Return `text` without its last `erased` characters, and with `added` at its end."""
     return text[: len(text) - erased] + added

@@ -1,4 +1,4 @@
-"""One connection and its thread, which reads for every stream and outlives a daemon's death."""
+"""A connection carries all of a client's requests, and outlives a daemon's death."""
 
 import os
 import select
@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from laneway._dial import SocketPath, candidates, dial
+from laneway._dial import SocketPath, dial, socket_paths
 from laneway._replies import Delta, Pending, Reply
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
 from laneway_abi.protocol.answers import AnyAnswer, Goodbye, Started
@@ -19,53 +19,68 @@ from laneway_abi.protocol.wire import Wire
 _read_answer = reader(AnyAnswer | Goodbye)
 
 DEFAULT_RECONNECT_S = 30.0
-_FRUITLESS_CONNECTIONS = 32  # in a row, before it seems that a request is what kills the daemon
+# After this many in a row, it seems that one of the open requests is what kills the daemon.
+_MAX_UNANSWERED_RECONNECTS = 32
 
 
-class _Bell:
-    """Wakes the thread."""
+class _Wakeup:
+    """A wakeup is an eventfd with which any thread can interrupt the I/O thread's poll."""
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0)
         weakref.finalize(self, os.close, self.fd).atexit = False
 
-    def ring(self) -> None:
+    def set(self) -> None:
+        """Wake the I/O thread."""
         os.eventfd_write(self.fd, 1)
 
 
-def _run(bell: _Bell, find: "weakref.ref[Connection]") -> None:
-    """It lets go of the connection while it waits, so that one which nobody holds is closed."""
+def _run_io_thread(wakeup: _Wakeup, weak_connection: "weakref.ref[Connection]") -> None:
+    """Read from and write to a connection's socket until the connection is closed or collected.
+
+    The thread drops its reference while it waits, so that a connection which nobody holds is
+    closed.
+    """
     wire = None
-    while (connection := find()) and (waiting := connection.prepare()):
+    while (connection := weak_connection()) and (waiting := connection.prepare_poll()):
         (poll, wire), connection = waiting, None
-        if bell.fd in dict(poll.poll()):
-            os.eventfd_read(bell.fd)
-        if wire and (connection := find()):
-            connection.pump(wire)
+        if wakeup.fd in dict(poll.poll()):
+            os.eventfd_read(wakeup.fd)
+        if wire and (connection := weak_connection()):
+            connection.transfer(wire)
     if wire:
         wire.close()
 
 
 class Connection:
-    """No method blocks but the constructor, so the sync and the async client share it."""
+    """A connection sends requests to a daemon, and its own I/O thread receives the answers.
+
+    If the daemon dies, the thread reconnects and sends the open requests again. Of the methods that
+    a client calls, only the constructor blocks, so the blocking and the asyncio client share this
+    class.
+    """
 
     def __init__(self, path: SocketPath, wait_s: float, reconnect_s: float) -> None:
         self._closed = threading.Event()
-        self._path, wire, welcome = dial(candidates(path), wait_s, self._closed)
+        self._path, wire, welcome = dial(socket_paths(path), wait_s, self._closed)
         self._wire: Wire | None = wire
         self._frame_limit_bytes = welcome.frame_limit_bytes
         self._reconnect_s = reconnect_s
-        self._fruitless = 0
+        self._unanswered_reconnects = 0
         self._pid = os.getpid()
         self._pending: dict[int, Pending] = {}
         self._lock = threading.Lock()
-        self._bell = _Bell()
+        self._wakeup = _Wakeup()
         threading.Thread(
-            target=_run, args=(self._bell, weakref.ref(self)), name="laneway", daemon=True
+            target=_run_io_thread,
+            args=(self._wakeup, weakref.ref(self)),
+            name="laneway",
+            daemon=True,
         ).start()
-        weakref.finalize(self, self._bell.ring)
+        weakref.finalize(self, self._wakeup.set)
 
     def submit(self, pending: Pending) -> None:
+        """Send a request, and keep it so that its answers reach `pending`."""
         frame = encode(pending.request)
         if body_bytes(frame) > self._frame_limit_bytes:
             raise InvalidRequest(
@@ -83,6 +98,7 @@ class Connection:
             self._send(frame)
 
     def cancel(self, pending: Pending) -> None:
+        """Ask the daemon to stop a request that is still open, or end it here if there is none."""
         with self._lock:
             if pending.outcome is None and not pending.cancelled:
                 pending.cancelled = True
@@ -91,18 +107,24 @@ class Connection:
                 else:
                     self._abandon([pending], Unavailable("the request was cancelled"))
 
-    def is_ready(
+    def check_or_watch(
         self, pending: Pending, ready: Callable[[], object], wake: Callable[[], None]
     ) -> bool:
-        """If it has neither ended nor become `ready`, `wake` is called when there is news of it."""
+        """Return whether a request has ended or `ready()` holds, and otherwise register `wake`.
+
+        `wake` is called once, with the lock held, when there is news of the request.
+        """
         with self._lock:
             if pending.outcome is not None or ready():
                 return True
             pending.waiters.append(wake)
             return False
 
-    def take(self, reply: Reply, *, with_logits: bool = True) -> Delta | None:
-        """The oldest delta that has come and was not taken."""
+    def take_delta(self, reply: Reply, *, with_logits: bool = True) -> Delta | None:
+        """Remove and return a reply's oldest unread delta, or None if there is none.
+
+        If the reply has logits, this also lets the daemon reuse their slots.
+        """
         with self._lock:
             if not reply.unread:
                 return None
@@ -112,14 +134,17 @@ class Connection:
             return delta
 
     def close(self) -> None:
-        """The daemon stops this client's work when it sees the socket close."""
+        """Cancel every open request and shut the socket, which makes the daemon stop the work.
+
+        In a forked child this does nothing, since the socket is the parent's.
+        """
         if os.getpid() != self._pid:
             return
         with self._lock:
             if self._closed.is_set():
                 return
             self._closed.set()
-            self._bell.ring()
+            self._wakeup.set()
             for pending in self._pending.values():
                 pending.cancelled = True
             self._abandon(list(self._pending.values()), Unavailable("the client was closed"))
@@ -128,51 +153,63 @@ class Connection:
                     self._wire.socket.shutdown(socket.SHUT_RDWR)
 
     def _send(self, frame: bytes) -> None:
-        """What the socket does not take is left to the thread, as is a dead socket."""
+        """Queue a frame, and write as much of it as the socket takes at once.
+
+        The rest is left to the I/O thread, as is a dead socket. The caller holds the lock.
+        """
         if self._wire:
             self._wire.queue(frame)
             with suppress(OSError):
                 self._wire.flush()
         if not self._wire or self._wire.unsent_bytes:
-            self._bell.ring()
+            self._wakeup.set()
 
     def _abandon(self, abandoned: list[Pending], error: Error) -> None:
+        """End these requests without the daemon's answer, each with its own copy of `error`."""
         for pending in abandoned:
             pending.abandon(type(error)(str(error)))
-            self._tell(pending)
+            self._wake_waiters(pending)
 
-    def _tell(self, pending: Pending) -> None:
+    def _wake_waiters(self, pending: Pending) -> None:
+        """Wake those who wait on a request, and forget the request if it has ended."""
         if pending.outcome is not None:
             del self._pending[pending.request.id]
         while pending.waiters:
             pending.waiters.pop()()
 
-    def prepare(self) -> "tuple[select.poll, Wire | None] | None":
-        """For the thread: what to wait on next. None once the connection is closed."""
+    def prepare_poll(self) -> "tuple[select.poll, Wire | None] | None":
+        """Return the poll that the I/O thread waits on next and its wire, or None once closed.
+
+        If requests are open and the daemon has gone, this first blocks to reconnect.
+        """
         while self._pending and not self._wire and not self._closed.is_set():
-            self._guarded(self._reconnect)
+            self._run_or_disconnect(self._reconnect)
         if self._closed.is_set():
             self._disconnect(None)
             return None
         poll = select.poll()
-        poll.register(self._bell.fd, select.POLLIN)
-        if wire := self._wire:  # without one, the next request rings and reconnects
+        poll.register(self._wakeup.fd, select.POLLIN)
+        if wire := self._wire:  # without one, the next request wakes the thread to reconnect
             poll.register(wire.socket, select.POLLIN | (select.POLLOUT if wire.unsent_bytes else 0))
         return poll, wire
 
-    def pump(self, wire: Wire) -> None:
-        """For the thread: takes what has come, and sends what it can."""
+    def transfer(self, wire: Wire) -> None:
+        """Handle the answers that have come, and send what the socket takes, on the I/O thread."""
 
-        def exchange() -> None:
+        def receive_and_flush() -> None:
             with self._lock:
                 for fields in wire.receive():
-                    self._accept(fields, wire)
+                    self._handle_answer(fields, wire)
                 with suppress(ConnectionError):  # its last answers may still be there to read
                     wire.flush()
 
-        self._guarded(exchange)
+        self._run_or_disconnect(receive_and_flush)
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _run_or_disconnect(self, work: Callable[[], None]) -> None:
+        """Run `work`, and disconnect if it raises.
+
+        After a lost socket the open requests will resume. Any other error fails them.
+        """
         try:
             work()
         except (EOFError, ConnectionError):
@@ -182,18 +219,22 @@ class Connection:
         except Exception as error:  # or every caller would wait for ever
             self._disconnect(Unavailable(f"the connection to the daemon failed: {error!r}"))
 
-    def _accept(self, fields: Fields, wire: Wire) -> None:
+    def _handle_answer(self, fields: Fields, wire: Wire) -> None:
+        """Pass one frame to the request that it answers, or raise if it is the daemon's goodbye."""
         answer = _read_answer(fields)
         if isinstance(answer, Goodbye):
             raise error_for(answer.code, answer.message)
         if not isinstance(answer, Started):
-            self._fruitless = 0
+            self._unanswered_reconnects = 0
         if pending := self._pending.get(answer.id):
             pending.accept(answer, wire.take_fd)
-            self._tell(pending)
+            self._wake_waiters(pending)
 
     def _disconnect(self, error: Error | None) -> None:
-        """With an error, every request fails. Without, those that are still wanted will resume."""
+        """Close the socket, and fail every open request if there is an `error`.
+
+        Without an error, the requests that were not cancelled resume after a reconnection.
+        """
         with self._lock:
             if self._wire:
                 self._wire.close()
@@ -202,9 +243,10 @@ class Connection:
             self._abandon(lost, error or Unavailable("the request was cancelled"))
 
     def _reconnect(self) -> None:
-        self._fruitless += 1
-        if self._fruitless > _FRUITLESS_CONNECTIONS:
-            self._fruitless = 0
+        """Wait for the next daemon, and queue every open request to go on there."""
+        self._unanswered_reconnects += 1
+        if self._unanswered_reconnects > _MAX_UNANSWERED_RECONNECTS:
+            self._unanswered_reconnects = 0
             raise Unavailable("the daemon keeps dying before it answers; see its log")
         try:
             _, wire, welcome = dial([self._path], self._reconnect_s, self._closed)

@@ -1,4 +1,4 @@
-"""Finds a daemon's socket, connects and shakes hands."""
+"""A client finds a daemon's socket, connects to it and shakes hands."""
 
 import os
 import socket
@@ -25,20 +25,26 @@ _LONGEST_RETRY_S = 0.1
 
 
 class NoDaemon(Unavailable):
-    """Nothing listens there, as opposed to a daemon that cannot be reached."""
+    """Nothing listens at the socket's path, as opposed to a daemon that cannot be reached."""
 
 
-def candidates(path: SocketPath) -> list[Path]:
-    """Absolute, so that a reconnection finds the same one after a change of directory."""
+def socket_paths(path: SocketPath) -> list[Path]:
+    """Return the sockets to try: the given one, or else the default ones.
+
+    The paths are absolute, so that a reconnection finds the same one after a change of directory.
+    """
     named = [path] if path else sockets_to_try()
     return [Path(os.path.expanduser(each)).absolute() for each in named]  # noqa: PTH111
 
 
 def dial(
-    paths: list[Path], patience_s: float, give_up: threading.Event
+    paths: list[Path], timeout_s: float, give_up: threading.Event
 ) -> tuple[Path, Wire, Welcome]:
-    """Tries each path in turn, and again until `patience_s` has passed."""
-    deadline, pause_s = time.monotonic() + patience_s, _FIRST_RETRY_S
+    """Connect to the first path where a daemon answers, and return it, the wire and the greeting.
+
+    All the paths are tried again until `timeout_s` has passed or `give_up` is set.
+    """
+    deadline, pause_s = time.monotonic() + timeout_s, _FIRST_RETRY_S
     while True:
         failures: list[tuple[Path, Exception]] = []
         for path in paths:
@@ -58,6 +64,7 @@ def dial(
 
 
 def _shake_hands(path: Path) -> tuple[Wire, Welcome]:
+    """Connect to one socket, say hello, and return a non-blocking wire and the daemon's welcome."""
     wire = Wire(socket.socket(socket.AF_UNIX))
     try:
         wire.socket.settimeout(_HANDSHAKE_TIMEOUT_S)

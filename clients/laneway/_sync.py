@@ -1,4 +1,4 @@
-"""The blocking client."""
+"""The blocking client is one of two thin interfaces to a `Connection`."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -16,31 +16,43 @@ from laneway_abi.protocol.records import Status
 def connect(
     socket_path: SocketPath = None, *, wait_s: float = 0.0, reconnect_s: float = DEFAULT_RECONNECT_S
 ) -> "Client":
-    """Connects to a daemon, waiting up to `wait_s` for one to listen.
+    """Connect to a Laneway daemon, and return a `Client`, which a `with` block closes.
 
-    If the daemon dies, open requests wait up to `reconnect_s` for the next, and go on there.
+    Without `socket_path`, it tries `LANEWAY_SOCKET`, or else this user's daemon and then the
+    system's. It waits up to `wait_s` seconds for one to listen, and then raises `Unavailable`.
+
+    If the daemon dies, open requests wait up to `reconnect_s` seconds for the next, and go on there
+    with nothing repeated or lost.
     """
     return Client(Connection(socket_path, wait_s, reconnect_s))
 
 
-def _wait(connection: Connection, pending: Pending, ready: Callable[[], object] = bool) -> None:
+def _wait_until(
+    connection: Connection, pending: Pending, ready: Callable[[], object] = bool
+) -> None:
+    """Block until a request has ended or `ready()` holds. By default, wait for its end."""
     gate = threading.Lock()
     gate.acquire()
-    while not connection.is_ready(pending, ready, gate.release):
+    while not connection.check_or_watch(pending, ready, gate.release):
         gate.acquire()
 
 
-def _call(connection: Connection, request: r.Request) -> Any:
+def _send_and_wait(connection: Connection, request: r.Request) -> Any:
+    """Send a request that has one answer, and return that answer or raise its error."""
     connection.submit(pending := Pending(request))
     try:
-        _wait(connection, pending)
+        _wait_until(connection, pending)
     finally:
         connection.cancel(pending)  # if the wait was interrupted
     return pending.answer()
 
 
 class Stream:
-    """A reply as it is made. Iterating gives its deltas, and leaving a `with` block cancels it."""
+    """A stream is a reply that is being generated. Iterating gives its pieces, each a `Delta`.
+
+    `result()` gives the whole reply, and leaving a `with` block cancels what is unfinished. If the
+    request fails, reading raises a `laneway.Error` after the deltas that came before.
+    """
 
     def __init__(self, connection: Connection, request: r.StreamRequest) -> None:
         self._connection, self._reply = connection, Reply(request)
@@ -50,18 +62,25 @@ class Stream:
         return self
 
     def __next__(self) -> Delta:
-        if delta := self._next(with_logits=True):
+        if delta := self._next_delta(with_logits=True):
             return delta
         raise StopIteration
 
     def result(self) -> Result:
-        """Reads to the end if need be."""
-        while self._next(with_logits=False):
+        """Wait for the reply to end, and return all of it, with its finish reason and usage.
+
+        Deltas that were not yet read are consumed. If the request failed, this raises its
+        `laneway.Error`.
+        """
+        while self._next_delta(with_logits=False):
             pass
         return self._reply.result()
 
     def cancel(self) -> None:
-        """Stops the work. The result has what was made so far."""
+        """Stop generating. `result()` then gives what was made so far.
+
+        This does nothing if the reply has ended.
+        """
         self._connection.cancel(self._reply)
 
     def __enter__(self) -> Self:
@@ -70,94 +89,142 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.cancel()
 
-    def _next(self, *, with_logits: bool) -> Delta | None:
+    def _next_delta(self, *, with_logits: bool) -> Delta | None:
+        """Wait for the next delta and return it, or return None at the end of the reply."""
         while True:
-            _wait(self._connection, self._reply, lambda: self._reply.unread)
-            if delta := self._connection.take(self._reply, with_logits=with_logits):
+            _wait_until(self._connection, self._reply, lambda: self._reply.unread)
+            if delta := self._connection.take_delta(self._reply, with_logits=with_logits):
                 return delta
             if self._reply.exhausted():
                 return None
 
 
 class Conversation:
-    """A named chat that the daemon stores, private to this Unix user."""
+    """A conversation is a named chat that the daemon stores, private to this Unix user.
+
+    It outlasts the client and the daemon. Get one from `Client.conversation`.
+    """
 
     def __init__(self, connection: Connection, name: str) -> None:
         self._connection, self.name = connection, name
 
     def send(self, message: str, **options: Unpack[Options]) -> Stream:
-        """The turn is stored before its result arrives. A failed or cancelled one is not stored."""
+        """Send the user's next message, and return the stream of the reply.
+
+        The message and its reply are stored before the result arrives. A turn that fails or is
+        cancelled is not stored. The options are those of `Client.chat`, except `logits`,
+        `prompt_logprobs`, `tools` and `controller`.
+        """
         turn = build(r.Turn, options, conversation=self.name, turn_id=unique_id(), message=message)
         return Stream(self._connection, turn)
 
     def history(self) -> list[dict[str, str]]:
+        """Return the stored messages in order, each with a `role` and a `content`.
+
+        The system prompt comes first, if there is one.
+        """
         request = build(r.GetHistory, conversation=self.name)
-        return as_dicts(_call(self._connection, request).messages)
+        return as_dicts(_send_and_wait(self._connection, request).messages)
 
     def fork(self, name: str) -> "Conversation":
-        _call(
+        """Copy this conversation to a new one called `name`, and return the copy.
+
+        It raises `InvalidRequest` if that name is taken.
+        """
+        _send_and_wait(
             self._connection,
             build(r.ForkConversation, conversation=self.name, target=name, fork_id=unique_id()),
         )
         return Conversation(self._connection, name)
 
     def clear(self) -> None:
-        """Forgets the turns, and keeps the system prompt."""
-        _call(self._connection, build(r.ClearConversation, conversation=self.name))
+        """Delete this conversation's turns, and keep its system prompt."""
+        _send_and_wait(self._connection, build(r.ClearConversation, conversation=self.name))
 
     def delete(self) -> None:
-        _call(self._connection, build(r.DeleteConversation, conversation=self.name))
+        """Delete this conversation, with its turns and its system prompt."""
+        _send_and_wait(self._connection, build(r.DeleteConversation, conversation=self.name))
 
 
 class Client:
-    """It carries many streams at once, and may be shared between threads."""
+    """A client sends requests to a Laneway daemon. Get one from `laneway.connect`.
+
+    It carries many streams at once, and may be shared between threads, but not across a fork. Where
+    the daemon serves several models, a request names one with `model`.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        """Continues text or token ids as they are, with no chat template."""
+        """Continue text or token ids as they are, with no chat template, and return the stream.
+
+        The options, such as `max_tokens`, `temperature`, `seed`, `stop` and `priority`, are keyword
+        arguments. An error that only the daemon can find is raised when the stream is read.
+        """
         return Stream(self._connection, build(r.Generate, options, prompt=prompt))
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
+        """Answer messages by way of the model's chat template, and return the stream.
+
+        A message is like `{"role": "user", "content": "Hello"}`. The daemon stores none of them;
+        for that, see `conversation`.
+
+        The options, such as `max_tokens`, `temperature`, `seed`, `stop` and `priority`, are keyword
+        arguments. An error that only the daemon can find is raised when the stream is read.
+        """
         return Stream(self._connection, build(r.Chat, options, messages=messages))
 
     def score(
         self, prompt: Prompt, *, model: str | None = None, priority: Priority = "normal"
     ) -> list[float]:
-        """The log-probability of each token after the first."""
+        """Return the log-probability of each of the prompt's tokens after the first."""
         request = build(r.Score, prompt=prompt, model=model, priority=priority)
-        return list(_call(self._connection, request).logprobs)
+        return list(_send_and_wait(self._connection, request).logprobs)
 
     def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
-        """The tokens that `generate` would make of it."""
-        return list(_call(self._connection, build(r.Tokenize, text=text, model=model)).tokens)
+        """Return the token ids that `generate` would make of this text."""
+        return list(
+            _send_and_wait(self._connection, build(r.Tokenize, text=text, model=model)).tokens
+        )
 
     def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
-        return str(_call(self._connection, build(r.Detokenize, tokens=tokens, model=model)).text)
+        """Return the text of these token ids, with the markers of any control tokens."""
+        return str(
+            _send_and_wait(self._connection, build(r.Detokenize, tokens=tokens, model=model)).text
+        )
 
     def upload_controller(self, wasm: bytes) -> str:
-        """Checks and stores a WebAssembly module, and gives the id for the option `controller`."""
+        """Have the daemon check and store a WebAssembly module, and return its id.
+
+        Give the id as the option `controller`, and the module then guides that reply.
+        """
         upload = Upload(wasm)
         while piece := upload.next_piece():
-            upload.received = _call(self._connection, piece).received
+            upload.received = _send_and_wait(self._connection, piece).received
         return upload.id
 
     def status(self) -> Status:
-        status: Status = _call(self._connection, build(r.GetStatus)).status
+        """Return the daemon's present state: its readiness, models, workers, lanes and totals."""
+        status: Status = _send_and_wait(self._connection, build(r.GetStatus)).status
         return status
 
     def conversation(self, name: str, *, system: str | None = None) -> Conversation:
-        """Opens or creates it. A `system` prompt replaces the stored one."""
-        _call(self._connection, build(r.OpenConversation, conversation=name, system=system))
+        """Open the stored conversation called `name`, or create it if there is none.
+
+        A `system` prompt replaces the stored one, and None leaves it as it is.
+        """
+        _send_and_wait(
+            self._connection, build(r.OpenConversation, conversation=name, system=system)
+        )
         return Conversation(self._connection, name)
 
     def conversations(self) -> list[str]:
-        """The names of this user's conversations."""
-        return list(_call(self._connection, build(r.ListConversations)).names)
+        """Return the names of this Unix user's stored conversations, sorted."""
+        return list(_send_and_wait(self._connection, build(r.ListConversations)).names)
 
     def close(self) -> None:
-        """Cancels every open request."""
+        """Cancel every open request, and disconnect for good."""
         self._connection.close()
 
     def __enter__(self) -> Self:

@@ -1,1 +1,1 @@
-"""The `laneway` command."""
+"""This package is the `laneway` command."""

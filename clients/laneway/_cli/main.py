@@ -1,4 +1,4 @@
-"""The entry point of the `laneway` command."""
+"""The `laneway` command starts here."""
 
 import sys
 
@@ -7,6 +7,7 @@ from laneway._cli.serve import become
 
 
 def main() -> None:
+    """Run the command line, and turn a Laneway error into a one-line message and status 1."""
     if sys.argv[1:2] == ["serve"]:  # a restart should not wait for typer's import
         become("laneway_daemon", sys.argv[2:])
 

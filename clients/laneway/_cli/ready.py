@@ -1,4 +1,4 @@
-"""Waits for a daemon that this process started."""
+"""A command that starts a daemon of its own waits here until the daemon can serve."""
 
 import subprocess
 from contextlib import ExitStack
@@ -10,7 +10,10 @@ _WAIT_S = 0.05
 
 
 def when_ready(daemon: subprocess.Popen[bytes], socket: Path) -> laneway.Client | None:
-    """A client that does not reconnect, or None if the daemon stops first."""
+    """Wait for a daemon to serve, and return a client of it, or None if it stops first.
+
+    If the daemon has a single model, this also waits for it to load. The client does not reconnect.
+    """
     while daemon.poll() is None:
         try:
             with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Asks and prints for `laneway run`. Only replies go to standard output."""
+"""`laneway run` sends its prompts and prints here. Only replies go to standard output."""
 
 import re
 import sys
@@ -8,10 +8,11 @@ import laneway
 from laneway._requests import Options
 from laneway_abi.protocol.frames import REQUEST_LIMIT_BYTES
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def read_prompt() -> str:
+    """Return all of standard input as a prompt. It must be UTF-8, and fit in one request."""
     data = sys.stdin.buffer.read(REQUEST_LIMIT_BYTES + 1)
     if len(data) > REQUEST_LIMIT_BYTES:
         raise laneway.InvalidRequest(
@@ -24,19 +25,21 @@ def read_prompt() -> str:
 
 
 class Asker:
-    """It remembers the chat, for the next question."""
+    """An asker sends prompts and prints their replies, and keeps the chat for the next prompt."""
 
     def __init__(
         self, client: laneway.Client, options: Options, system: str | None, *, raw: bool
     ) -> None:
         self._client, self._options, self._raw = client, options, raw
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._system_messages = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
 
     def forget(self) -> None:
+        """Drop the chat's turns so far, and keep the system prompt."""
         self._turns = []
 
     def ask(self, prompt: str) -> None:
+        """Send a prompt, print the reply, and add both to the chat."""
         if not (prompt if self._raw else prompt.strip()):
             raise laneway.InvalidRequest(
                 "the prompt is empty; give it as an argument or on standard input"
@@ -45,40 +48,49 @@ class Asker:
         if self._raw:
             stream = self._client.generate(prompt, **self._options)
         else:
-            stream = self._client.chat([*self._opening, *self._turns, question], **self._options)
+            stream = self._client.chat(
+                [*self._system_messages, *self._turns, question], **self._options
+            )
         with stream:
-            (_follow_controller if self._options.get("controller") else _follow)(stream)
+            (_print_controlled_stream if self._options.get("controller") else _print_stream)(stream)
         result = stream.result()
         print(flush=True)
         self._turns += [question, {"role": "assistant", "content": result.text}]
         if sys.stderr.isatty():
-            print(_summary(result), file=sys.stderr)
+            print(_format_summary(result), file=sys.stderr)
 
 
-def _follow(stream: laneway.Stream) -> None:
+def _print_stream(stream: laneway.Stream) -> None:
+    """Print a reply as it comes: its reasoning to standard error, its text to standard output."""
     reasoned = False
     for delta in stream:
-        _show(delta.reasoning, sys.stderr)
+        _print_safely(delta.reasoning, sys.stderr)
         reasoned |= bool(delta.reasoning)
         if reasoned and delta.text:
-            _show("\n\n", sys.stderr)
+            _print_safely("\n\n", sys.stderr)
             reasoned = False
-        _show(delta.text, sys.stdout)
+        _print_safely(delta.text, sys.stdout)
 
 
-def _follow_controller(stream: laneway.Stream) -> None:
-    """The reply waits for the end, since what is printed cannot be taken back."""
+def _print_controlled_stream(stream: laneway.Stream) -> None:
+    """Print a controller's log as it comes, and the reply once it has ended.
+
+    The reply waits because a controller may backtrack, and what is printed cannot be taken back.
+    """
     for delta in stream:
-        _show(delta.log, sys.stderr)
-    _show(stream.result().text, sys.stdout)
+        _print_safely(delta.log, sys.stderr)
+    _print_safely(stream.result().text, sys.stdout)
 
 
-def _show(text: str, file: TextIO) -> None:
-    """A model must not be able to drive the terminal."""
-    print(_CONTROL.sub("", text) if file.isatty() else text, end="", file=file, flush=True)
+def _print_safely(text: str, file: TextIO) -> None:
+    """Print text, without its control characters on a terminal, which a model must not drive."""
+    print(
+        _CONTROL_CHARACTERS.sub("", text) if file.isatty() else text, end="", file=file, flush=True
+    )
 
 
-def _summary(result: laneway.Result) -> str:
+def _format_summary(result: laneway.Result) -> str:
+    """Return the line that follows a reply: its length, speed, finish reason and seed."""
     usage = result.usage
     parts = [
         f"{usage.generated_tokens} tokens",
@@ -90,6 +102,7 @@ def _summary(result: laneway.Result) -> str:
 
 
 def converse(asker: Asker) -> None:
+    """Chat on the terminal, a line for each prompt, until Ctrl-D."""
     import readline  # noqa: F401  (gives input() editing and history)
 
     print("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.", file=sys.stderr)

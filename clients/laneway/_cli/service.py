@@ -1,4 +1,4 @@
-"""`laneway service`."""
+"""`laneway service install` writes the files that run the daemon under systemd."""
 
 import os
 import tomllib
@@ -47,14 +47,15 @@ def install(
     ] = None,
 ) -> None:
     """Write the service and socket units, and a configuration if there is none."""
-    from laneway._cli.units import Install
+    from laneway._cli.units import InstallPlan
 
     def beneath_root(path: Path) -> Path:
+        """Return where a path of the target machine lies under `--root`."""
         return root / path.relative_to(path.anchor)
 
     if user_namespaces is not None and not user:
         raise laneway.InvalidRequest("only a service installed with --user has user namespaces")
-    plan = Install(user, model or [], http, api_key_file)
+    plan = InstallPlan(user, model or [], http, api_key_file)
     config = beneath_root(plan.config_path)
     state_folder, notices = defaults.state_dir(), []
     if user:
@@ -69,7 +70,7 @@ def install(
                 f"while `laneway serve` uses {state_folder}. To have one folder, stop the "
                 "service, move the second away, and install again."
             )
-    files = {} if config.exists() else {config: plan.config()}
+    files = {} if config.exists() else {config: plan.config_text()}
     if not files:
         if model:
             raise laneway.InvalidRequest(
@@ -109,7 +110,7 @@ def _obstacle_to_user_namespaces(root: Path) -> str | None:
 
 
 def _configured_models(config: Path) -> list[str]:
-    """The sandbox must let the daemon see those that are paths."""
+    """Return the models that a configuration file names, so that the sandbox can expose them."""
     try:
         models = tomllib.loads(config.read_text("utf-8-sig")).get("model", [])
     except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Gets `laneway run` a client: of the running daemon, or of a private one that ends with it."""
+"""`laneway run` uses the running daemon if it can, or else a private one that ends with it."""
 
 import shutil
 import subprocess
@@ -19,14 +19,18 @@ from laneway_abi.processes.children import child_environment, module_command
 def client_for(
     socket: Path | None, model: str | None, *, controllers: bool
 ) -> Iterator[tuple[laneway.Client, str]]:
-    """A client, and the model as its daemon names it. With none given, that is the first."""
+    """Yield a client of a daemon that serves `model`, and that daemon's name for the model.
+
+    With no model given, it is the daemon's first. If no running daemon serves it, a private one is
+    started, which allows controllers if `controllers` is set.
+    """
     with ExitStack() as stack:
         client = None
         with suppress(NoDaemon):
             client = stack.enter_context(laneway.connect(socket))
         if client:
             served = [each.name for each in client.status().models]
-            if names := [name for name in served if not model or _same_model(name, model)]:
+            if names := [name for name in served if not model or _is_same_model(name, model)]:
                 yield client, names[0]
                 return
             print(
@@ -35,17 +39,21 @@ def client_for(
             )
         elif socket:
             print(f"No daemon is listening at {socket}; starting a private one.", file=sys.stderr)
-        client = stack.enter_context(_private_client(model, controllers))
+        client = stack.enter_context(_start_private_daemon(model, controllers))
         yield client, client.status().model
 
 
-def _same_model(a: str, b: str) -> bool:
+def _is_same_model(a: str, b: str) -> bool:
+    """Return whether two models' names are equal, or are paths to the same place."""
     return local_path(a).resolve() == local_path(b).resolve()
 
 
 @contextmanager
-def _private_client(model: str | None, controllers: bool) -> Iterator[laneway.Client]:
-    """The daemon's progress and errors go straight to standard error."""
+def _start_private_daemon(model: str | None, controllers: bool) -> Iterator[laneway.Client]:
+    """Start a daemon for this command alone, yield a client of it, and stop it afterwards.
+
+    The daemon's progress and errors go straight to standard error.
+    """
     with tempfile.TemporaryDirectory(prefix="laneway-") as folder:
         socket = Path(folder, "socket")
         flags = [

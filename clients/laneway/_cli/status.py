@@ -1,4 +1,4 @@
-"""Shows a daemon's status to a person: once, or live."""
+"""`laneway status` and `laneway top` show a daemon's status to a person, once or live."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -14,26 +14,38 @@ from laneway import ModelStatus, Status
 
 
 def show_status(status: Status) -> None:
-    Console().print(_view(status))
+    """Print a daemon's status once."""
+    Console().print(_render_status(status))
 
 
-def show_live(ask: Callable[[], Status], interval_s: float) -> None:
-    """It outlasts the daemon's restarts, and ends with Ctrl-C."""
-    before, before_s = ask(), time.monotonic()
-    with Live(_view(before), screen=True, auto_refresh=False) as live, suppress(KeyboardInterrupt):
+def show_live(get_status: Callable[[], Status], interval_s: float) -> None:
+    """Redraw the status on the whole screen every `interval_s`, until Ctrl-C.
+
+    The display outlasts the daemon's restarts.
+    """
+    before, before_s = get_status(), time.monotonic()
+    with (
+        Live(_render_status(before), screen=True, auto_refresh=False) as live,
+        suppress(KeyboardInterrupt),
+    ):
         live.refresh()
         while True:
             time.sleep(interval_s)
             try:
-                status, now_s = ask(), time.monotonic()
+                status, now_s = get_status(), time.monotonic()
             except laneway.Unavailable as error:
                 live.update(Text(str(error)), refresh=True)
                 continue
-            live.update(_view(status, _rates(before, status, now_s - before_s)), refresh=True)
+            live.update(
+                _render_status(status, _format_rates(before, status, now_s - before_s)),
+                refresh=True,
+            )
             before, before_s = status, now_s
 
 
-def _rates(before: Status, after: Status, seconds: float) -> str:
+def _format_rates(before: Status, after: Status, seconds: float) -> str:
+    """Return a line with the token rates and the workers' CPU use between two statuses."""
+
     def rate(count: Callable[[Status], float]) -> float:
         return max(0, count(after) - count(before)) / seconds  # a restart resets the counts
 
@@ -45,7 +57,8 @@ def _rates(before: Status, after: Status, seconds: float) -> str:
     )
 
 
-def _model_line(model: ModelStatus, status: Status) -> str:
+def _describe_model(model: ModelStatus, status: Status) -> str:
+    """Return a line with a model's state, or if it is ready, with how it is loaded."""
     if model.state != "ready":
         return f"{model.name} is {model.state}" + (f": {model.detail}" if model.detail else "")
     workers = [str(index) for index, w in enumerate(status.workers) if w.model == model.name]
@@ -56,18 +69,19 @@ def _model_line(model: ModelStatus, status: Status) -> str:
     )
 
 
-def _view(status: Status, *more_lines: str) -> Group:
+def _render_status(status: Status, *more_lines: str) -> Group:
+    """Lay out a status: summary lines, then `more_lines`, then tables of workers and lanes."""
     totals = status.totals
     lines = (
         f"Laneway {status.version} (pid {status.pid}) is "
         f"{'ready' if status.ready else f'not ready: {status.detail}'}",
-        *(_model_line(model, status) for model in status.models),
+        *(_describe_model(model, status) for model in status.models),
         f"{len(status.lanes)} lanes busy, {status.queued} queued",
         f"{totals.requests:,} requests so far: {totals.generated_tokens:,} tokens generated, "
         f"{totals.cached_tokens:,} cached, {totals.preemptions:,} preemptions",
         *more_lines,
     )
-    workers = _table(
+    workers = _build_table(
         ("worker", "pid", "state", "confined", "kernels", "KV tokens", "memory", "restarts"),
         (
             (
@@ -83,7 +97,7 @@ def _view(status: Status, *more_lines: str) -> Group:
             for index, w in enumerate(status.workers)
         ),
     )
-    lanes = _table(
+    lanes = _build_table(
         ("worker", "priority", "state", "prompt", "computed", "generated"),
         (
             (
@@ -101,7 +115,8 @@ def _view(status: Status, *more_lines: str) -> Group:
     return Group(*map(Text, lines), *tables)
 
 
-def _table(headings: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> Table:
+def _build_table(headings: tuple[str, ...], rows: Iterable[tuple[object, ...]]) -> Table:
+    """Return a borderless table whose cells are plain text, never read as markup."""
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))

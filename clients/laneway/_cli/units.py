@@ -1,4 +1,4 @@
-"""The systemd units and the first configuration that `laneway service install` writes."""
+"""The text of the systemd units, and of a first configuration, is put together here."""
 
 import json
 import os
@@ -13,7 +13,8 @@ from laneway_abi.defaults import DEFAULT_MODEL, SYSTEM_SOCKET
 from laneway_abi.model_spec import local_path
 from laneway_abi.processes.children import EXIT_BAD_SETTINGS, EXIT_CANNOT_START
 
-_HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by ProtectHome and PrivateTmp
+# ProtectHome and PrivateTmp hide these from the service.
+_HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _PACKAGES = ("laneway", "laneway_abi", "laneway_daemon", "laneway_engine")
 _SETUP_FAILURES = range(200, 256)  # systemd's exit statuses for a service that it could not set up
 
@@ -53,7 +54,7 @@ SystemCallFilter=@system-service
 SystemCallFilter=~@privileged
 # The workers confine themselves with these.
 SystemCallFilter=landlock_create_ruleset landlock_add_rule landlock_restrict_self
-{scope}
+{sandbox}
 
 [Install]
 WantedBy={target}
@@ -90,7 +91,12 @@ WantedBy=sockets.target
 
 
 @dataclass(frozen=True)
-class Install:
+class InstallPlan:
+    """An install plan holds the choices of one `laneway service install`, and gives its files.
+
+    Its paths are those of the target machine, without `--root`.
+    """
+
     user: bool
     models: list[str]
     http: str | None
@@ -100,6 +106,7 @@ class Install:
 
     @property
     def _config_home(self) -> Path:
+        """Return the folder that holds the units and the configuration: the user's, or /etc."""
         return (
             Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
             if self.user
@@ -111,13 +118,15 @@ class Install:
         return self._config_home / "laneway/laneway.toml"
 
     def units(self) -> dict[Path, str]:
+        """Return the text of the service unit and of the socket unit, by their paths."""
         folder = self._config_home / ("systemd/user" if self.user else "systemd/system")
         return {
-            folder / "laneway.service": self._service(),
-            folder / "laneway.socket": self._socket(),
+            folder / "laneway.service": self._service_unit(),
+            folder / "laneway.socket": self._socket_unit(),
         }
 
-    def config(self) -> str:
+    def config_text(self) -> str:
+        """Return a first configuration, which names only the models. Paths are made absolute."""
         names = [
             str(path.absolute()) if (path := local_path(m)).exists() else m
             for m in self.models or [DEFAULT_MODEL]
@@ -125,22 +134,23 @@ class Install:
         line = f"model = {json.dumps(names if len(names) > 1 else names[0], ensure_ascii=False)}"
         return f"# Every flag of `laneway serve --help` can be a key here.\n{line}\n"
 
-    def _service(self) -> str:
-        scope = self._privileged_settings() if self.full_sandbox else []
+    def _service_unit(self) -> str:
+        """Return the text of laneway.service."""
+        sandbox = self._privileged_settings() if self.full_sandbox else []
         if self.api_key_file:
-            source = _escape(self.api_key_file.absolute())
-            scope.append(f"LoadCredential=api-keys:{source}")
+            source = _escape_path(self.api_key_file.absolute())
+            sandbox.append(f"LoadCredential=api-keys:{source}")
         return _SERVICE.format(
-            executable=_quote(Path(sys.argv[0]).absolute()),
-            config=_quote(self.config_path).replace("$", "$$"),
+            executable=_quote_path(Path(sys.argv[0]).absolute()),
+            config=_quote_path(self.config_path).replace("$", "$$"),
             keys=" --api-key-file ${CREDENTIALS_DIRECTORY}/api-keys" if self.api_key_file else "",
             no_restart=" ".join(map(str, (EXIT_BAD_SETTINGS, EXIT_CANNOT_START, *_SETUP_FAILURES))),
             state=(
-                f'Environment="STATE_DIRECTORY={_escape(self.state_folder)}"'
+                f'Environment="STATE_DIRECTORY={_escape_path(self.state_folder)}"'
                 if self.state_folder
                 else "StateDirectory=laneway\nStateDirectoryMode=0700"
             ),
-            scope="\n".join(scope),
+            sandbox="\n".join(sandbox),
             target="default.target" if self.user else "multi-user.target",
         )
 
@@ -153,11 +163,13 @@ class Install:
         else:
             lines += ["DynamicUser=yes", "ProtectHome=tmpfs"]
         if self.state_folder:  # with "-", the daemon still serves if the folder was deleted
-            lines.append(f'ReadWritePaths="-{_escape(self.state_folder)}"')
-        return lines + [f"BindReadOnlyPaths={_quote(path)}" for path in self._hidden_folders()]
+            lines.append(f'ReadWritePaths="-{_escape_path(self.state_folder)}"')
+        return lines + [
+            f"BindReadOnlyPaths={_quote_path(path)}" for path in self._folders_to_expose()
+        ]
 
-    def _hidden_folders(self) -> list[Path]:
-        """Those that the daemon needs, and that the sandbox would hide from it."""
+    def _folders_to_expose(self) -> list[Path]:
+        """Return the folders of code and models that the sandbox would hide from the daemon."""
         specs = filter(None, map(find_spec, _PACKAGES))
         code = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
         wanted: list[str | Path] = [
@@ -173,9 +185,13 @@ class Install:
                 wanted += [folder, *(file.resolve().parent for file in files)]
         needed = set(map(Path, wanted))
         outermost = (path for path in needed if not needed & set(path.parents))
-        return sorted(path for path in outermost if any(map(path.is_relative_to, _HIDDEN)))
+        return sorted(path for path in outermost if any(map(path.is_relative_to, _HIDDEN_FOLDERS)))
 
-    def _socket(self) -> str:
+    def _socket_unit(self) -> str:
+        """Return the text of laneway.socket.
+
+        It refuses a malformed HTTP address, and warns of one beyond loopback that has no keys.
+        """
         listen = [f"%t/laneway/{SYSTEM_SOCKET.name}"]
         if self.http:
             parts = re.fullmatch(r"(localhost|[0-9.]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", self.http)
@@ -193,7 +209,8 @@ class Install:
         return _SOCKET.format(listen=lines, mode="0600" if self.user else "0666")
 
 
-def _escape(path: Path) -> str:
+def _escape_path(path: Path) -> str:
+    """Spell a path for a unit file, and refuse one that could break out of its setting."""
     if not str(path).isprintable() or set(str(path)) & set('"\\:'):
         raise InvalidRequest(
             f"a unit cannot name {str(path)!r}; use a path with no quote, colon or backslash"
@@ -201,5 +218,6 @@ def _escape(path: Path) -> str:
     return str(path).replace("%", "%%")
 
 
-def _quote(path: Path) -> str:
-    return f'"{_escape(path)}"'
+def _quote_path(path: Path) -> str:
+    """Spell a path for a unit file, in quotes, so that it may hold spaces."""
+    return f'"{_escape_path(path)}"'
