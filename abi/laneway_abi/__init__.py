@@ -1,1 +1,1 @@
-"""What Laneway's processes agree on: rings, signals, frames, messages, errors and versions."""
+"""Laneway's processes agree on these: rings, signals, frames, messages, errors and versions."""

@@ -1,4 +1,4 @@
-"""The default model, and default paths from systemd's directory variables or else the XDG ones."""
+"""These are the default model and paths. systemd's directory variables come before XDG's."""
 
 import os
 from pathlib import Path
@@ -9,23 +9,30 @@ _SOCKET_NAME = "laneway.sock"
 SYSTEM_SOCKET = Path("/run/laneway") / _SOCKET_NAME
 
 
-def _directory(systemd_variable: str, xdg_variable: str) -> Path | None:
+def _directory_from_environment(systemd_variable: str, xdg_variable: str) -> Path | None:
+    """Return the first folder in systemd's variable, or else Laneway's XDG folder, or None."""
     if given := os.environ.get(systemd_variable):
         return Path(given.split(":")[0])
     return _xdg_directory(xdg_variable)
 
 
 def _xdg_directory(variable: str) -> Path | None:
+    """Return Laneway's folder under an XDG variable, or None if that is unset or relative."""
     base = Path(os.environ.get(variable, ""))
     return base / "laneway" if base.is_absolute() else None
 
 
 def cache_dir() -> Path:
-    return _directory("CACHE_DIRECTORY", "XDG_CACHE_HOME") or Path.home() / ".cache/laneway"
+    """Return the default folder for packed weights."""
+    return (
+        _directory_from_environment("CACHE_DIRECTORY", "XDG_CACHE_HOME")
+        or Path.home() / ".cache/laneway"
+    )
 
 
 def state_dir() -> Path:
-    return _directory("STATE_DIRECTORY", "XDG_STATE_HOME") or _home_state_dir()
+    """Return the default folder for what users store, such as conversations."""
+    return _directory_from_environment("STATE_DIRECTORY", "XDG_STATE_HOME") or _home_state_dir()
 
 
 def _home_state_dir() -> Path:
@@ -33,11 +40,17 @@ def _home_state_dir() -> Path:
 
 
 def socket_to_serve() -> Path:
-    return (_directory("RUNTIME_DIRECTORY", "XDG_RUNTIME_DIR") or _home_state_dir()) / _SOCKET_NAME
+    """Return the path at which a daemon listens by default."""
+    return (
+        _directory_from_environment("RUNTIME_DIRECTORY", "XDG_RUNTIME_DIR") or _home_state_dir()
+    ) / _SOCKET_NAME
 
 
 def sockets_to_try() -> list[Path]:
-    """This user's daemon, then the machine's. A client's own RUNTIME_DIRECTORY is not Laneway's."""
+    """Return where a client looks: `LANEWAY_SOCKET`, or this user's socket and then the system's.
+
+    RUNTIME_DIRECTORY is ignored, since a client that is a service has its own, not Laneway's.
+    """
     if given := os.environ.get("LANEWAY_SOCKET"):
         return [Path(given)]
     return [(_xdg_directory("XDG_RUNTIME_DIR") or _home_state_dir()) / _SOCKET_NAME, SYSTEM_SOCKET]

@@ -1,21 +1,25 @@
-"""The errors that a caller can be told about, each with the code that names it on the wire."""
+"""A caller can be told of these errors. Each has a code that names it on the wire."""
 
 from typing import Self
 
 
 class Error(Exception):
-    """A request failed. The message names the cause and what to do about it."""
+    """A request failed. The message names the cause and what to do about it.
+
+    Every error of Laneway's is one of these. `code` names its kind, and `field` is the path of the
+    argument or option at fault, such as `tools[0].type`, or else None.
+    """
 
     code = "error"
 
     def __init__(self, *args: object, field: str | None = None) -> None:
-        """`field` is the path of the request's field that is at fault, such as `tools[0].type`."""
+        """Make an error. `field` is the path of the request's field that is at fault, if any."""
         super().__init__(*args)
         self.field = field
 
     @classmethod
     def of_field(cls, field: str, problem: str) -> Self:
-        """Return an error that blames one field, with a message that opens with its path."""
+        """Return an error about one field, with a message that opens with the field's path."""
         return cls(f"{field}: {problem}", field=field)
 
 

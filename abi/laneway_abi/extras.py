@@ -1,12 +1,13 @@
-"""What to say when an optional part is not installed."""
+"""An optional part of Laneway that is not installed is reported with the command that adds it."""
 
 import shlex
 import sys
 
 
 def missing_extra(needer: str, extra: str) -> str:
-    """The command names this interpreter and the extra's own packages, so it works from any folder.
+    """Return a message that `needer` lacks an extra, with the pip command that installs it.
 
+    The command names this interpreter and the extra's own packages, so it works from any folder.
     Asking for `laneway[extra]` would send another environment's pip to an index for that name.
     """
     from importlib.metadata import requires  # slow to import

@@ -1,1 +1,1 @@
-"""The shared memory that carries tokens, logits, masks and signals between processes."""
+"""Shared memory carries tokens, logits, masks and signals between processes."""

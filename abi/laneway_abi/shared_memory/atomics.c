@@ -1,4 +1,4 @@
-/* The ordered loads and stores behind rings and signals, which Python alone cannot give. */
+/* Rings and signals need these ordered loads and stores, which Python alone cannot give. */
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -17,6 +17,7 @@ EXPORT uint64_t lw_load(const _Atomic uint64_t *word) { return atomic_load(word)
 EXPORT bool lw_is_set(const _Atomic uint64_t *word) { return word && atomic_load(word); }
 EXPORT void lw_store(_Atomic uint64_t *word, uint64_t value) { atomic_store(word, value); }
 
+/* Fill a slot. Its generation is 0 meanwhile, so a reader never accepts half of a write. */
 EXPORT void lw_slot_write(slot *s, uint64_t generation, const void *data, size_t bytes) {
     atomic_store_explicit(&s->generation, 0, memory_order_relaxed);
     atomic_thread_fence(memory_order_release);
@@ -25,8 +26,8 @@ EXPORT void lw_slot_write(slot *s, uint64_t generation, const void *data, size_t
     atomic_store_explicit(&s->generation, generation, memory_order_release);
 }
 
-/* Copies `*bytes` bytes out and leaves the stored length there. The copy is good only if the
- * result, the slot's generation, is the expected one. */
+/* Copy `*bytes` bytes out of a slot, set `*bytes` to the stored length, and return the slot's
+ * generation. The copy is good only if that generation is the expected one. */
 EXPORT uint64_t lw_slot_read(const slot *s, uint64_t expected, void *data, size_t *bytes) {
     const uint64_t before = atomic_load_explicit(&s->generation, memory_order_acquire);
     if (before != expected)

@@ -1,4 +1,4 @@
-"""Binds atomics.c."""
+"""These functions call atomics.c, which has the ordered loads and stores that Python lacks."""
 
 import ctypes
 from ctypes import POINTER, c_size_t, c_uint64, c_void_p

@@ -1,4 +1,4 @@
-"""Memory for rings and signals: nameless POSIX shared memory, and its in-process twin."""
+"""Rings and signals live in a region: nameless POSIX shared memory, or one process's own bytes."""
 
 import mmap
 import os
@@ -12,7 +12,7 @@ from laneway_abi.errors import Overloaded
 
 
 class Region:
-    """Bytes at a fixed address. They are unmapped when the last reference to the region goes."""
+    """A region is bytes at a fixed address, which are unmapped when its last reference goes."""
 
     def __init__(self, buffer: mmap.mmap | bytearray) -> None:
         self._bytes = np.frombuffer(buffer, np.uint8)
@@ -22,15 +22,20 @@ class Region:
 
     @classmethod
     def private(cls, size: int) -> "Region":
+        """Return a zeroed region that only this process sees."""
         return cls(bytearray(size))
 
     @classmethod
     def shared(cls, fd: int, *, writable: bool) -> "Region":
+        """Map the whole of a shared memory object. The caller may then close `fd`."""
         return cls(mmap.mmap(fd, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ))
 
 
 class Segment(NamedTuple):
-    """Two descriptors of one shared memory object. It lives while someone holds or maps one."""
+    """A segment is one shared memory object, as a writable and a read-only descriptor.
+
+    The object lives for as long as any process holds or maps either.
+    """
 
     write_fd: int
     read_fd: int
@@ -41,7 +46,10 @@ class Segment(NamedTuple):
 
 
 def create_segment(size: int) -> Segment:
-    """Reserves the pages now, so that a small /dev/shm is an error here and not a SIGBUS later."""
+    """Create `size` bytes of nameless shared memory, or raise `Overloaded`.
+
+    All of it is reserved at once, so that a small /dev/shm is an error here and not a SIGBUS later.
+    """
     name = f"/laneway-{secrets.token_hex(8)}"
     fds: list[int] = []
     try:

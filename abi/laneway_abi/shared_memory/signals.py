@@ -1,4 +1,4 @@
-"""The two words that a daemon writes and a busy worker reads between steps."""
+"""A daemon signals to a busy worker through two words of shared memory."""
 
 from laneway_abi.shared_memory import atomics
 from laneway_abi.shared_memory.regions import Region
@@ -7,6 +7,11 @@ SIGNALS_BYTES = 16
 
 
 class Signals:
+    """The signals are two words that a daemon writes, and its worker reads between steps.
+
+    `latency_address` lets the kernels read the second word during a step too.
+    """
+
     def __init__(self, region: Region) -> None:
         self._region = region
         self._yield_address = region.address
@@ -14,14 +19,19 @@ class Signals:
 
     @property
     def yield_requested(self) -> int:
-        """A counter, with no reset to race with: a tick ends once it differs from its plan's."""
+        """Return how many yields were requested. A tick ends once this differs from its plan's.
+
+        It is a counter and not a flag, so that there is no reset to race with.
+        """
         return int(atomics.load(self._yield_address))
 
     def request_yield(self) -> None:
+        """Ask the worker to end its tick at the next step boundary."""
         atomics.store(self._yield_address, self.yield_requested + 1)
 
     @property
     def latency_wanted(self) -> bool:
+        """Return whether the worker should keep its steps short, because a person is waiting."""
         return bool(atomics.load(self.latency_address))
 
     @latency_wanted.setter
