@@ -1,1 +1,1 @@
-"""The `laneway-bench` harness. Its command line and its JSON are its interface."""
+"""This package is `laneway-bench`. Only its command line and its JSON are public."""

@@ -1,39 +1,42 @@
-"""Draws each workload's headline figure as bars, in SVG."""
+"""The chart shows each workload's headline figure as bars, in SVG."""
 
 from html import escape
 
-from laneway_bench.results import Results, number
+from laneway_bench.results import Results, format_number
 
 _WIDTH, _BARS_X, _BARS_WIDTH, _LINE = 760, 130, 420, 20
 _COLOURS = ("#1f6feb", "#2da44e", "#bf8700", "#8250df")
 _BASELINE_COLOUR = "#8c959f"
 
 
-def _text(x: float, y: float, text: str, style: str = "") -> str:
+def _svg_text(x: float, y: float, text: str, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y}" {style}>{escape(text)}</text>'
 
 
 def draw_chart(results: Results) -> str:
+    """Return an SVG document with a bar for each target under each workload's headline figure."""
     baseline, parts, y = results.targets[-1], [], 8
     for row in results.headlines:
         y += _LINE
         better = "more" if row.unit == "tokens/s" else "less"
         parts.append(
-            _text(12, y, f"{row.title} ({row.figure}; {better} is better)", 'font-weight="bold"')
+            _svg_text(
+                12, y, f"{row.title} ({row.figure}; {better} is better)", 'font-weight="bold"'
+            )
         )
         longest = max(map(row.median, row.rounds)) or 1
         for index, target in enumerate(name for name in results.targets if name in row.rounds):
             y += _LINE
             width = max(1.0, _BARS_WIDTH * row.median(target) / longest)
-            label = f"{number(row.median(target))} {row.unit}"
+            label = f"{format_number(row.median(target))} {row.unit}"
             colour = _BASELINE_COLOUR if target == baseline else _COLOURS[index % len(_COLOURS)]
             if target != baseline and (times := row.advantage(target, baseline)):
-                label += f" ({number(times)}x)"
+                label += f" ({format_number(times)}x)"
             parts += [
-                _text(_BARS_X - 8, y, target, 'text-anchor="end"'),
+                _svg_text(_BARS_X - 8, y, target, 'text-anchor="end"'),
                 f'<rect x="{_BARS_X}" y="{y - 12}" width="{width:.0f}" height="15" '
                 f'fill="{colour}"/>',
-                _text(_BARS_X + width + 6, y, label),
+                _svg_text(_BARS_X + width + 6, y, label),
             ]
         y += _LINE // 2
     return "\n".join(

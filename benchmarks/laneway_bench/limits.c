@@ -1,4 +1,4 @@
-/* Two loops that do nothing but meet the machine's limits, for one thread each. */
+/* These two loops do nothing but reach the machine's limits. Each call uses one thread. */
 #include <stddef.h>
 #include <stdint.h>
 
@@ -6,7 +6,7 @@
 #define FOUR_TIMES(f) f(0) f(1) f(2) f(3)
 #define TWELVE_TIMES(f) FOUR_TIMES(f) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11)
 
-/* Touches every cache line, in four streams, which keeps more misses in flight than one. */
+/* Read a word of every cache line, in four streams, to keep more misses in flight than one can. */
 EXPORT uint64_t lw_read(const uint64_t *words, size_t count) {
     const size_t quarter = count / 4;
     uint64_t sum = 0;
@@ -18,7 +18,7 @@ EXPORT uint64_t lw_read(const uint64_t *words, size_t count) {
     return sum;
 }
 
-/* Issues the CPU's widest 8-bit multiply, and gives the number of products. 0 if it has none. */
+/* Repeat the CPU's widest 8-bit multiply, and return the number of products, or 0 without AVX2. */
 EXPORT double lw_multiply(long turns) {
 #ifdef __x86_64__
 #define VNNI(n) "vpdpbusd %%zmm14, %%zmm15, %%zmm" #n "\n"

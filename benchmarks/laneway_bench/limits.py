@@ -1,4 +1,4 @@
-"""The machine: what it is, what it can do at most, and how much memory a server takes of it."""
+"""The benchmark measures what the machine can do at most, and how much memory a server takes."""
 
 import ctypes
 import os
@@ -19,12 +19,15 @@ _TRIES = 5
 
 @dataclass(frozen=True)
 class Limits:
+    """A machine's limits are its peak rates of reading memory and of multiplying int8 numbers."""
+
     cpu: str
     threads: int
     read_bytes_per_s: float
     int8_products_per_s: float  # 0 where it is not measured
 
-    def or_better(self, other: "Limits") -> "Limits":
+    def best_of(self, other: "Limits") -> "Limits":
+        """Return these limits with each rate raised to the other's, where that is higher."""
         return replace(
             self,
             read_bytes_per_s=max(self.read_bytes_per_s, other.read_bytes_per_s),
@@ -33,6 +36,7 @@ class Limits:
 
 
 def measure_limits(threads: int) -> Limits:
+    """Measure the machine's peak rates on this many threads, as the best of several tries."""
     library = ctypes.CDLL(str(files("laneway_bench") / "liblaneway_limits.so"))
     library.lw_read.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     library.lw_multiply.argtypes, library.lw_multiply.restype = [ctypes.c_long], ctypes.c_double
@@ -43,6 +47,7 @@ def measure_limits(threads: int) -> Limits:
         return memory[thread].nbytes  # type: ignore[no-any-return]
 
     def best_rate(work: Callable[[int], float]) -> float:
+        """Run `work` on every thread at once, and return the best total per second of any try."""
         rates = []
         with ThreadPoolExecutor(threads) as pool:
             for _ in range(_TRIES):
@@ -61,8 +66,11 @@ def _cpu_name() -> str:
     return next(names, platform.machine())
 
 
-def memory_bytes(pid: int) -> int:
-    """Of a process and its children, with each shared page divided among those that map it."""
+def memory_with_children_bytes(pid: int) -> int:
+    """Return the memory of a process and its direct children.
+
+    Shared memory is divided among the processes that map it, as in Linux's PSS.
+    """
     total = 0
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, ValueError):
@@ -74,4 +82,5 @@ def memory_bytes(pid: int) -> int:
 
 
 def usable_threads() -> int:
+    """Return the number of CPUs that this process may run on."""
     return len(os.sched_getaffinity(0))

@@ -1,4 +1,4 @@
-"""The `laneway-bench` command."""
+"""The `laneway-bench` command reads its arguments, runs the rounds and reports the results."""
 
 import json
 import sys
@@ -19,25 +19,27 @@ from laneway_bench.results import Results
 from laneway_bench.rounds import run_rounds
 from laneway_bench.table import print_table
 from laneway_bench.targets import BenchError, open_target
-from laneway_bench.workloads import KINDS
+from laneway_bench.workloads import WORKLOADS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-def _named(pairs: list[str], form: str) -> dict[str, str]:
+def _parse_pairs(pairs: list[str], form: str) -> dict[str, str]:
+    """Turn NAME=VALUE arguments into a dict. `form` is how an error message spells one."""
     named = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
     if len(named) < len(pairs) or not all([*named, *named.values()]):
         raise BadParameter(f"give each as {form}, with a name of its own")
     return named
 
 
-def _workload(spec: str) -> tuple[str, int]:
+def _parse_workload(spec: str) -> tuple[str, int]:
+    """Turn KIND[:SIZE] into the workload's name and its size, or else its default size."""
     kind, _, size = spec.partition(":")
-    if kind not in KINDS or (size and not (size.isdecimal() and int(size))):
+    if kind not in WORKLOADS or (size and not (size.isdecimal() and int(size))):
         raise BadParameter(
-            f"{spec!r} is not one of {', '.join(KINDS)}, with an optional :SIZE above 0"
+            f"{spec!r} is not one of {', '.join(WORKLOADS)}, with an optional :SIZE above 0"
         )
-    return kind, int(size or KINDS[kind].size)
+    return kind, int(size or WORKLOADS[kind].default_size)
 
 
 @app.command()
@@ -50,7 +52,7 @@ def bench(
         Option(
             "--workload",
             "-w",
-            help=f"KIND[:SIZE], of {', '.join(KINDS)}.",
+            help=f"KIND[:SIZE], of {', '.join(WORKLOADS)}.",
             show_default="prefill, decode:1, decode:8",
         ),
     ] = None,
@@ -75,9 +77,9 @@ def bench(
     ] = None,
 ) -> None:
     """Measure running servers side by side, in interleaved rounds."""
-    addresses = _named(targets, "NAME=ADDRESS")
-    workloads = [_workload(spec) for spec in workload or ["prefill", "decode:1", "decode:8"]]
-    pids = _named(pid or [], "NAME=PID")
+    addresses = _parse_pairs(targets, "NAME=ADDRESS")
+    workloads = [_parse_workload(spec) for spec in workload or ["prefill", "decode:1", "decode:8"]]
+    pids = _parse_pairs(pid or [], "NAME=PID")
     if not all(name in addresses and number.isdecimal() for name, number in pids.items()):
         raise BadParameter("--pid takes a target's name and a process id")
     if out:
@@ -101,7 +103,7 @@ def bench(
     try:
         uvloop.run(measure())
         # A shared machine may have been busy the first time.
-        results.limits = results.limits.or_better(measure_limits(results.limits.threads))
+        results.limits = results.limits.best_of(measure_limits(results.limits.threads))
     finally:  # a late failure keeps the earlier figures
         if results.rows:
             print_table(results)
@@ -111,6 +113,7 @@ def bench(
 
 
 def main() -> None:
+    """Run the command line, and turn an expected error into a one-line message and status 1."""
     try:
         app(prog_name="laneway-bench")
     except (BenchError, laneway.Error, aiohttp.ClientError, OSError) as error:

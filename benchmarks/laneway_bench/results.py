@@ -1,4 +1,4 @@
-"""A run's figures, and their medians, spread and ratios."""
+"""A run's figures are kept here, and give their medians, spread and ratios."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ from laneway_bench.limits import Limits
 
 @dataclass
 class Row:
+    """A row holds one figure of one workload, as each target measured it in each round."""
+
     workload: str
     title: str
     figure: str
@@ -18,12 +20,15 @@ class Row:
         return statistics.median(self.rounds[target])
 
     def spread(self, target: str) -> float:
-        """Half the range, as a share of the median."""
+        """Return half the range of a target's rounds, as a share of their median."""
         values = self.rounds[target]
         return (max(values) - min(values)) / 2 / (self.median(target) or 1)
 
     def advantage(self, target: str, baseline: str) -> float | None:
-        """How many times better than the baseline; below 1 is a loss."""
+        """Return how many times better a target is than the baseline, or None if that is unknown.
+
+        Below 1 is a loss, whatever the unit.
+        """
         if target not in self.rounds or baseline not in self.rounds:
             return None
         ours, theirs = self.median(target), self.median(baseline)
@@ -33,6 +38,8 @@ class Row:
 
 @dataclass
 class Results:
+    """The results are all that one run measured. They are written out as results.json."""
+
     version: str
     limits: Limits
     targets: list[str]  # the last is the baseline
@@ -41,18 +48,22 @@ class Results:
     weight_bytes: float | None = None  # read for each token
     weight_products: float | None = None  # multiplied for each prompt token
 
-    def row(self, workload: str, title: str, figure: str, unit: str) -> Row:
+    def find_or_add_row(self, workload: str, title: str, figure: str, unit: str) -> Row:
         if not any((row.workload, row.figure) == (workload, figure) for row in self.rows):
             self.rows.append(Row(workload, title, figure, unit))
         return next(row for row in self.rows if (row.workload, row.figure) == (workload, figure))
 
     @property
     def headlines(self) -> list[Row]:
-        """Each workload's first figure."""
+        """Return the row of each workload's first figure."""
         return list({row.workload: row for row in reversed(self.rows)}.values())[::-1]
 
     def share_of_limit(self, row: Row, target: str) -> tuple[float, str] | None:
-        """One stream is bound by the memory, and prefill by the multipliers."""
+        """Return the share of the machine's limit that a target reached, and the limit's name.
+
+        One stream's decode is bound by the memory's bandwidth, and prefill by the rate of int8
+        products. Other rows, and a run that was not told the model's size, give None.
+        """
         limits = self.limits
         if (row.workload, row.figure) == ("decode:1", "throughput") and self.weight_bytes:
             return row.median(target) * self.weight_bytes / limits.read_bytes_per_s, "bandwidth"
@@ -62,5 +73,6 @@ class Results:
         return None
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
+    """Spell a number with three significant digits, or whole from 100 up."""
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

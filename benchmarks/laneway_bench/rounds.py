@@ -1,4 +1,4 @@
-"""Runs workloads on several targets in turn, so that a drifting machine slows them all alike."""
+"""Targets take turns at each workload, so that a drifting machine slows them all alike."""
 
 import secrets
 import sys
@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 import laneway
-from laneway_bench.limits import memory_bytes
+from laneway_bench.limits import memory_with_children_bytes
 from laneway_bench.results import Results
 from laneway_bench.targets import BadRequest, SocketTarget, Target
 from laneway_bench.trial import LOW_TOKEN_IDS, USUAL_TOKEN_IDS, Trial
-from laneway_bench.workloads import KINDS, SHORT_PROMPT
+from laneway_bench.workloads import SHORT_PROMPT, WORKLOADS
 
 
 async def run_rounds(
@@ -22,6 +22,11 @@ async def run_rounds(
     rounds: int,
     pids: dict[str, int],
 ) -> None:
+    """Run each workload `rounds` times on each target, and add the figures to `results`.
+
+    The targets' order is reversed in every other round. `pids` names the processes whose memory is
+    recorded, by target, and a socket target's daemon is added to it.
+    """
     run_seed = secrets.token_hex(8)  # a server still has the last run's prompts in its cache
     try:
         await _warm_up(targets, run_seed, token_ids := USUAL_TOKEN_IDS)
@@ -39,17 +44,19 @@ async def run_rounds(
     with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
         bar = progress.add_task("", total=len(workloads) * rounds * len(targets))
         for kind, size in workloads:
-            workload, title = f"{kind}:{size}", KINDS[kind].title.format(size)
+            workload, title = f"{kind}:{size}", WORKLOADS[kind].title.format(size)
             for number in range(rounds):
                 for name in reversed(list(targets)) if number % 2 else targets:
                     progress.update(bar, description=f"{title}, round {number + 1}", refresh=True)
                     trial = Trial(targets[name], f"{run_seed} {workload} {number}", token_ids)
-                    for figure in await KINDS[kind].run(trial, size):
-                        row = results.row(workload, title, figure.name, figure.unit)
+                    for figure in await WORKLOADS[kind].run(trial, size):
+                        row = results.find_or_add_row(workload, title, figure.name, figure.unit)
                         row.rounds.setdefault(name, []).append(figure.value)
                     if name in pids:
                         peak = results.peak_memory_bytes.get(name, 0)
-                        results.peak_memory_bytes[name] = max(peak, memory_bytes(pids[name]))
+                        results.peak_memory_bytes[name] = max(
+                            peak, memory_with_children_bytes(pids[name])
+                        )
                     progress.advance(bar)
 
 
@@ -57,4 +64,5 @@ async def _warm_up(targets: Mapping[str, Target], seed: str, token_ids: range) -
     """Send each target one request. It holds the highest id, which a small vocabulary refuses."""
     for target in targets.values():
         trial = Trial(target, seed, token_ids)
-        await trial.run(trial.ask([*trial.tokens(SHORT_PROMPT - 1), token_ids[-1]], SHORT_PROMPT))
+        prompt = [*trial.random_tokens(SHORT_PROMPT - 1), token_ids[-1]]
+        await trial.send(trial.make_request(prompt, SHORT_PROMPT))

@@ -1,16 +1,17 @@
-"""Prints a run's results."""
+"""A run's results are printed as a Markdown table."""
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from laneway_bench.results import Results, Row, number
+from laneway_bench.results import Results, Row, format_number
 
 
-def _cell(results: Results, row: Row, target: str) -> str:
+def _format_cell(results: Results, row: Row, target: str) -> str:
+    """Spell a target's median in one row, with its spread and its share of the machine's limit."""
     if target not in row.rounds:
         return ""
-    text = number(row.median(target))
+    text = format_number(row.median(target))
     if len(row.rounds[target]) > 1:
         text += f" ±{row.spread(target):.0%}"
     if share := results.share_of_limit(row, target):
@@ -19,6 +20,7 @@ def _cell(results: Results, row: Row, target: str) -> str:
 
 
 def print_table(results: Results) -> None:
+    """Print every figure with its ratios to the baseline, and then the machine's limits."""
     *contenders, baseline = results.targets
     ratios = [f"{name} vs {baseline}" for name in contenders]
     table = Table("workload", "figure", *results.targets, *ratios, box=box.MARKDOWN)
@@ -27,14 +29,14 @@ def print_table(results: Results) -> None:
         table.add_row(
             row.title if row in results.headlines else "",
             f"{row.figure}, {row.unit}",
-            *(_cell(results, row, name) for name in results.targets),
-            *(f"{number(times)}x" if times else "" for times in advantages),
+            *(_format_cell(results, row, name) for name in results.targets),
+            *(f"{format_number(times)}x" if times else "" for times in advantages),
         )
     if peaks := results.peak_memory_bytes:
         table.add_row(
             "Whole run",
             "peak memory, MB",
-            *(number(peaks[n] / 1e6) if n in peaks else "" for n in results.targets),
+            *(format_number(peaks[n] / 1e6) if n in peaks else "" for n in results.targets),
         )
 
     limits = results.limits

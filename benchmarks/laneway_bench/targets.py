@@ -1,4 +1,4 @@
-"""The servers under test, each behind the same call: a prompt of token ids in, token times out."""
+"""A target is a server under test. Each takes a prompt of token ids, and has its reply timed."""
 
 import json
 import time
@@ -15,7 +15,7 @@ from laneway_abi.protocol.options import Priority
 
 
 class BenchError(Exception):
-    pass
+    """A target failed, or gave a reply that cannot be compared fairly."""
 
 
 class BadRequest(BenchError):
@@ -23,7 +23,9 @@ class BadRequest(BenchError):
 
 
 @dataclass(frozen=True)
-class Ask:
+class BenchRequest:
+    """A bench request asks any target for exactly `reply_tokens` tokens after a prompt."""
+
     prompt: list[int]
     reply_tokens: int
     seed: int
@@ -33,8 +35,8 @@ class Ask:
 
 
 @dataclass
-class Trace:
-    """When a request was due, and when each piece of its reply came."""
+class Timing:
+    """A timing records when a request was due, and when each piece of its reply came."""
 
     due_s: float = field(default_factory=time.perf_counter)
     times_s: list[float] = field(default_factory=list)
@@ -43,64 +45,73 @@ class Trace:
 
     @property
     def first_token_s(self) -> float:
+        """Return the time from when the request was due to the first piece of its reply."""
         return self.times_s[0] - self.due_s
 
     @property
     def gaps_s(self) -> list[float]:
+        """Return the time between each piece of the reply and the next."""
         return [later - earlier for earlier, later in pairwise(self.times_s)]
 
     @property
     def decode_rate(self) -> float:
+        """Return the tokens per second after the first token."""
         return (self.tokens - 1) / (self.times_s[-1] - self.times_s[0])
 
 
 class Target(Protocol):
-    async def complete(self, ask: Ask, trace: Trace) -> None:
-        """Fills in the trace as the reply arrives."""
+    """A target is a server that can be sent a request and timed."""
+
+    async def complete(self, request: BenchRequest, timing: Timing) -> None:
+        """Send a request, and fill in `timing` as the reply arrives."""
 
 
 class SocketTarget:
+    """A socket target is a Laneway daemon, reached through its Unix socket."""
+
     def __init__(self, client: laneway.AsyncClient) -> None:
         self.client = client
 
-    async def complete(self, ask: Ask, trace: Trace) -> None:
+    async def complete(self, request: BenchRequest, timing: Timing) -> None:
+        """Send a request, and fill in `timing` as the reply arrives."""
         async with self.client.generate(
-            ask.prompt,
-            max_tokens=ask.reply_tokens,
+            request.prompt,
+            max_tokens=request.reply_tokens,
             ignore_eos=True,
-            temperature=ask.temperature,
-            top_k=ask.top_k,
-            seed=ask.seed,
-            priority=ask.priority,
+            temperature=request.temperature,
+            top_k=request.top_k,
+            seed=request.seed,
+            priority=request.priority,
         ) as stream:
             async for _ in stream:
-                trace.times_s.append(time.perf_counter())
+                timing.times_s.append(time.perf_counter())
             usage = (await stream.result()).usage
-        trace.tokens, trace.cached_tokens = usage.generated_tokens, usage.cached_tokens
+        timing.tokens, timing.cached_tokens = usage.generated_tokens, usage.cached_tokens
 
 
 class HttpTarget:
-    """Any server with OpenAI's /v1/completions that takes token ids and `ignore_eos`."""
+    """An HTTP target is any server whose /v1/completions takes token ids and `ignore_eos`."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
         self._session, self._model = session, model
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
 
-    async def complete(self, ask: Ask, trace: Trace) -> None:
+    async def complete(self, request: BenchRequest, timing: Timing) -> None:
+        """Post a request in OpenAI's form, and fill in `timing` as the reply streams."""
         body = {
             "model": self._model,
-            "prompt": ask.prompt,
-            "max_tokens": ask.reply_tokens,
+            "prompt": request.prompt,
+            "max_tokens": request.reply_tokens,
             "ignore_eos": True,
-            "temperature": ask.temperature,
-            "top_k": ask.top_k,
+            "temperature": request.temperature,
+            "top_k": request.top_k,
             "top_p": 1.0,  # servers' defaults differ
             "min_p": 0.0,
-            "seed": ask.seed,
+            "seed": request.seed,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        headers = {"x-laneway-priority": ask.priority}
+        headers = {"x-laneway-priority": request.priority}
         async with self._session.post(self._url, json=body, headers=headers) as response:
             if response.status != 200:
                 raise (BadRequest if response.status == 400 else BenchError)(
@@ -108,22 +119,26 @@ class HttpTarget:
                 )
             async for line in response.content:
                 if line.startswith(b"data: {"):
-                    self._record(line, trace)
+                    self._record_event(line, timing)
 
-    def _record(self, line: bytes, trace: Trace) -> None:
+    def _record_event(self, line: bytes, timing: Timing) -> None:
+        """Add one server-sent event to `timing`: when its token came, or its usage."""
         now_s, event = time.perf_counter(), json.loads(line.removeprefix(b"data: "))
         if "error" in event:
             raise BenchError(f"{self._url} failed: {event['error']}")
         for choice in event.get("choices") or ():
-            if choice.get("text") or not choice.get("finish_reason") or not trace.times_s:
-                trace.times_s.append(now_s)  # some servers send the end as an event of its own
+            if choice.get("text") or not choice.get("finish_reason") or not timing.times_s:
+                timing.times_s.append(now_s)  # some servers send the end as an event of its own
         if usage := event.get("usage"):
-            trace.tokens = usage["completion_tokens"]
-            trace.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+            timing.tokens = usage["completion_tokens"]
+            timing.cached_tokens = (usage.get("prompt_tokens_details") or {}).get(
+                "cached_tokens", 0
+            )
 
 
 @asynccontextmanager
 async def open_target(address: str, model: str, api_key: str | None) -> AsyncIterator[Target]:
+    """Yield the target at an address, which is a URL or else a socket's path, and then close it."""
     if not address.startswith(("http://", "https://")):
         async with laneway.connect_async(address) as client:
             yield SocketTarget(client)

@@ -1,4 +1,4 @@
-"""One round of one workload on one target, and the figures that it gives."""
+"""A trial sends a workload's requests, and their timings become figures."""
 
 import random
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from laneway_abi.protocol.options import Priority
-from laneway_bench.targets import Ask, BenchError, Target, Trace
+from laneway_bench.targets import BenchError, BenchRequest, Target, Timing
 
 USUAL_TOKEN_IDS = range(1000, 30000)  # past the control and byte tokens of common vocabularies
 LOW_TOKEN_IDS = range(16, 256)  # these fit even a vocabulary of bytes alone
@@ -16,50 +16,66 @@ LOW_TOKEN_IDS = range(16, 256)  # these fit even a vocabulary of bytes alone
 
 @dataclass(frozen=True)
 class Figure:
+    """A figure is one named measurement from one trial."""
+
     name: str
     value: float
     unit: Literal["tokens/s", "ms", "us", "s", "x", "tokens"]
 
 
 class Trial:
-    """Every target gets the same prompts in a round, and no prompt comes twice by chance."""
+    """A trial is one round of one workload on one target. It makes and sends random prompts.
+
+    The prompts come from `seed`, so every target gets the same ones in a round, and no prompt comes
+    twice by chance.
+    """
 
     def __init__(self, target: Target, seed: str, token_ids: range) -> None:
         self.target, self._token_ids = target, token_ids
         self.rng = random.Random(seed)
 
-    def tokens(self, count: int) -> list[int]:
+    def random_tokens(self, count: int) -> list[int]:
         return self.rng.choices(self._token_ids, k=count)
 
-    def ask(self, prompt: int | list[int], reply_tokens: int, priority: Priority = "normal") -> Ask:
-        tokens = self.tokens(prompt) if isinstance(prompt, int) else prompt
-        return Ask(tokens, reply_tokens, self.rng.getrandbits(31), priority)
+    def make_request(
+        self, prompt: int | list[int], reply_tokens: int, priority: Priority = "normal"
+    ) -> BenchRequest:
+        """Return a request whose prompt is the given tokens, or that number of random ones."""
+        tokens = self.random_tokens(prompt) if isinstance(prompt, int) else prompt
+        return BenchRequest(tokens, reply_tokens, self.rng.getrandbits(31), priority)
 
-    async def run(self, ask: Ask, trace: Trace | None = None) -> Trace:
-        """A reply of another length would make the comparison unfair, so it is an error."""
-        trace = trace or Trace()
-        await self.target.complete(ask, trace)
-        if trace.tokens != ask.reply_tokens:
+    async def send(self, request: BenchRequest, timing: Timing | None = None) -> Timing:
+        """Send a request to the target, wait for the whole reply, and return its timing.
+
+        A reply of another length would make the comparison unfair, so it is an error.
+        """
+        timing = timing or Timing()
+        await self.target.complete(request, timing)
+        if timing.tokens != request.reply_tokens:
             raise BenchError(
-                f"a reply has {trace.tokens} tokens, not {ask.reply_tokens}; does the server take "
-                "ignore_eos?"
+                f"a reply has {timing.tokens} tokens, not {request.reply_tokens}; does the server "
+                "take ignore_eos?"
             )
-        return trace
+        return timing
 
 
 def percentile(values: Sequence[float], rank: float) -> float:
+    """Return the percentile of `values` at a `rank` from 0 to 100."""
     return float(np.percentile(values, rank))
 
 
-def percentiles(name: str, seconds: Sequence[float]) -> list[Figure]:
+def percentile_figures(name: str, seconds: Sequence[float]) -> list[Figure]:
+    """Return the 50th, 95th and 99th percentiles of some durations, as figures in milliseconds."""
     return [
         Figure(f"{name} p{rank}", 1000 * percentile(seconds, rank), "ms") for rank in (50, 95, 99)
     ]
 
 
-def gaps(traces: Sequence[Trace]) -> list[Figure]:
-    return percentiles("token gap", [gap for trace in traces for gap in trace.gaps_s])
+def gap_figures(timings: Sequence[Timing]) -> list[Figure]:
+    """Return the percentiles of the gaps between tokens, over all these replies."""
+    return percentile_figures("token gap", [gap for timing in timings for gap in timing.gaps_s])
 
 
-def duration_s(traces: Sequence[Trace]) -> float:
-    return max(trace.times_s[-1] for trace in traces) - min(trace.due_s for trace in traces)
+def duration_s(timings: Sequence[Timing]) -> float:
+    """Return the time from when the first request was due to the end of the last reply."""
+    return max(timing.times_s[-1] for timing in timings) - min(timing.due_s for timing in timings)

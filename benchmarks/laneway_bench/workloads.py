@@ -1,4 +1,4 @@
-"""The workloads. Each fixes its prompt and reply lengths, and gives its headline figure first."""
+"""Each workload fixes its prompt and reply lengths, and returns its headline figure first."""
 
 import asyncio
 import os
@@ -11,8 +11,15 @@ from dataclasses import dataclass, replace
 
 from laneway_abi.shared_memory.regions import Region, create_segment
 from laneway_abi.shared_memory.rings import RingReader, RingWriter, new_shape, ring_bytes
-from laneway_bench.targets import SocketTarget, Trace
-from laneway_bench.trial import Figure, Trial, duration_s, gaps, percentile, percentiles
+from laneway_bench.targets import SocketTarget, Timing
+from laneway_bench.trial import (
+    Figure,
+    Trial,
+    duration_s,
+    gap_figures,
+    percentile,
+    percentile_figures,
+)
 
 SHORT_PROMPT = 16
 REPLY = 128
@@ -23,79 +30,93 @@ _POISSON_REQUESTS = 40
 _ROUND_TRIPS = 1000
 
 
-async def prefill(trial: Trial, tokens: int) -> list[Figure]:
-    seconds = (await trial.run(trial.ask(tokens, 1))).first_token_s
+async def measure_prefill(trial: Trial, tokens: int) -> list[Figure]:
+    """Measure how fast one prompt of this many tokens is read, by the time to the first token."""
+    seconds = (await trial.send(trial.make_request(tokens, 1))).first_token_s
     return [
         Figure("prefill", tokens / seconds, "tokens/s"),
         Figure("first token", 1000 * seconds, "ms"),
     ]
 
 
-async def decode(trial: Trial, streams: int) -> list[Figure]:
-    traces = await asyncio.gather(
-        *(trial.run(trial.ask(SHORT_PROMPT, REPLY)) for _ in range(streams))
+async def measure_decode(trial: Trial, streams: int) -> list[Figure]:
+    """Measure the throughput and latency of this many replies at once, each to a short prompt."""
+    timings = await asyncio.gather(
+        *(trial.send(trial.make_request(SHORT_PROMPT, REPLY)) for _ in range(streams))
     )
-    first_token_s = statistics.median(trace.first_token_s for trace in traces)
+    first_token_s = statistics.median(timing.first_token_s for timing in timings)
     return [
-        Figure("throughput", streams * REPLY / duration_s(traces), "tokens/s"),
+        Figure("throughput", streams * REPLY / duration_s(timings), "tokens/s"),
         Figure("first token", 1000 * first_token_s, "ms"),
-        *gaps(traces),
+        *gap_figures(timings),
     ]
 
 
-async def deep(trial: Trial, depth: int) -> list[Figure]:
-    trace = await trial.run(trial.ask(depth, CHAT_REPLY))
+async def measure_decode_at_depth(trial: Trial, depth: int) -> list[Figure]:
+    """Measure how fast one reply is generated after a prompt of `depth` tokens."""
+    timing = await trial.send(trial.make_request(depth, CHAT_REPLY))
     return [
-        Figure("decode", trace.decode_rate, "tokens/s"),
-        Figure("prefill", depth / trace.first_token_s, "tokens/s"),
+        Figure("decode", timing.decode_rate, "tokens/s"),
+        Figure("prefill", depth / timing.first_token_s, "tokens/s"),
     ]
 
 
-async def repeat(trial: Trial, period: int) -> list[Figure]:
-    """A greedy reply to a passage that has come three times, which a model then copies."""
-    trace = await trial.run(replace(trial.ask(trial.tokens(period) * 3, REPLY), temperature=0))
-    return [Figure("decode", trace.decode_rate, "tokens/s")]
+async def measure_repetitive_reply(trial: Trial, period: int) -> list[Figure]:
+    """Measure a greedy reply to a passage of `period` tokens that has come three times.
+
+    A model then copies the passage, which is the best case for speculation.
+    """
+    timing = await trial.send(
+        replace(trial.make_request(trial.random_tokens(period) * 3, REPLY), temperature=0)
+    )
+    return [Figure("decode", timing.decode_rate, "tokens/s")]
 
 
-async def poisson(trial: Trial, per_second: int) -> list[Figure]:
-    """Open loop: a request is timed from when it was due, however late it could be sent."""
+async def measure_poisson_arrivals(trial: Trial, per_second: int) -> list[Figure]:
+    """Measure latency and throughput while requests arrive at random, at this mean rate.
+
+    The loop is open: a request is timed from when it was due, however late it could be sent.
+    """
     due_s, tasks = time.perf_counter(), []
     for _ in range(_POISSON_REQUESTS):
         due_s += trial.rng.expovariate(per_second)
         await asyncio.sleep(due_s - time.perf_counter())
-        tasks.append(asyncio.create_task(trial.run(trial.ask(64, 32), Trace(due_s))))
-    traces = await asyncio.gather(*tasks)
-    tokens = sum(trace.tokens for trace in traces)
+        tasks.append(asyncio.create_task(trial.send(trial.make_request(64, 32), Timing(due_s))))
+    timings = await asyncio.gather(*tasks)
+    tokens = sum(timing.tokens for timing in timings)
     return [
-        *percentiles("first token", [trace.first_token_s for trace in traces]),
-        *gaps(traces),
-        Figure("throughput", tokens / duration_s(traces), "tokens/s"),
+        *percentile_figures("first token", [timing.first_token_s for timing in timings]),
+        *gap_figures(timings),
+        Figure("throughput", tokens / duration_s(timings), "tokens/s"),
     ]
 
 
-async def chat_behind_agents(trial: Trial, agents: int) -> list[Figure]:
+async def measure_chat_behind_agents(trial: Trial, agents: int) -> list[Figure]:
+    """Measure an interactive chat while agents' long background prompts run, and against idle."""
+
     async def computed_tokens() -> int:
+        """Return the daemon's total of computed tokens, or 0 for an HTTP target."""
         if not isinstance(trial.target, SocketTarget):
             return 0
         return (await trial.target.client.status()).totals.computed_tokens
 
-    idle = await trial.run(trial.ask(CHAT_PROMPT, CHAT_REPLY, "interactive"))
+    idle = await trial.send(trial.make_request(CHAT_PROMPT, CHAT_REPLY, "interactive"))
     await asyncio.sleep(2.5)  # or the agents would start on the short steps that follow a chat
     batch = asyncio.gather(
-        *(trial.run(trial.ask(LONG_PROMPT, 16, "background")) for _ in range(agents))
+        *(trial.send(trial.make_request(LONG_PROMPT, 16, "background")) for _ in range(agents))
     )
     await asyncio.sleep(_AGENTS_HEAD_START_S)
     before = await computed_tokens()
-    chat = await trial.run(trial.ask(CHAT_PROMPT, CHAT_REPLY, "interactive"))
+    chat = await trial.send(trial.make_request(CHAT_PROMPT, CHAT_REPLY, "interactive"))
     by_agents = await computed_tokens() - before - (CHAT_PROMPT + CHAT_REPLY - 1)
-    traces = await batch
+    timings = await batch
     gap_s = percentile(chat.gaps_s, 95)
     figures = [
         Figure("first token", 1000 * chat.first_token_s, "ms"),
         Figure("first token, over idle", chat.first_token_s / idle.first_token_s, "x"),
         Figure("token gap p95", 1000 * gap_s, "ms"),
         Figure("token gap p95, over idle", gap_s / percentile(idle.gaps_s, 95), "x"),
-        Figure("agents, whole run", agents * LONG_PROMPT / duration_s(traces), "tokens/s"),
+        Figure("agents, whole run", agents * LONG_PROMPT / duration_s(timings), "tokens/s"),
     ]
     if isinstance(trial.target, SocketTarget):
         figures.append(
@@ -104,24 +125,31 @@ async def chat_behind_agents(trial: Trial, agents: int) -> list[Figure]:
     return figures
 
 
-async def shared_prefix(trial: Trial, requests: int) -> list[Figure]:
-    opening = trial.tokens(LONG_PROMPT)
-    asks = [trial.ask(opening + trial.tokens(8), 16) for _ in range(requests)]
-    traces = await asyncio.gather(*map(trial.run, asks))
-    computed = sum(len(ask.prompt) for ask in asks) - sum(trace.cached_tokens for trace in traces)
+async def measure_shared_prefix(trial: Trial, count: int) -> list[Figure]:
+    """Measure the time and the prompt tokens that `count` requests with one long opening take."""
+    opening = trial.random_tokens(LONG_PROMPT)
+    requests = [trial.make_request(opening + trial.random_tokens(8), 16) for _ in range(count)]
+    timings = await asyncio.gather(*map(trial.send, requests))
+    cached = sum(timing.cached_tokens for timing in timings)
+    computed = sum(len(request.prompt) for request in requests) - cached
     return [
-        Figure("all done", duration_s(traces), "s"),
+        Figure("all done", duration_s(timings), "s"),
         Figure("prompt tokens computed", computed, "tokens"),
     ]
 
 
-async def worker_kill(trial: Trial, after_tokens: int) -> list[Figure]:
-    """Sends SIGKILL to the daemon's workers."""
+async def measure_worker_kill(trial: Trial, after_tokens: int) -> list[Figure]:
+    """Send SIGKILL to the daemon's workers during a reply, and measure the reply's longest gap.
+
+    An HTTP target gives no figures.
+    """
     if not isinstance(trial.target, SocketTarget):
         return []
-    trace = Trace()
-    reply = asyncio.create_task(trial.run(trial.ask(CHAT_PROMPT, after_tokens + REPLY), trace))
-    while len(trace.times_s) < after_tokens and not reply.done():
+    timing = Timing()
+    reply = asyncio.create_task(
+        trial.send(trial.make_request(CHAT_PROMPT, after_tokens + REPLY), timing)
+    )
+    while len(timing.times_s) < after_tokens and not reply.done():
         await asyncio.sleep(0.005)
     for worker in (await trial.target.client.status()).workers:
         if worker.pid:
@@ -129,7 +157,11 @@ async def worker_kill(trial: Trial, after_tokens: int) -> list[Figure]:
     return [Figure("longest gap", 1000 * max((await reply).gaps_s), "ms")]
 
 
-async def round_trips(trial: Trial, tokens: int) -> list[Figure]:
+async def measure_round_trips(trial: Trial, tokens: int) -> list[Figure]:
+    """Measure an empty request over the socket, and a write and a read of a ring.
+
+    An HTTP target gives no figures.
+    """
     if not isinstance(trial.target, SocketTarget):
         return []
     began_s = time.perf_counter()
@@ -153,20 +185,24 @@ async def round_trips(trial: Trial, tokens: int) -> list[Figure]:
 
 
 @dataclass(frozen=True)
-class Kind:
+class Workload:
+    """A workload is a measurement with one size, such as a count of tokens or of streams."""
+
     run: Callable[[Trial, int], Awaitable[list[Figure]]]
-    size: int
-    title: str
+    default_size: int
+    title: str  # a format, which takes the size
 
 
-KINDS = {
-    "prefill": Kind(prefill, 1000, "Prefill of {:,} tokens"),
-    "decode": Kind(decode, 1, "Streams: {}"),
-    "deep": Kind(deep, 2000, "Decode at depth {:,}"),
-    "repeat": Kind(repeat, 64, "A reply that repeats {} tokens of its prompt"),
-    "poisson": Kind(poisson, 2, "Poisson arrivals, {} a second"),
-    "chat": Kind(chat_behind_agents, 8, "Chat behind {} agents"),
-    "prefix": Kind(shared_prefix, 32, "{} requests sharing 2,000 tokens"),
-    "kill": Kind(worker_kill, 16, "Worker killed after {} tokens"),
-    "trips": Kind(round_trips, 1, "Round trips, tokens: {}"),
+WORKLOADS = {
+    "prefill": Workload(measure_prefill, 1000, "Prefill of {:,} tokens"),
+    "decode": Workload(measure_decode, 1, "Streams: {}"),
+    "deep": Workload(measure_decode_at_depth, 2000, "Decode at depth {:,}"),
+    "repeat": Workload(
+        measure_repetitive_reply, 64, "A reply that repeats {} tokens of its prompt"
+    ),
+    "poisson": Workload(measure_poisson_arrivals, 2, "Poisson arrivals, {} a second"),
+    "chat": Workload(measure_chat_behind_agents, 8, "Chat behind {} agents"),
+    "prefix": Workload(measure_shared_prefix, 32, "{} requests sharing 2,000 tokens"),
+    "kill": Workload(measure_worker_kill, 16, "Worker killed after {} tokens"),
+    "trips": Workload(measure_round_trips, 1, "Round trips, tokens: {}"),
 }

@@ -20,8 +20,8 @@ BENCH = Path(LANEWAY).with_name("laneway-bench")
 def test_ratios_above_one_are_wins_and_losses_are_drawn_too():
     results = Results("0", Limits("cpu", 2, 20e9, 0), ["a<b", "peer"], weight_bytes=100e6)
     rate, wait = (
-        results.row("decode:1", "One", "throughput", "tokens/s"),
-        results.row("chat:8", "Chat", "first token", "ms"),
+        results.find_or_add_row("decode:1", "One", "throughput", "tokens/s"),
+        results.find_or_add_row("chat:8", "Chat", "first token", "ms"),
     )
     rate.rounds = wait.rounds = {"a<b": [90, 100, 130], "peer": [50]}
     assert (rate.advantage("a<b", "peer"), wait.advantage("a<b", "peer"), rate.spread("a<b")) == (
