@@ -1,7 +1,8 @@
-// The daemon's routes. The paths are relative, so that a proxy may serve the page under a prefix.
+// The page calls the daemon here. Paths are relative, so that a proxy may serve it under a prefix.
 
+/** The API object makes the page's requests, and sends the event `locked` if a key is refused. */
 export class Api extends EventTarget {
-  /** It lasts as long as the tab. */
+  /** Return the API key, which is kept for as long as the tab lasts, or null. */
   get key() {
     return sessionStorage.getItem("laneway-key");
   }
@@ -11,11 +12,13 @@ export class Api extends EventTarget {
     else sessionStorage.removeItem("laneway-key");
   }
 
+  /** Return the names of the models that the daemon serves. */
   async models(signal) {
     const { data } = await (await this.#fetch("v1/models", { signal })).json();
     return data.map((model) => model.id);
   }
 
+  /** Send a chat, and yield each chunk of its reply in OpenAI's form. */
   async *chat(messages, { priority, options }, signal) {
     const body = { ...options, messages, stream: true, stream_options: { include_usage: true } };
     const response = await this.#fetch("v1/chat/completions", {
@@ -24,17 +27,22 @@ export class Api extends EventTarget {
       body: JSON.stringify(body),
       signal,
     });
-    yield* events(response);
+    yield* readEvents(response);
   }
 
+  /** Yield each update on the lanes and the queue, until the signal aborts. */
   async *timeline(signal) {
-    yield* events(await this.#fetch("timeline", { signal }));
+    yield* readEvents(await this.#fetch("timeline", { signal }));
   }
 
-  /** Throws the daemon's own message. A refused key also sends the event `locked`. */
+  /**
+   * Fetch a path with the API key, and throw the daemon's own message if it refuses.
+   *
+   * A refused key also sends the event `locked`.
+   */
   async #fetch(path, { headers, ...request }) {
-    const signed = this.key ? { Authorization: `Bearer ${this.key}` } : {};
-    const response = await fetch(path, { ...request, headers: { ...headers, ...signed } }).catch(
+    const bearer = this.key ? { Authorization: `Bearer ${this.key}` } : {};
+    const response = await fetch(path, { ...request, headers: { ...headers, ...bearer } }).catch(
       () => Promise.reject(new Error("the daemon cannot be reached")),
     );
     if (response.ok) return response;
@@ -48,8 +56,12 @@ export class Api extends EventTarget {
   }
 }
 
-/** Server-sent events, up to `[DONE]`. EventSource would do, if it could post or send a key. */
-async function* events(response) {
+/**
+ * Yield the JSON of a response's server-sent events up to `[DONE]`, and throw if one is an error.
+ *
+ * EventSource would do, if it could post or send a key.
+ */
+async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {

@@ -1,10 +1,11 @@
-// The conversation: sends the draft, streams the reply and stops it.
+// The chat pane sends the draft, streams the reply and can stop it.
 
 import { byId, html } from "./dom.js";
 import { Reply } from "./reply.js";
 
 const AT_END_PX = 48;
 
+/** The chat holds the page's messages, and runs one reply at a time. */
 export class Chat {
   #api;
   #settings;
@@ -34,6 +35,7 @@ export class Chat {
     byId("new-chat").addEventListener("click", () => this.#clear());
   }
 
+  /** Start a new chat: stop any reply, and forget the messages. */
   #clear() {
     this.#running?.abort();
     this.#messages = [];
@@ -42,6 +44,7 @@ export class Chat {
     this.#draft.focus();
   }
 
+  /** Send the draft and show its reply. If no reply begins, give the draft back to be edited. */
   async #send() {
     const content = this.#draft.value;
     if (!content.trim() || !this.#settings.validate()) return;
@@ -51,7 +54,7 @@ export class Chat {
     this.#transcript.append(question, reply.element);
     this.#transcript.scrollTop = this.#transcript.scrollHeight;
 
-    await this.#stream({ role: "user", content }, reply);
+    await this.#streamReply({ role: "user", content }, reply);
 
     if (!question.isConnected) return; // a new chat began meanwhile
     if (reply.begun) {
@@ -63,7 +66,8 @@ export class Chat {
     }
   }
 
-  async #stream(message, reply) {
+  /** Send the chat with one more message, and feed `reply` until it ends, fails or is stopped. */
+  async #streamReply(message, reply) {
     const settings = this.#settings.read();
     const system = settings.system ? [{ role: "system", content: settings.system }] : [];
     const messages = [...system, ...this.#messages, message];
@@ -71,11 +75,11 @@ export class Chat {
     this.#button.textContent = "Stop";
     try {
       for await (const chunk of this.#api.chat(messages, settings, signal)) {
-        this.#keepingUp(() => reply.add(chunk));
+        this.#keepScrolledToEnd(() => reply.add(chunk));
       }
-      this.#keepingUp(() => reply.finish());
+      this.#keepScrolledToEnd(() => reply.finish());
     } catch (error) {
-      this.#keepingUp(() => {
+      this.#keepScrolledToEnd(() => {
         reply.finish(signal.aborted ? "stopped" : "cut short");
         if (!signal.aborted) this.#error.textContent = `Failed: ${error.message}`;
       });
@@ -84,8 +88,8 @@ export class Chat {
     this.#button.textContent = "Send";
   }
 
-  /** Follows the reply, unless the reader has scrolled back. */
-  #keepingUp(change) {
+  /** Run `change`, and then scroll to the transcript's end unless the reader has scrolled back. */
+  #keepScrolledToEnd(change) {
     const { scrollHeight, scrollTop, clientHeight } = this.#transcript;
     change();
     if (scrollHeight - scrollTop - clientHeight < AT_END_PX) {

@@ -1,7 +1,10 @@
-// Numbers as people read them.
+// These functions spell numbers as people read them.
 
 const GROUPED = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 
-export const whole = (number) => GROUPED.format(number);
+/** Spell a number rounded to a whole one, with commas between thousands. */
+export const formatWhole = (number) => GROUPED.format(number);
 
-export const duration = (ms) => (ms < 999.5 ? `${whole(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
+/** Spell a duration in milliseconds, or from one second up in seconds. */
+export const formatDuration = (ms) =>
+  ms < 999.5 ? `${formatWhole(ms)} ms` : `${(ms / 1000).toFixed(1)} s`;

@@ -1,10 +1,15 @@
-// Joins the feed's updates into each request's whole way. It knows nothing of the page.
+// The timeline's updates are joined into each request's history, apart from any drawing.
 
 const KEPT_MS = 120_000; // the longest span on offer
 const KEPT_REQUESTS = 2000;
-const SEAMLESS_MS = 3;
-const BRIEF_WAIT_MS = 20; // a shorter one is not worth a row
+const JOINED_GAP_MS = 3; // steps this close together are drawn as one
+const BRIEF_WAIT_MS = 20; // a shorter wait is not worth a row
 
+/**
+ * The history holds the recent requests, each with its stays.
+ *
+ * A stay is a request's time in one place: queued, in a lane, or preempted.
+ */
 export class History {
   nowMs = 0;
   workers = [];
@@ -12,6 +17,7 @@ export class History {
   requests = new Map();
   #lastWaits = []; // the latest stay in each row of waits
 
+  /** Take in one of the daemon's updates, and drop what has grown too old. */
   add(update) {
     // Time stands still while nothing happens, which leaves the last work in view.
     if (update.requests.length || !this.requests.size) {
@@ -20,7 +26,7 @@ export class History {
         // Its end was in an update that the daemon dropped.
         if (!listed.has(request.id)) request.stays.at(-1).ended_ms ??= this.nowMs;
       }
-      for (const request of update.requests) this.#merge(request);
+      for (const request of update.requests) this.#mergeRequest(request);
       this.nowMs = update.now_ms;
       this.#prune();
     }
@@ -28,15 +34,18 @@ export class History {
     this.waiting = update.waiting;
   }
 
+  /** Return a deep copy to draw from while the display is paused. */
   copy() {
     return Object.assign(new History(), structuredClone({ ...this }));
   }
 
+  /** Return when a stay ended, or the present if it has not. */
   endMs(stay) {
     return stay.ended_ms ?? this.nowMs;
   }
 
-  #merge({ stays, ...fields }) {
+  /** Add one request's new stays and steps to what is known of it. */
+  #mergeRequest({ stays, ...fields }) {
     const known = this.requests.get(fields.id) ?? { stays: [], preemptions: 0 };
     const request = Object.assign(known, fields);
     this.requests.set(request.id, request);
@@ -47,20 +56,22 @@ export class History {
         stay = { ...news, steps: [] };
         request.stays.push(stay);
         if (stay.place === "preempted") request.preemptions += 1;
-        if (stay.place !== "lane") this.#giveRow(stay);
+        if (stay.place !== "lane") this.#assignWaitRow(stay);
       }
       stay.ended_ms = news.ended_ms;
-      for (const step of steps) extend(stay.steps, step);
+      for (const step of steps) appendSteps(stay.steps, step);
     }
   }
 
-  #giveRow(wait) {
+  /** Give a wait the first row of the chart that is free when it begins, unless it is brief. */
+  #assignWaitRow(wait) {
     if (wait.ended_ms - wait.began_ms < BRIEF_WAIT_MS) return;
     const free = this.#lastWaits.findIndex((last) => last.ended_ms <= wait.began_ms);
     wait.row = free < 0 ? this.#lastWaits.length : free;
     this.#lastWaits[wait.row] = wait;
   }
 
+  /** Forget the requests and steps that are too old to show, and ended requests over the limit. */
   #prune() {
     const old = (span) => span?.ended_ms < this.nowMs - KEPT_MS;
     for (const { id, stays } of this.requests.values()) {
@@ -71,9 +82,10 @@ export class History {
   }
 }
 
-function extend(steps, next) {
+/** Append a run of steps, or lengthen the last run if it is of the same kind and adjoins it. */
+function appendSteps(steps, next) {
   const last = steps.at(-1);
-  if (last?.kind === next.kind && next.began_ms - last.ended_ms <= SEAMLESS_MS) {
+  if (last?.kind === next.kind && next.began_ms - last.ended_ms <= JOINED_GAP_MS) {
     last.ended_ms = next.ended_ms;
   } else {
     steps.push(next);

@@ -1,7 +1,8 @@
-// Asks for the API key, once the daemon has refused a request for want of one.
+// The page asks for the API key once the daemon has refused a request for want of one.
 
 import { byId } from "./dom.js";
 
+/** The key form sets or forgets the API key, and calls `onChange` after either. */
 export class KeyForm {
   #api;
   #form = byId("key-form");
@@ -22,6 +23,7 @@ export class KeyForm {
     });
   }
 
+  /** Show the form. If a key was in use, forget it and say that the daemon refused it. */
   ask() {
     this.#error.textContent = this.#api.key ? "The daemon does not know that key." : "";
     this.#api.key = null;
@@ -31,7 +33,8 @@ export class KeyForm {
     this.#input.select();
   }
 
-  accepted() {
+  /** Hide the form once the daemon has accepted a request, and offer to forget any key in use. */
+  dismiss() {
     if (!this.#form.hidden) byId("draft").focus();
     this.#form.hidden = true;
     this.#form.reset();

@@ -1,14 +1,15 @@
-// The lanes pane. It draws once for each update and never animates: the model needs the cores.
+// The lanes pane draws once for each update and never animates, since the model needs the cores.
 
 import { drawChart } from "./chart.js";
 import { byId } from "./dom.js";
 import { History } from "./history.js";
 import { drawTable } from "./table.js";
 
+/** The lanes pane shows the timeline as a chart and a table, and can be paused. */
 export class Lanes {
   #history = new History();
   #frozen = null; // a copy of the history, while paused
-  #due = false;
+  #drawScheduled = false;
 
   constructor() {
     const pause = byId("pause");
@@ -21,7 +22,11 @@ export class Lanes {
     new ResizeObserver(() => this.#drawSoon()).observe(byId("chart"));
   }
 
-  /** Each feed starts a new history, since it may come from a new daemon with a new clock. */
+  /**
+   * Draw a feed's updates until it ends, and call `onUpdate` after each.
+   *
+   * Each feed starts a new history, since it may come from a new daemon with a new clock.
+   */
   async watch(updates, onUpdate) {
     const history = new History();
     for await (const update of updates) {
@@ -32,11 +37,12 @@ export class Lanes {
     }
   }
 
+  /** Redraw at the next frame, once however often this is called before it. */
   #drawSoon() {
-    if (this.#due) return;
-    this.#due = true;
+    if (this.#drawScheduled) return;
+    this.#drawScheduled = true;
     requestAnimationFrame(() => {
-      this.#due = false;
+      this.#drawScheduled = false;
       const history = this.#frozen ?? this.#history;
       byId("load").textContent = describeLoad(history);
       drawChart(byId("chart"), history, Number(byId("span").value));
@@ -45,6 +51,7 @@ export class Lanes {
   }
 }
 
+/** Return a line with the number of busy lanes and of waiting requests. */
 function describeLoad({ workers, requests, waiting }) {
   const lanes = workers.reduce((sum, worker) => sum + worker.lanes, 0);
   const busy = [...requests.values()]

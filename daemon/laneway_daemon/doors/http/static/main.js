@@ -1,4 +1,4 @@
-// Joins the parts, and stays connected for as long as the page is in view.
+// The page starts here. It joins the parts, and stays connected for as long as it is in view.
 
 import { Api } from "./api.js";
 import { Chat } from "./chat.js";
@@ -16,12 +16,14 @@ const keyForm = new KeyForm(api, connect);
 new Chat(api, settings);
 let connection = new AbortController();
 
-function report(text, { live = false } = {}) {
+/** Show the state of the connection to the daemon. */
+function showStatus(text, { live = false } = {}) {
   const status = byId("connection");
   if (status.textContent !== text) status.textContent = text; // a change is read aloud
   status.classList.toggle("live", live);
 }
 
+/** Drop any connection, then list the models and watch the timeline, retrying after a failure. */
 async function connect() {
   connection.abort();
   if (document.hidden) return; // so that a forgotten tab costs the daemon nothing
@@ -29,11 +31,11 @@ async function connect() {
   while (!signal.aborted) {
     try {
       settings.offerModels(await api.models(signal));
-      keyForm.accepted();
-      await lanes.watch(api.timeline(signal), () => report("Live", { live: true }));
+      keyForm.dismiss();
+      await lanes.watch(api.timeline(signal), () => showStatus("Live", { live: true }));
     } catch (error) {
-      if (error.cause === "unsupported") return report(`Chat only: ${error.message}`);
-      if (!signal.aborted) report(`Trying again: ${error.message}`);
+      if (error.cause === "unsupported") return showStatus(`Chat only: ${error.message}`);
+      if (!signal.aborted) showStatus(`Trying again: ${error.message}`);
     }
     await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
   }
@@ -41,7 +43,7 @@ async function connect() {
 
 api.addEventListener("locked", () => {
   connection.abort();
-  report("Needs a key");
+  showStatus("Needs a key");
   keyForm.ask();
 });
 document.addEventListener("visibilitychange", connect);

@@ -1,10 +1,11 @@
-// Shows one reply as it streams: its reasoning, its answer and its figures.
+// A reply is shown as it streams: its reasoning, its answer and its figures.
 
 import { html } from "./dom.js";
-import { duration, whole } from "./format.js";
+import { formatDuration, formatWhole } from "./format.js";
 
 const FENCE = /\n*^ *```[^`\n]*\n+|\n+ *```$/m;
 
+/** A reply builds the element that shows one answer of the model's, and keeps its text. */
 export class Reply {
   text = "";
   #thought = new Text();
@@ -25,11 +26,12 @@ export class Reply {
     this.#showAnswer();
   }
 
+  /** Return whether any chunk of the reply has come. */
   get begun() {
     return this.#firstMs !== null;
   }
 
-  /** Takes a chunk of an OpenAI chat stream. */
+  /** Show one more chunk of an OpenAI chat stream. */
   add({ choices: [choice], usage }) {
     this.#firstMs ??= performance.now();
     this.#usage = usage;
@@ -46,13 +48,18 @@ export class Reply {
     }
   }
 
+  /** End the reply with a footer: why it was interrupted if it was, or else its figures. */
   finish(interruption) {
-    const notes = interruption ? [interruption] : this.#figures();
+    const notes = interruption ? [interruption] : this.#describeUsage();
     this.element.append(html("footer", {}, notes.join(" · ")));
     this.element.setAttribute("aria-busy", false);
   }
 
-  /** Fenced code is set apart. Text is appended where possible, so that a selection survives. */
+  /**
+   * Bring the answer's elements up to date with its text, and set fenced code apart.
+   *
+   * Text is appended where possible, so that a selection survives.
+   */
   #showAnswer() {
     const parts = this.text.split(FENCE);
     for (const [index, part] of parts.entries()) {
@@ -66,15 +73,17 @@ export class Reply {
     while (this.#answer.children[parts.length]) this.#answer.lastChild.remove();
   }
 
-  #figures() {
+  /** Return the footer's notes: the reply's length, its speed and its cached tokens. */
+  #describeUsage() {
     const { completion_tokens: tokens, prompt_tokens: prompt } = this.#usage;
+    const details = this.#usage.prompt_tokens_details;
     const decodeS = (performance.now() - this.#firstMs) / 1000;
     return [
-      `${whole(tokens)} ${tokens === 1 ? "token" : "tokens"}`,
+      `${formatWhole(tokens)} ${tokens === 1 ? "token" : "tokens"}`,
       this.#finishReason === "length" && "length limit reached",
-      `first after ${duration(this.#firstMs - this.#sentMs)}`,
-      tokens > 1 && decodeS > 0 && `${whole((tokens - 1) / decodeS)} tokens/s`,
-      `${whole(this.#usage.prompt_tokens_details.cached_tokens)} of ${whole(prompt)} cached`,
+      `first after ${formatDuration(this.#firstMs - this.#sentMs)}`,
+      tokens > 1 && decodeS > 0 && `${formatWhole((tokens - 1) / decodeS)} tokens/s`,
+      `${formatWhole(details.cached_tokens)} of ${formatWhole(prompt)} cached`,
     ].filter(Boolean);
   }
 }
