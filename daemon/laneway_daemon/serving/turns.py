@@ -22,6 +22,7 @@ async def answer_turn(
             raise unsupported_in_conversation(option)
     owner, name, turn_id = handle.caller.owner, request.conversation, request.turn_id
     async with order.hold(owner, name, turn_id):
+        await handle.use_model()
         stored, history, revision = await database.read(
             lambda db: Conversations(db, owner).before_turn(name, turn_id)
         )
@@ -29,7 +30,6 @@ async def answer_turn(
             return _replay(request, stored, handle)
         if request.resume and request.resume.ticket.revision != revision:
             raise changed_error(name)
-        await handle.use_model()
         messages = (*history, Message("user", request.message))
         ticket = await handle.issue_ticket(request, messages, revision)
         stream = await handle.open_stream(request, ticket)
