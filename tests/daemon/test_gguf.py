@@ -178,7 +178,10 @@ def test_repo_and_quant_download_that_file_alone_and_then_need_no_network(tiny_g
     def pull(model):
         environment = clean_environment(HF_ENDPOINT=url, HF_HUB_CACHE=tmp_path, HF_HOME=tmp_path)
         return subprocess.run(
-            [LANEWAY, "pull", model], env=environment, capture_output=True, text=True
+            [LANEWAY, "pull", model, f"--cache-dir={tmp_path}"],
+            env=environment,
+            capture_output=True,
+            text=True,
         )
 
     names = ["m-BF16.gguf", "m-F16.gguf", "m-UD-F16.gguf", "mmproj-F16.gguf", "README.md"]

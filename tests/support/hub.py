@@ -7,17 +7,19 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "1" * 40
+
+def commit_of(files):
+    return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
 
 
 @contextmanager
 def serve_hub(files):
-    """Gives its URL, and a list of the files that have been downloaded."""
+    """Give its URL and a list of what has been downloaded. To change `files` is to commit."""
     downloaded = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            path = unquote(urlsplit(self.path).path)
+            path, commit = unquote(urlsplit(self.path).path), commit_of(files)
             name = path.partition("/resolve/")[2].partition("/")[2]
             if name:
                 body = files[name]
@@ -30,11 +32,11 @@ def serve_hub(files):
                 body = json.dumps(tree).encode()
             else:
                 listed = [{"rfilename": name} for name in files]
-                body = json.dumps({"id": "some/model", "sha": COMMIT, "siblings": listed}).encode()
+                body = json.dumps({"id": "some/model", "sha": commit, "siblings": listed}).encode()
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")
 
@@ -44,7 +46,7 @@ def serve_hub(files):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", downloaded
         finally:

@@ -19,6 +19,7 @@ TEXT_FILES = (
     "tokenizer_config.json",
 )
 GGUF_CONTEXT = 32768  # the longest default window, since llama.cpp takes its whole pool at once
+UPDATE = "--update"  # the packer's argument, to fetch the newest revision of a downloaded model
 
 
 class PackedModel(Struct, frozen=True):
@@ -32,10 +33,15 @@ class PackedModel(Struct, frozen=True):
         return [] if self.folder else self.weights_files
 
 
-def packer_command(model: ModelSpec, cache_dir: Path, memory_bytes: int = 0) -> list[str]:
-    """Return the command that packs a model. It refuses one over a nonzero `memory_bytes`."""
-    spec = json.dumps(msgspec.to_builtins(model))
-    return module_command("laneway_engine.checkpoint", spec, str(cache_dir), str(memory_bytes))
+def packer_command(
+    model: ModelSpec, cache_dir: Path, memory_bytes: int = 0, *, update: bool = False
+) -> list[str]:
+    """Return the command that packs a model. It refuses one over a nonzero `memory_bytes`.
+
+    With `update`, a downloaded model moves to its newest revision, if the hub answers.
+    """
+    arguments = [json.dumps(msgspec.to_builtins(model)), str(cache_dir), str(memory_bytes)]
+    return module_command("laneway_engine.checkpoint", *arguments, *[UPDATE] * update)
 
 
 def read_packer_output(status: int, output: bytes) -> PackedModel:

@@ -187,7 +187,7 @@ def pull(
 ) -> None:
     """Download a model and pack its weights ahead of time."""
     cache = cache_dir.expanduser() if cache_dir else defaults.cache_dir()
-    command = packer_command(ModelSpec(model, model, weights=weights.value), cache)
+    command = packer_command(ModelSpec(model, model, weights=weights.value), cache, update=True)
     packer = subprocess.run(
         command, stdout=subprocess.PIPE, env=child_environment(), start_new_session=True
     )

@@ -1,6 +1,6 @@
 """The packer: a short-lived process that downloads and packs a model, so a worker only reads.
 
-usage: python -m laneway_engine.checkpoint MODEL_SPEC_JSON CACHE_DIR MEMORY_BYTES
+usage: python -m laneway_engine.checkpoint MODEL_SPEC_JSON CACHE_DIR MEMORY_BYTES [--update]
 
 It prints a PackedModel as JSON, or the reason why not and exits 1. Progress goes to standard error.
 """
@@ -16,12 +16,13 @@ import msgspec
 
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import die_with_parent
-from laneway_abi.processes.packer import GGUF_CONTEXT, PackedModel
+from laneway_abi.processes.packer import GGUF_CONTEXT, UPDATE, PackedModel
 from laneway_engine.checkpoint.cache import Progress, ensure_packed
 from laneway_engine.checkpoint.folder import read_json
 from laneway_engine.checkpoint.gguf import locate_gguf
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.checkpoint.packed import Layout
+from laneway_engine.checkpoint.revisions import RevisionRecord
 from laneway_engine.contract import LoadError
 
 
@@ -54,9 +55,12 @@ def _check_size(memory_bytes: int, weights_bytes: int) -> None:
         )
 
 
-def _prepare(model: ModelSpec, cache_dir: Path, memory_bytes: int) -> PackedModel:
+def _prepare(
+    model: ModelSpec, cache_dir: Path, memory_bytes: int, record: RevisionRecord, *, update: bool
+) -> PackedModel:
+    """Find or download a model, and pack its weights unless it is a GGUF."""
     if model.chosen_engine == "llama.cpp":
-        parts = locate_gguf(model.source, partial(_check_size, memory_bytes))
+        parts = locate_gguf(model.source, partial(_check_size, memory_bytes), record, update=update)
         size = sum(part.stat().st_size for part in parts)
         return PackedModel(None, list(map(str, parts)), size, GGUF_CONTEXT)
 
@@ -65,7 +69,7 @@ def _prepare(model: ModelSpec, cache_dir: Path, memory_bytes: int) -> PackedMode
         _check_size(memory_bytes, layout.resident_bytes)
         return layout
 
-    folder = locate(model.source, lay_out)
+    folder = locate(model.source, lay_out, record, update=update)
     layout = lay_out(folder)
     with _progress_bar(f"Packing as {model.weights}") as progress:
         path = ensure_packed(folder, model.weights, cache_dir, progress)
@@ -74,12 +78,13 @@ def _prepare(model: ModelSpec, cache_dir: Path, memory_bytes: int) -> PackedMode
     )
 
 
-def main(spec: str, cache_dir: str, memory_bytes: str) -> int:
+def main(spec: str, cache_dir: str, memory_bytes: str, *flags: str) -> int:
     die_with_parent()
+    model, update = msgspec.convert(json.loads(spec), ModelSpec), UPDATE in flags
+    record = RevisionRecord(Path(cache_dir), model.source)
     try:
-        packed = _prepare(
-            msgspec.convert(json.loads(spec), ModelSpec), Path(cache_dir), int(memory_bytes)
-        )
+        packed = _prepare(model, Path(cache_dir), int(memory_bytes), record, update=update)
+        record.save(updating=update)  # last, so that a broken revision leaves the old one in use
     except (LoadError, OSError) as error:
         print(error)
         return 1

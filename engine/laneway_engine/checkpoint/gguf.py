@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,19 +10,32 @@ from laneway_abi.extras import missing_extra
 from laneway_abi.model_spec import local_path
 from laneway_engine.checkpoint import hub
 from laneway_engine.checkpoint.folder import refuse_lfs_pointer
+from laneway_engine.checkpoint.revisions import RevisionRecord
 from laneway_engine.contract import LoadError
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _MAGIC = b"GGUF"
+_DRAFT_HEADS = "mtp|eagle3|dflash|dspark"  # for speculation; they are no models by themselves
+# Beside its models, a repository may hold image encoders, draft heads and calibration data.
+_COMPANION = re.compile(rf"mmproj|(^|/)(({_DRAFT_HEADS})-|imatrix)[^/]*$", re.IGNORECASE)
+_MENTIONS_DRAFT = re.compile(rf"(^|[-._/])({_DRAFT_HEADS})([-._/]|$)", re.IGNORECASE)
+_OTHER_SPELLING = {"mxfp4": "mxfp4_moe", "mxfp4_moe": "mxfp4"}
 
 
-def locate_gguf(model: str, check_size: Callable[[int], None]) -> list[Path]:
-    """All its parts, in order. `check_size` may refuse it before it is downloaded."""
+def locate_gguf(
+    model: str, check_size: Callable[[int], None], record: RevisionRecord, *, update: bool
+) -> list[Path]:
+    """Return the files of a GGUF in order, and download them first if need be.
+
+    `check_size` may refuse the model before it is downloaded. `record` and `update` are as for
+    `hub.obtain`.
+    """
     if not find_spec("llama_cpp"):
         raise LoadError(missing_extra("a GGUF", "gguf"))
     path, (repository, _, quant) = local_path(model), model.partition(":")
     if not path.exists() and quant and hub.is_repository(repository):
-        path = _from_hub(repository, quant, check_size)
+        revision = hub.obtain(_HubGguf(repository, quant, check_size), record, update=update)
+        path = hub.snapshot_folder(repository, revision.commit) / revision.files[0]
     parts = [Path(name).absolute() for name in _parts(str(path))]
     for part in parts:
         if not part.is_file():
@@ -45,29 +59,68 @@ def _parts(name: str) -> list[str]:
 
 
 def _choose(names: Iterable[str], quant: str) -> str | None:
-    """By the end of its name, or the whole of it. The shortest wins, so Q4_K_M is not UD-Q4_K_M."""
-    ending = re.compile(rf"(^|[-._/]){re.escape(quant)}(\.gguf)?$", re.IGNORECASE)
-    matches = [name for name in _models(names) if ending.search(_PART.sub(r"\2", name))]
-    return min(matches, key=lambda name: (len(name), name), default=None)
+    """Return the model file whose name ends in `quant`, or is `quant`, if there is one.
+
+    A plain quant beats Unsloth's `UD-` variant of it, and after that the shortest name wins.
+    """
+    models = _models(names)
+    if not _MENTIONS_DRAFT.search(quant):  # if all names mention one, the models include a head
+        models = [name for name in models if not _MENTIONS_DRAFT.search(name)] or models
+    for spelling in (quant, _OTHER_SPELLING.get(quant.lower(), quant)):
+        if matches := [name for name in models if _ends_in(name, spelling)]:
+            return min(matches, key=lambda name: (_is_variant(name, spelling), len(name), name))
+    return None
+
+
+def _ends_in(name: str, quant: str) -> bool:
+    """Return whether a file's name ends in a quant, before any part number and the suffix."""
+    ending = rf"(^|[-._/]){re.escape(quant)}(\.gguf)?$"
+    return bool(re.search(ending, _PART.sub(r"\2", name), re.IGNORECASE))
+
+
+def _is_variant(name: str, quant: str) -> bool:
+    """Return whether a file that ends in `quant` should give way to a plainer one."""
+    drafts = _MENTIONS_DRAFT.search(name) and not _MENTIONS_DRAFT.search(quant)
+    return bool(drafts) or _ends_in(name, f"UD-{quant}")
 
 
 def _models(names: Iterable[str]) -> list[str]:
-    """An mmproj file is a model's image encoder."""
-    return [n for n in names if n.lower().endswith(".gguf") and "mmproj" not in n.lower()]
+    """Return the names of the GGUF files, less those that only accompany a model."""
+    return [n for n in names if n.lower().endswith(".gguf") and not _COMPANION.search(n)]
 
 
-def _from_hub(repository: str, quant: str, check_size: Callable[[int], None]) -> Path:
-    if folder := hub.snapshot(repository):
-        here = _choose((str(path.relative_to(folder)) for path in folder.rglob("*")), quant)
-        if here and all((folder / part).exists() for part in _parts(here)):
-            return folder / here
-    with hub.hub_errors(f"{repository}:{quant}"):
+class _HubGguf:
+    """A GGUF that is named as repo:quant is a hub model that needs the parts of one file."""
+
+    def __init__(self, repository: str, quant: str, check_size: Callable[[int], None]) -> None:
+        self.name, self.repository = f"{repository}:{quant}", repository
+        self._quant, self._check_size = quant, check_size
+
+    def files_in(self, snapshot: Path, *, guess: bool) -> list[str]:
+        """Choose among all the commit's files, if the hub's client has kept a list of them.
+
+        Otherwise only the downloaded ones are known, and a variant among those is a guess.
+        """
+        from huggingface_hub import errors, get_cached_repo_tree
+
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            tree = get_cached_repo_tree(self.repository, revision=snapshot.name)
+            chosen = _choose((entry.path for entry in tree), self._quant)
+            return _parts(chosen) if chosen else []
+        chosen = _choose((str(p.relative_to(snapshot)) for p in snapshot.rglob("*")), self._quant)
+        return _parts(chosen) if chosen and (guess or not _is_variant(chosen, self._quant)) else []
+
+    def download(self, commit: str) -> list[str]:
         from huggingface_hub import HfApi, RepoFile
 
-        tree = HfApi().list_repo_tree(repository, recursive=True)
+        tree = HfApi().list_repo_tree(self.repository, recursive=True, revision=commit)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
-        if not (chosen := _choose(sizes, quant)):
+        if not (chosen := _choose(sizes, self._quant)):
             offered = ", ".join(_models(sizes)[:40]) or "none"
-            raise LoadError(f"{repository} has no GGUF of the type {quant}; it has: {offered}")
-        check_size(sum(sizes.get(part, 0) for part in _parts(chosen)))
-        return hub.download(repository, _parts(chosen)) / chosen
+            raise LoadError(
+                f"{self.repository} has no GGUF of the type {self._quant}; it has: {offered}"
+            )
+        parts = _parts(chosen)
+        self._check_size(sum(sizes.get(part, 0) for part in parts))
+        hub.download_files(self.repository, commit, parts)
+        return parts

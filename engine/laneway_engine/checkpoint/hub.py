@@ -1,62 +1,190 @@
-"""Finds a model's folder, and downloads it from the Hugging Face hub if it is not here yet."""
+"""Models are found in the Hugging Face hub's cache, or else downloaded into it.
+
+The hub's client is slow to import, so a model that has a record is found without it, by the
+cache's documented layout.
+"""
 
 import glob
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from laneway_abi.model_spec import local_path
 from laneway_abi.processes.packer import TEXT_FILES
 from laneway_engine.checkpoint.folder import INDEX, shard_names
+from laneway_engine.checkpoint.revisions import Revision, RevisionRecord
 from laneway_engine.contract import LoadError
 
 _SMALL_FILES = [*TEXT_FILES, INDEX]
+_ANSWER_TIMEOUT_S = 10  # for the hub's first answer, if there is a download to fall back on
 
 
-def locate(model: str, vet: Callable[[Path], object] = lambda folder: None) -> Path:
-    """`vet` sees the small files, and may refuse the model before its gigabytes are downloaded."""
+class HubModel(Protocol):
+    """A hub model knows which of a repository's files it needs."""
+
+    name: str  # as the operator gave it
+    repository: str
+
+    def files_in(self, snapshot: Path, *, guess: bool) -> list[str]:
+        """Return the files that it needs of a cached commit, which may not all be there.
+
+        With `guess`, it may settle for files that the hub would perhaps not choose.
+        """
+
+    def download(self, commit: str) -> list[str]:
+        """Download it at a commit, and return the files that it needs."""
+
+
+class _Checkpoint:
+    """A safetensors checkpoint is a hub model that needs its text files and its shards."""
+
+    def __init__(self, repository: str, vet: Callable[[Path], object]) -> None:
+        self.name = self.repository = repository
+        self._vet = vet
+
+    def files_in(self, snapshot: Path, *, guess: bool = False) -> list[str]:
+        return ["config.json", "tokenizer.json", *shard_names(snapshot)]
+
+    def download(self, commit: str) -> list[str]:
+        self._vet(snapshot := download_files(self.repository, commit, _SMALL_FILES))
+        download_files(self.repository, commit, shard_names(snapshot))
+        return self.files_in(snapshot)
+
+
+def locate(
+    model: str,
+    vet: Callable[[Path], object] = lambda folder: None,
+    record: RevisionRecord | None = None,
+    *,
+    update: bool = False,
+) -> Path:
+    """Return the folder of a safetensors checkpoint, and download it first if need be.
+
+    `vet` sees the small files, and may refuse the model before its gigabytes are downloaded.
+    `record` and `update` are as for `obtain`.
+    """
     path = local_path(model)
     if path.is_dir():
         return path.resolve()
     if not is_repository(model):
         raise LoadError(f"there is no folder {path}")
-    if (folder := snapshot(model)) and all(
-        (folder / name).exists() for name in ["config.json", "tokenizer.json", *shard_names(folder)]
+    return snapshot_folder(model, obtain(_Checkpoint(model, vet), record, update=update).commit)
+
+
+def obtain(model: HubModel, record: RevisionRecord | None, *, update: bool) -> Revision:
+    """Return the revision of a model to serve, and download it first if need be.
+
+    That is the recorded one, or else any that is already here. The newest is fetched only if there
+    is none, or for an `update` while the hub answers. A fetched revision is left in the record as
+    `chosen`, for the caller to save once it has proved usable.
+    """
+    here = record.stored if record else None
+    if not (here and _is_whole(model.repository, here)):
+        here = _find_downloaded(model, guess=False)
+        if record:
+            record.chosen = here
+            record.save()
+    if here and not update:
+        return here
+    fallback = here or _find_downloaded(model, guess=True)
+    if fallback and (cause := _why_unreachable(model.repository)):
+        print(
+            f"The Hugging Face hub did not answer ({cause}), so {model.name} is taken as it was "
+            f"downloaded: {snapshot_folder(model.repository, fallback.commit) / fallback.files[0]}",
+            file=sys.stderr,
+        )
+        return fallback
+    with _hub_errors(
+        f"{model.name} {'keeps its old revision' if here else 'is not on this machine'}"
     ):
-        return folder
-    with hub_errors(model):
-        vet(folder := download(model, _SMALL_FILES))
-        return download(model, [*_SMALL_FILES, *shard_names(folder)])
+        from huggingface_hub import HfApi
+
+        commit = HfApi().resolve_revision(model.repository).resolved  # which moves refs/main
+        newest = Revision(commit, model.download(commit))
+    if record:
+        record.chosen = newest
+    return newest
 
 
 def is_repository(name: str) -> bool:
+    """Return whether a name has the form of a hub id, and not of a path."""
     return not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
-def snapshot(repository: str) -> Path | None:
-    """What is already here, by the cache's documented layout. The client is slow to import."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    root = Path(HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
-    if not (root / "refs/main").exists():
-        return None
-    return root / "snapshots" / (root / "refs/main").read_text().strip()
+def snapshot_folder(repository: str, commit: str) -> Path:
+    """Return the folder in the hub's cache that holds the downloaded files of a commit."""
+    return _cache_folder(repository) / "snapshots" / commit
 
 
-def download(repository: str, names: list[str]) -> Path:
+def download_files(repository: str, commit: str, names: list[str]) -> Path:
+    """Download those of the named files that a commit has, and return their folder."""
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(repository, allow_patterns=list(map(glob.escape, names))))
+    patterns = list(map(glob.escape, names))
+    return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
+
+
+def _cache_folder(repository: str) -> Path:
+    """Return a repository's folder in the hub's cache."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+
+
+def _is_whole(repository: str, revision: Revision) -> bool:
+    """Return whether all the files of a revision are in the hub's cache."""
+    folder = snapshot_folder(repository, revision.commit)
+    return bool(revision.files) and all((folder / name).exists() for name in revision.files)
+
+
+def _find_downloaded(model: HubModel, *, guess: bool) -> Revision | None:
+    """Return a revision of a model that is whole in the hub's cache, if there is one."""
+    for snapshot in _snapshots_of_main(model.repository):
+        revision = Revision(snapshot.name, model.files_in(snapshot, guess=guess))
+        if _is_whole(model.repository, revision):
+            return revision
+    return None
+
+
+def _snapshots_of_main(repository: str) -> list[Path]:
+    """Return the cached commits: that of `refs/main`, and then the rest, last downloaded first.
+
+    A commit that only another branch or a tag names is left out, since it may be another model.
+    """
+    folder = _cache_folder(repository)
+    if not (main_ref := folder / "refs/main").exists():
+        return []
+    refs = {ref: ref.read_text().strip() for ref in folder.glob("refs/**/*") if ref.is_file()}
+    main, named = refs[main_ref], set(refs.values())
+    snapshots = [s for s in folder.glob("snapshots/*") if s.name == main or s.name not in named]
+    return sorted(snapshots, key=lambda s: (s.name != main, -s.stat().st_mtime_ns))
+
+
+def _why_unreachable(repository: str) -> str | None:
+    """Ask the hub about a repository, and return the cause if it does not tell."""
+    from huggingface_hub import HfApi
+
+    try:
+        HfApi().repo_info(repository, timeout=_ANSWER_TIMEOUT_S)
+    except Exception as error:  # the hub's client raises many unrelated kinds
+        return _first_line(error)
+    return None
 
 
 @contextmanager
-def hub_errors(model: str) -> Iterator[None]:
+def _hub_errors(consequence: str) -> Iterator[None]:
+    """Turn any failure of the hub's client into a LoadError that opens with `consequence`."""
     try:
         yield
     except LoadError:
         raise
-    except Exception as error:  # the hub's client raises from several families
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+    except Exception as error:  # the hub's client raises many unrelated kinds
         raise LoadError(
-            f"{model} is not on this machine, and the Hugging Face hub did not serve it: {cause}"
+            f"{consequence}, and the Hugging Face hub did not serve it: {_first_line(error)}"
         ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return next((line for line in str(error).splitlines() if line), type(error).__name__)

@@ -1,0 +1,65 @@
+"""A record in the cache folder keeps each downloaded model at one commit of its repository.
+
+The hub's own cache has one `refs/main` for a whole repository, and any download may move it.
+"""
+
+import fcntl
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from laneway_engine.contract import LoadError
+
+
+class Revision(Struct, frozen=True):
+    """A revision is one commit of a repository, and the files of it that a model needs."""
+
+    commit: str
+    files: Annotated[list[str], Meta(min_length=1)]  # a GGUF's are in order
+    version: Literal[1] = 1  # of the stored record
+
+
+class RevisionRecord:
+    """A record says which revision of one model is served.
+
+    A record that is damaged, or of another version, counts as absent.
+    """
+
+    def __init__(self, cache_dir: Path, source: str) -> None:
+        repository, _, quant = source.partition(":")
+        key = hashlib.sha256(f"{repository}:{quant.lower()}".encode(errors="replace"))
+        self._path = cache_dir / "revisions" / f"{key.hexdigest()[:24]}.json"
+        self.stored = self._read()
+        self.chosen: Revision | None = None  # what `save` will store
+
+    def save(self, *, updating: bool = False) -> None:
+        """Store the chosen revision, unless another packer has stored one meanwhile.
+
+        An update overrules the other packer. A record that cannot be written is an error only for
+        an update, and only if the old record would then keep the model at the old revision.
+        """
+        if self.chosen in (None, self.stored):
+            return
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.with_name("lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if updating or self._read() == self.stored:
+                    scratch = self._path.with_name("partial")
+                    scratch.write_bytes(msgspec.json.encode(self.chosen))
+                    scratch.replace(self._path)
+                    self.stored = self.chosen
+        except OSError as error:
+            if updating and self.stored:
+                raise LoadError(
+                    f"cannot record the new revision in {self._path.parent}: {error.strerror}"
+                ) from None
+
+    def _read(self) -> Revision | None:
+        with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
+            return msgspec.json.decode(self._path.read_bytes(), type=Revision)
+        return None
