@@ -2,6 +2,7 @@ import codecs
 import json
 import os
 import re
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -172,3 +173,40 @@ def test_a_family_that_the_cpu_lacks_is_refused():
     absent = "avx2" if "neon" in runnable_families() else "neon"
     with pytest.raises(LoadError, match=f"cannot run the {absent} kernels; it can run .*portable"):
         KernelFamily(absent)
+
+
+def mend_the_norms(graph):
+    """Add 1 to every norm's weights, which changes the packed values and no size."""
+    graph.ops = [
+        replace(op, vector=replace(op.vector, offset=1.0)) if op.kind == OpKind.NORM else op
+        for op in graph.ops
+    ]
+
+
+def mend_the_scale(graph):
+    """Scale the embedding, which changes the logits and no packed value."""
+    graph.ops[0] = replace(graph.ops[0], scalar=2.0)
+
+
+def mend_the_wiring(graph):
+    """Feed the head from before the last norm, which changes only what an operation reads."""
+    graph.ops[-1] = replace(graph.ops[-1], input=graph.ops[-2].input)
+
+
+@pytest.mark.parametrize("mend", [mend_the_norms, mend_the_scale, mend_the_wiring])
+def test_a_mended_architecture_gets_new_packed_weights_and_a_new_fingerprint(
+    folder, tmp_path, monkeypatch, mend
+):
+    def identity():
+        engine = tiny.load_engine(folder, tmp_path, KernelFamily())
+        return ensure_packed(folder, "q8", tmp_path), engine.info.fingerprint
+
+    def mended_graph(config):
+        mend(graph := graph_for(config))
+        return graph
+
+    before = identity()
+    assert identity() == before
+    monkeypatch.setattr("laneway_engine.checkpoint.packed.graph_for", mended_graph)
+    path, fingerprint = identity()
+    assert (path != before[0], fingerprint != before[1]) == (True, True)

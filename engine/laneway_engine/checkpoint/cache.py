@@ -44,10 +44,11 @@ def ensure_packed(
 
 
 def _key(folder: Path, layout: Layout) -> str:
-    """Names the checkpoint without reading it."""
+    """Return a hash of all that decides a packed file's contents, without reading the shards."""
     shards = [(folder / name).resolve() for name in shard_names(folder)]
     stamps = [(str(s), s.stat().st_size, s.stat().st_mtime_ns) for s in shards if s.exists()]
-    return hashlib.sha256(layout.config_json + json.dumps(stamps).encode()).hexdigest()[:24]
+    sources = json.dumps([layout.graph.digest(), stamps]).encode()
+    return hashlib.sha256(layout.config_json + sources).hexdigest()[:24]
 
 
 def _usable(path: Path) -> bool:

@@ -4,6 +4,8 @@ A graph holds no numbers. The packer reads from it which tensors to convert, and
 which operations to run.
 """
 
+import hashlib
+from array import array
 from dataclasses import dataclass, replace
 
 from laneway_engine.contract import LoadError
@@ -104,6 +106,18 @@ class Graph:
     @property
     def attention_layers(self) -> list[Heads]:
         return [op.heads for op in self.ops if op.kind == OpKind.ATTENTION and op.heads]
+
+    def digest(self) -> str:
+        """Return a hash of every operation, with its settings and the rows that it uses."""
+        numbers: dict[Rows | None, int] = {}  # rows of one width differ only by identity
+        described = []
+        for op in self.ops:
+            wiring = [numbers.setdefault(rows, len(numbers)) for rows in (op.input, op.out)]
+            fields = vars(op) | {"kind": op.kind.name}
+            if isinstance(op.vector, tuple):  # as C gets them, since libms differ in a last bit
+                fields["vector"] = array("f", op.vector).tobytes()
+            described.append((wiring, *fields.values()))
+        return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def _add(self, op: Op) -> Rows:
         if op.matrix and op.matrix.columns % BLOCK:

@@ -43,7 +43,7 @@ class NativeEngine:
         layer_products = sum(matrix.rows * matrix.columns for matrix in multiplied[:-1])
         position_products = sum(2 * heads.queries * heads.dim for heads in graph.attention_layers)
 
-        identity = f"{weights.digest} {build_digest()} {family.name} {kv.type}"
+        identity = f"{weights.digest} {graph.digest()} {build_digest()} {family.name} {kv.type}"
         self.info = EngineInfo(
             fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
             kernels=family.name,
