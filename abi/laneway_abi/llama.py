@@ -1,8 +1,12 @@
-"""Opens a GGUF with llama.cpp, for a worker or a text process. It needs the extra `gguf`."""
+"""A worker or a text process opens a GGUF with llama.cpp through these functions.
+
+They need the extra `gguf`.
+"""
 
 import os
 from collections import deque
-from ctypes import addressof, c_void_p, create_string_buffer
+from collections.abc import Sequence
+from ctypes import addressof, c_char_p, c_void_p, create_string_buffer
 from typing import Any
 
 import llama_cpp
@@ -13,17 +17,18 @@ _NO_DEVICES = c_void_p()
 _errors: deque[str] = deque(maxlen=16)
 
 
-def _log(level: int, text: bytes, _: object) -> None:
+def _record_error(level: int, text: bytes, _: object) -> None:
+    """Keep a line of llama.cpp's log if it reports an error, and discard any other."""
     if level == _ERROR:
         _errors.append(text.decode(errors="replace").strip()[:300])
 
 
-_callback = llama_cpp.llama_log_callback(_log)
+_callback = llama_cpp.llama_log_callback(_record_error)
 llama_cpp.llama_log_set(_callback, None)
 
 
 class LlamaError(Exception):
-    """A call into llama.cpp failed. Its log says why: the first error is the cause."""
+    """A call into llama.cpp failed. The message quotes the first error that llama.cpp logged."""
 
     def __init__(self, doing: str) -> None:
         cause = _errors[0].partition(": ")[2] if _errors else "it gave no reason"
@@ -31,19 +36,20 @@ class LlamaError(Exception):
         super().__init__(f"llama.cpp cannot {doing}: {cause}")
 
 
-def open_model(path: str, *, gpu_layers: int = 0, vocab_only: bool = False) -> Any:
-    """Of a model in several files, `path` is the first."""
+def open_model(paths: Sequence[str], *, gpu_layers: int = 0, vocab_only: bool = False) -> Any:
+    """Load the model that lies in these files, in order, and return llama.cpp's pointer to it."""
     parameters = llama_cpp.llama_model_default_params()
     parameters.n_gpu_layers, parameters.vocab_only = gpu_layers, vocab_only
     if not gpu_layers:  # an empty list, or a GPU build would still use its device for large batches
         parameters.devices = addressof(_NO_DEVICES)
-    if not (model := llama_cpp.llama_model_load_from_file(os.fsencode(path), parameters)):
-        raise LlamaError(f"load {path}")
+    names = (c_char_p * len(paths))(*map(os.fsencode, paths))
+    if not (model := llama_cpp.llama_model_load_from_splits(names, len(paths), parameters)):
+        raise LlamaError(f"load {os.path.realpath(paths[0])}")
     return model
 
 
 def metadata(model: Any, key: str) -> str | None:
-    """A short value, as text."""
+    """Return a short value from a model's metadata as text, or None if it has no such key."""
     value = create_string_buffer(_META_BYTES)
     found = llama_cpp.llama_model_meta_val_str(model, key.encode(), value, _META_BYTES) >= 0
     return value.value.decode(errors="replace") if found else None

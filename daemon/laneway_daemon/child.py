@@ -1,10 +1,11 @@
-"""A child process that the daemon talks to over a socket pair."""
+"""The daemon talks to each of its child processes over a socket pair."""
 
 import asyncio
 import socket
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 
 from laneway_abi.processes.children import (
     UNCONFINED,
@@ -22,27 +23,43 @@ WORKER, TEXT_PROCESS = "laneway_engine.worker", "laneway_daemon.text"
 _EXIT_GRACE_S = 0.2
 
 _Started = tuple["subprocess.Popen[bytes]", socket.socket]
-_early: dict[str, _Started] = {}
+
+
+@dataclass(frozen=True)
+class ChildCommand:
+    """A child command names the module that a child process runs, and what it starts with."""
+
+    module: str
+    arguments: Sequence[str] = ()
+    inherited_fds: Sequence[int] = ()
+    environment: Mapping[str, str] = field(default_factory=dict)  # the daemon's own overrides it
+
+
+_started_early: dict[str, _Started] = {}
 
 
 def start_early(module: str) -> None:
-    """For the next Child of that module with no arguments, whose imports then overlap our own."""
+    """Start a process now, so that its imports overlap the daemon's own.
+
+    The next Child of that module that has no arguments takes the process over.
+    """
     with suppress(ChildDied):  # that Child will try again, and say why
-        _early[module] = _start(module, [], {})
+        _started_early[module] = _start_process(ChildCommand(module))
 
 
-def _start(module: str, arguments: list[str], defaults: Mapping[str, str]) -> _Started:
-    environment = child_environment() if UNCONFINED in arguments else confined_environment()
+def _start_process(command: ChildCommand) -> _Started:
+    """Start a child process, and return it with the daemon's end of its socket pair."""
+    environment = child_environment() if UNCONFINED in command.arguments else confined_environment()
     try:
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.callback(ours.close)
             process = subprocess.Popen(
-                module_command(module, str(theirs.fileno()), *arguments),
+                module_command(command.module, str(theirs.fileno()), *command.arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**defaults, **environment},
+                pass_fds=[theirs.fileno(), *command.inherited_fds],
+                env={**command.environment, **environment},
                 start_new_session=True,
             )
             on_failure.pop_all()
@@ -52,27 +69,29 @@ def _start(module: str, arguments: list[str], defaults: Mapping[str, str]) -> _S
 
 
 class Child:
-    """It confines itself. In a session of its own, so that a Ctrl-C reaches only the daemon."""
+    """A child is one running process of the daemon's, and the link on which they exchange frames.
+
+    The process confines itself. It has a session of its own, so a Ctrl-C reaches only the daemon.
+    """
 
     def __init__(
         self,
-        module: str,
-        arguments: list[str],
+        command: ChildCommand,
         on_frame: Callable[[Fields], None],
         on_close: Callable[[], None],
-        environment: Mapping[str, str] | None = None,
     ) -> None:
-        early = None if arguments else _early.pop(module, None)
-        self._process, ours = early or _start(module, arguments, environment or {})
+        early = None if command.arguments else _started_early.pop(command.module, None)
+        self._process, ours = early or _start_process(command)
         self.pid = self._process.pid
         self.link = Link(Wire(ours, accept_fds=False), on_frame, on_close)
 
     def kill(self) -> None:
+        """Send the process SIGKILL, and close the link to it."""
         self._process.kill()
         self.link.close()
 
     async def reap(self) -> str:
-        """Ends it if it has not ended, and says how it ended."""
+        """Wait for the process to end, killing it if it lingers, and describe how it ended."""
         self.link.close()
         try:
             with suppress(subprocess.TimeoutExpired):

@@ -278,6 +278,6 @@ def test_a_ggufs_tokens_decode_with_every_space(ggufs, tiny_model, tmp_path, bpe
     ggufs.add_tokenizer(writer, *((locate(REAL_MODEL), 49152) if bpe else (tiny_model, 301)))
     writer.add_tokenizer_pre("llama-bpe" if bpe else "default")
     ggufs.finish(writer, {})
-    vocabulary = GgufVocabulary(str(tmp_path / "vocabulary.gguf"))
+    vocabulary = GgufVocabulary([str(tmp_path / "vocabulary.gguf")])
     for text in ("cd .. && ls . ; a != b , it 's ?", " , a", ""):
         assert vocabulary.decode(vocabulary.encode(text, add_special=False)) == text

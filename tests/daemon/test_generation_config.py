@@ -36,7 +36,7 @@ def gguf_vocabulary(ggufs, tmp_path):
         for key, value in metadata.items():
             writer.add_key_value(key, value, ggufs.gguf.GGUFValueType.get_type(value))
         ggufs.finish(writer, {})
-        return GgufVocabulary(str(path))
+        return GgufVocabulary([str(path)])
 
     return load
 

@@ -27,7 +27,7 @@ def real_gguf(ggufs, tmp_path_factory):
 def codec_of(path):
     from laneway_daemon.text.gguf import GgufVocabulary
 
-    return Codec(GgufVocabulary(str(path)))
+    return Codec(GgufVocabulary([str(path)]))
 
 
 def test_a_real_model_answers_as_in_transformers(daemons, real_gguf, reference):
@@ -192,3 +192,25 @@ def test_repo_and_quant_download_that_file_alone_and_then_need_no_network(tiny_g
         assert "no GGUF of the type Q2_K; it has: m-BF16.gguf" in pull("some/model:Q2_K").stderr
     assert set(downloaded) <= {"m-F16.gguf", *names[-2:]}
     assert pull("some/model:F16").stdout.endswith("/m-F16.gguf\n")
+
+
+HYBRIDS = {
+    "KV only in later layers": {"kv_heads": [0, 4, 0, 2] * 2},
+    "a large recurrent state": {"kv_heads": [0, 0, 1], "kernel": 2049},
+}
+
+
+@pytest.mark.parametrize("shape", HYBRIDS.values(), ids=HYBRIDS)
+def test_a_hybrid_keeps_within_the_memory_that_it_is_given_and_reports(
+    daemons, ggufs, tmp_path, shape
+):
+    model = ggufs.write_lfm2(tmp_path / "hybrid.gguf", **shape)
+    daemon = daemons.start(model=model, memory=330, context=2048)
+    with daemon.connect() as client:
+        for first in range(10, 50):  # which fills the prefix cache
+            client.generate([first] * 300, max_tokens=1).result()
+        status = client.status()
+        (reported,), (worker,) = status.models, status.workers
+        assert worker.memory_bytes + 100 * 2**20 < reported.memory_bytes < 330e6
+        daemon.signal_worker()
+        assert client.generate("hello", max_tokens=1, **GREEDY).result().tokens

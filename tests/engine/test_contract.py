@@ -17,7 +17,7 @@ from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.worker.serve import load_engine
 from tests.support import oracle, tiny
 
-LOAD = Load(0, None, None, 2, 2, 4, 256, False, 0, new_shape(1, 1), new_shape(1, 1))
+LOAD = Load(0, None, [], 2, 2, 4, 256, False, 2**30, new_shape(1, 1), new_shape(1, 1))
 ENGINES = {  # a model, and its context
     "native": ("tiny_model", None),
     "llama.cpp, one pool": ("tiny_gguf", None),
@@ -35,11 +35,11 @@ def load(request, cache_dir):
     path = request.getfixturevalue(model)
     spec = ModelSpec("tiny", str(path), context=context, kv_tokens=2048, micro_batch=64)
     spec = replace(spec, engine=spec.chosen_engine)
-    gguf_path = None if path.is_dir() else str(path)
+    gguf_paths = [] if path.is_dir() else [str(path)]
     weights = ensure_packed(path, "bf16", cache_dir) if path.is_dir() else path
 
     def load(**changes):
-        order = replace(LOAD, model=replace(spec, **changes), gguf_path=gguf_path)
+        order = replace(LOAD, model=replace(spec, **changes), gguf_paths=gguf_paths)
         with weights.open("rb") as file:
             return load_engine(file, order, KernelFamily())[0]
 
@@ -159,3 +159,16 @@ def test_llama_cpp_computes_the_model_with_each_kv_type(load, kv, least, most):
     config, tokens = tiny.config(head_dim=32), words(random.Random(0), 60)
     wanted = oracle.llama(config, tiny.random_tensors(config), tokens)
     assert least < np.abs(load(kv=kv).step([Span(1, tokens, 60)]) - wanted).mean() < most
+
+
+@pytest.mark.gguf
+@pytest.mark.parametrize(("kv", "value_bytes"), [("f16", 2), ("q4_0", 18 / 32)])
+def test_llama_cpps_memory_is_counted_from_every_layer_and_state(ggufs, tmp_path, kv, value_bytes):
+    path = ggufs.write_lfm2(tmp_path / "hybrid.gguf", [0, 4, 0, 2], kernel=65)
+    spec = ModelSpec("hybrid", str(path), "llama.cpp", kv=kv, kv_tokens=1024)
+    with path.open("rb") as file:
+        info = load_engine(file, replace(LOAD, model=spec, gguf_paths=[str(path)]), None)[0].info
+    token_bytes, state_bytes = 2 * (4 + 2) * 64 * value_bytes, 2 * 64 * 256 * 4
+    in_llama_cpp = 1024 * token_bytes + info.lanes * state_bytes
+    parked = 1024 * token_bytes + info.max_sequences * state_bytes
+    assert info.kv_bytes == pytest.approx(in_llama_cpp + parked, rel=0.02)

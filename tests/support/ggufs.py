@@ -1,4 +1,4 @@
-"""Writes GGUF files: of a Llama checkpoint's folder, and of a tiny random Mamba."""
+"""Writes GGUF files: of a Llama checkpoint's folder, and of a tiny random Mamba and LFM2."""
 
 import json
 import re
@@ -125,6 +125,55 @@ def write_mamba(path):
             "ssm.inner_size": inner,
             "ssm.state_size": state,
             "ssm.time_step_rank": rank,
+        },
+    )
+    return path
+
+
+def write_lfm2(path, kv_heads, *, width=256, kernel=3):
+    """Write a hybrid model. A layer with 0 KV heads is a convolution, with a recurrent state."""
+    rng, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "lfm2")
+    heads, inner = 4, 64
+    dim = width // heads
+    shapes = {"token_embd": (301, width), "token_embd_norm": (width,)}
+    for layer, count in enumerate(kv_heads):
+        attention = {
+            "attn_q_norm": (dim,),
+            "attn_k_norm": (dim,),
+            "attn_q": (width, width),
+            "attn_k": (count * dim, width),
+            "attn_v": (count * dim, width),
+            "attn_output": (width, width),
+        }
+        convolution = {
+            "shortconv.conv": (width, kernel),
+            "shortconv.in_proj": (3 * width, width),
+            "shortconv.out_proj": (width, width),
+        }
+        common = {
+            "attn_norm": (width,),
+            "ffn_norm": (width,),
+            "ffn_gate": (inner, width),
+            "ffn_up": (inner, width),
+            "ffn_down": (width, inner),
+        }
+        own = common | (attention if count else convolution)
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
+    for name, shape in shapes.items():
+        values = rng.normal("norm" in name, shape[-1] ** -0.5, shape).astype(np.float32)
+        writer.add_tensor(f"{name}.weight", values)
+    add_tokenizer(writer, tiny.write_text_files(path.parent), 301)
+    writer.add_head_count_kv(kv_heads)
+    finish(
+        writer,
+        {
+            "block_count": len(kv_heads),
+            "context_length": 32768,
+            "embedding_length": width,
+            "feed_forward_length": inner,
+            "attention.head_count": heads,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+            "shortconv.l_cache": kernel,
         },
     )
     return path

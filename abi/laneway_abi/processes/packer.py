@@ -28,10 +28,6 @@ class PackedModel(Struct, frozen=True):
     resident_bytes: int  # what serving it keeps in memory
     context: int  # the longest that it may default to
 
-    @property
-    def gguf_files(self) -> list[str]:
-        return [] if self.folder else self.weights_files
-
 
 def packer_command(
     model: ModelSpec, cache_dir: Path, memory_bytes: int = 0, *, update: bool = False

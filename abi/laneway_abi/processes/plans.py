@@ -24,7 +24,7 @@ class Load(Struct, frozen=True, tag="load"):
 
     protocol: int
     model: ModelSpec
-    gguf_path: str | None  # of the first of its files; None for the native engine
+    gguf_paths: list[str]  # by which the worker opens a GGUF's files; none for the native engine
     threads: int
     decode_threads: int
     lanes: int

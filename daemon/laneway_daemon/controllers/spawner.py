@@ -25,7 +25,7 @@ from laneway_abi.processes.controllers import (
 from laneway_abi.protocol.frames import reader
 from laneway_abi.protocol.wire import Wire
 from laneway_abi.versions import WORKER_PROTOCOL
-from laneway_daemon.child import Child
+from laneway_daemon.child import Child, ChildCommand
 from laneway_daemon.link import Link
 from laneway_daemon.restarts import TASK_ATTEMPTS, ChildDied, RestartLoop
 from laneway_daemon.watchdog import Watchdog
@@ -105,7 +105,7 @@ class Spawner:
     def open(self) -> TaskChannel:
         """Have the spawner fork a process for a new task, and return the channel to it."""
         child = self._child = self._child or Child(
-            "laneway_engine.controllers", [], lambda fields: None, self._reap
+            ChildCommand("laneway_engine.controllers"), lambda fields: None, self._reap
         )
         ours, theirs = socket.socketpair()
         with theirs:

@@ -14,6 +14,7 @@ from laneway_daemon.packer import Packer
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.settings import Settings
 from laneway_daemon.text.service import TextService
+from laneway_daemon.weight_files import WeightFiles
 from laneway_daemon.workers.pool import WorkerPool
 from laneway_daemon.workers.shared import SharedResources
 from laneway_daemon.workers.sizing import fixed_bytes, kv_budget_bytes
@@ -31,6 +32,7 @@ class ModelProcesses:
         self._settings, self._model_count = settings, shared.model_count
         self._text = TextService(settings.template_timeout)
         self.workers = WorkerPool(self._spec, settings, shared, model_index)
+        self.weights: WeightFiles | None = None  # once the packer has found them
         self.fixed_bytes = self.kv_bytes = 0  # the memory that it has been promised
 
     @property
@@ -46,19 +48,20 @@ class ModelProcesses:
         `make_room` frees that many bytes of memory or raises, and returns how many more there are.
         """
         spec, workers = self._spec, self._settings.workers
-        if spec.engine == "native":  # a GGUF's processes must know its path as they start
+        if spec.engine == "native":  # a GGUF's processes must inherit its files as they start
             self._text.spawn()
             for supervisor in self.workers.supervisors:
                 supervisor.spawn()
         packed = await (packer or Packer(self._settings, spec)).result()
+        self.weights = WeightFiles(packed)
         needed_bytes = fixed_bytes(spec, packed, workers)
         budget_bytes = kv_budget_bytes(await make_room(needed_bytes), self._model_count, workers)
         self.fixed_bytes, self.kv_bytes = needed_bytes, budget_bytes * workers
 
         # Both run to their end, so neither is left half started. The engine's reason comes first.
         engines, text = await asyncio.gather(
-            self.workers.start(packed, budget_bytes),
-            self._text.start(packed),
+            self.workers.start(packed, self.weights, budget_bytes),
+            self._text.start(packed, self.weights),
             return_exceptions=True,
         )
         if isinstance(engines, BaseException):
@@ -80,6 +83,8 @@ class ModelProcesses:
     async def stop(self) -> None:
         """End all the model's processes."""
         await asyncio.gather(self.workers.stop(), self._text.stop())
+        if self.weights:
+            self.weights.close()
 
 
 def _usable_context(spec: ModelSpec, engines: list[EngineInfo]) -> int:

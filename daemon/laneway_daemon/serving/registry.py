@@ -61,6 +61,7 @@ class ModelRegistry:
     async def use(self, spec: ModelSpec) -> AsyncIterator[LoadedModel]:
         """Load a model if need be, and keep it loaded. A load outlasts a cancelled request."""
         entry = self.entries[spec.name]
+        self._unload_if_overwritten(entry)
         entry.users += 1
         try:
             outcome = await asyncio.shield(entry.loading or self.begin_load(spec))
@@ -120,6 +121,16 @@ class ModelRegistry:
         if processes:
             self._stopping.add(task := asyncio.create_task(processes.stop()))
             task.add_done_callback(self._stopping.discard)
+
+    def _unload_if_overwritten(self, entry: RegistryEntry) -> None:
+        """Unload a model whose file was written to, or raise Unavailable while it is in use."""
+        if entry.model and entry.processes and entry.processes.weights:
+            try:
+                entry.processes.weights.check_unchanged()
+            except Unavailable:
+                if entry.users:
+                    raise
+                self._unload(entry, "its file was overwritten")
 
     def _idle_entries(self) -> list[RegistryEntry]:
         """Return the loaded models that no request is using, the least recently used first."""

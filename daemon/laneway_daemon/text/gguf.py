@@ -1,6 +1,7 @@
 """llama.cpp reads a GGUF's vocabulary and tokenizes with it. This needs the extra `gguf`."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int32, create_string_buffer
@@ -26,9 +27,10 @@ _SAMPLING_KEYS = {
 class GgufVocabulary:
     """A GGUF vocabulary is the `Vocabulary` of a GGUF file, loaded without its weights."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, paths: Sequence[str]) -> None:
+        path = os.path.realpath(paths[0])  # for messages
         try:
-            self._model = open_model(path, vocab_only=True)
+            self._model = open_model(paths, vocab_only=True)
         except LlamaError as error:
             raise Unavailable(str(error)) from None
         vocab = self._vocab = llama_cpp.llama_model_get_vocab(self._model)

@@ -17,8 +17,8 @@ class Setup(Struct, tag=True):
     For a folder, it comes with a descriptor for each of the named files.
     """
 
-    path: str  # a checkpoint's folder, or a GGUF
-    names: list[str] | None  # None for a GGUF
+    folder: str | None  # None for a GGUF
+    files: list[str]  # names in the folder, or the paths of a GGUF's files
 
 
 class EncodeText(Struct, tag=True):

@@ -7,7 +7,7 @@ from typing import TypeVar
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
 from laneway_abi.protocol.frames import Fields, reader
 from laneway_abi.protocol.options import PRIORITIES, Priority
-from laneway_daemon.child import TEXT_PROCESS, Child
+from laneway_daemon.child import TEXT_PROCESS, Child, ChildCommand
 from laneway_daemon.restarts import TASK_ATTEMPTS, ChildDied, RestartLoop
 from laneway_daemon.text.messages import (
     Built,
@@ -32,9 +32,9 @@ class TextProcess:
         self._timeout_s = timeout_s
         self._queue: asyncio.PriorityQueue[tuple[int, int, Task, _Done]] = asyncio.PriorityQueue()
         self._arrivals = itertools.count()
-        self._setup = Setup("", [])
+        self._setup = Setup(None, [])
         self._fds: list[int] = []
-        self._readable: list[str] = []
+        self._command = ChildCommand(TEXT_PROCESS)
         self._fingerprint: str | None = None
         self._answer: asyncio.Future[Outcome | None] | None = None
         self._child: Child | None = None
@@ -42,21 +42,21 @@ class TextProcess:
     def spawn(self) -> Child:
         """May be called before `start` for a folder, so that its imports overlap other work."""
         self._child = self._child or Child(
-            TEXT_PROCESS, self._readable, self._on_frame, lambda: self._settle(None)
+            self._command, self._on_frame, lambda: self._settle(None)
         )
         return self._child
 
-    async def start(self, setup: Setup, fds: list[int], readable: list[str]) -> TextInfo:
-        self._setup, self._fds, self._readable = setup, fds, readable
+    async def start(self, command: ChildCommand, setup: Setup, fds: list[int]) -> TextInfo:
+        self._command, self._setup, self._fds = command, setup, fds
         info = await self._attempt(setup)
         assert isinstance(info, TextInfo)
         self._fingerprint = info.fingerprint
         return info
 
-    def start_later(self, like: "TextProcess") -> None:
+    def start_on_demand(self, like: "TextProcess") -> None:
         """With its first task."""
         self._setup, self._fds, self._fingerprint = like._setup, like._fds, like._fingerprint
-        self._readable = like._readable
+        self._command = like._command
 
     async def perform(self, task: Task, priority: Priority, kind: type[T]) -> T:
         done: _Done = asyncio.get_running_loop().create_future()
@@ -101,9 +101,7 @@ class TextProcess:
         try:
             info = await self._ask(self._setup)
             if not isinstance(info, TextInfo) or info.fingerprint != self._fingerprint:
-                raise Unavailable(
-                    f"the tokenizer in {self._setup.path} has changed; restart the daemon"
-                )
+                raise Unavailable("the model's tokenizer has changed on disk; restart the daemon")
         except Error:
             await self.stop()
             raise

@@ -56,16 +56,16 @@ def _perform_task(
 
 def _load_vocabulary(wire: Wire, setup: Setup) -> Vocabulary:
     """Load the vocabulary from a GGUF, or from the folder's files that came as descriptors."""
-    if setup.names is None:
+    if setup.folder is None:
         from laneway_daemon.text.gguf import GgufVocabulary  # it needs an extra
 
-        return GgufVocabulary(setup.path)
+        return GgufVocabulary(setup.files)
     contents = {}
-    for name in setup.names:
+    for name in setup.files:
         fd = wire.take_fd()
         contents[name] = os.pread(fd, os.fstat(fd).st_size, 0)  # every text process shares fd
         os.close(fd)
-    return FolderVocabulary(TextFiles(Path(setup.path), contents))
+    return FolderVocabulary(TextFiles(Path(setup.folder), contents))
 
 
 def serve(fd: int, confined: bool) -> None:

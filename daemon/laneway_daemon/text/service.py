@@ -1,4 +1,4 @@
-"""The text processes: one for ordinary prompts, one for grammars, and one for whatever is huge."""
+"""A model has up to three text processes: for ordinary prompts, grammars and huge tasks."""
 
 import asyncio
 from contextlib import ExitStack
@@ -8,14 +8,19 @@ import msgspec
 
 from laneway_abi.processes.packer import TEXT_FILES, PackedModel
 from laneway_abi.protocol.options import Priority
+from laneway_daemon.child import TEXT_PROCESS, ChildCommand
 from laneway_daemon.text.messages import BuildGrammar, Setup, Task, TextInfo
 from laneway_daemon.text.process import T, TextProcess
+from laneway_daemon.weight_files import WeightFiles
 
 _HUGE_BYTES = 2**16  # tokenizing less takes milliseconds
 
 
 class TextService:
-    """It keeps a folder's files open, since a confined process cannot open them."""
+    """The text service sends each of a model's text tasks to the process for its kind and size.
+
+    It keeps a folder's text files open, since a confined process cannot open them itself.
+    """
 
     def __init__(self, timeout_s: float) -> None:
         self._processes = [TextProcess(timeout_s) for _ in range(3)]
@@ -24,27 +29,32 @@ class TextService:
         self._tasks: list[asyncio.Task[None]] = []
 
     def spawn(self) -> None:
+        """Start the first process for a folder ahead of `start`, so that its imports run now."""
         self._ordinary.spawn()
 
-    async def start(self, model: PackedModel) -> TextInfo:
-        setup, fds = Setup(model.weights_files[0], None), []
-        if folder := model.folder:
+    async def start(self, packed: PackedModel, weights: WeightFiles) -> TextInfo:
+        """Load the tokenizer and template in the first process, and return what it found."""
+        setup, fds = Setup(None, weights.gguf_paths), []
+        if folder := packed.folder:
             paths = [path for name in TEXT_FILES if (path := Path(folder, name)).exists()]
             fds = [self._files.enter_context(path.open("rb")).fileno() for path in paths]
             setup = Setup(folder, [path.name for path in paths])
-        info = await self._ordinary.start(setup, fds, model.gguf_files)
-        self._grammars.start_later(self._ordinary)
-        self._huge.start_later(self._ordinary)
+        command = ChildCommand(TEXT_PROCESS, weights.gguf_paths, weights.gguf_fds)
+        info = await self._ordinary.start(command, setup, fds)
+        self._grammars.start_on_demand(self._ordinary)
+        self._huge.start_on_demand(self._ordinary)
         self._tasks = [asyncio.create_task(process.run()) for process in self._processes]
         return info
 
     async def perform(self, task: Task, priority: Priority, kind: type[T]) -> T:
+        """Have a text process perform a task, and return its outcome, which is of that `kind`."""
         process = self._grammars if isinstance(task, BuildGrammar) else self._ordinary
         if len(msgspec.msgpack.encode(task)) > _HUGE_BYTES:
             process = self._huge
         return await process.perform(task, priority, kind)
 
     async def stop(self) -> None:
+        """End the text processes, and close the model's text files."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -1,7 +1,6 @@
 """All the workers of a model, behind one door: jobs go in, and each job's listener hears back."""
 
 import asyncio
-import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -16,12 +15,14 @@ from laneway_abi.processes.plans import EngineInfo, Load, Spellings
 from laneway_abi.protocol.records import WorkerUse
 from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.versions import WORKER_PROTOCOL
+from laneway_daemon.child import WORKER, ChildCommand
 from laneway_daemon.machine import process_use
 from laneway_daemon.observe.telemetry import Telemetry
 from laneway_daemon.scheduler.job import AllowedDraw, Job
 from laneway_daemon.scheduler.placement import place, steal, surplus
 from laneway_daemon.scheduler.scheduler import Scheduler
 from laneway_daemon.settings import Settings
+from laneway_daemon.weight_files import WeightFiles
 from laneway_daemon.workers.process import WorkerProcess
 from laneway_daemon.workers.rings import LaneOutput
 from laneway_daemon.workers.shared import SharedResources
@@ -51,14 +52,12 @@ class WorkerPool:
         self.spellings: Spellings | None = None  # once the text process has given them
         self._model, self._settings = model, settings
         self._shared, self._timeline = shared, shared.metrics.timeline
-        self._arguments: list[str] = []  # of a worker's process
-        self._environments: list[dict[str, str]] = [{} for _ in self.shares]
+        self._commands = [ChildCommand(WORKER) for _ in self.shares]  # `start` adds a GGUF's needs
         self.supervisors = [self._supervisor(model_index, i) for i in range(settings.workers)]
         self._schedulers = [supervisor.scheduler for supervisor in self.supervisors]
         self._assignments: dict[Job, _Assignment] = {}
         self._changed = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
-        self._weights_fd: int | None = None
 
     def _supervisor(self, model_index: int, index: int) -> Supervisor:
         """Make the supervisor and the scheduler of the worker on one share of the CPUs."""
@@ -72,13 +71,12 @@ class WorkerPool:
             name,
             scheduler,
             self,
-            partial(
-                WorkerProcess,
+            lambda on_event: WorkerProcess(
                 name,
-                self._arguments,
-                self._environments[index],
+                self._commands[index],
                 self.shares[index].cpus,
                 settings.hang_timeout,
+                on_event,
             ),
             Telemetry(number, shared.metrics, shared.trace),
             shared.cores[index],
@@ -91,27 +89,28 @@ class WorkerPool:
         reasons = [supervisor.failure for supervisor in self.supervisors]
         return f"no worker can start: {reasons[0]}" if all(reasons) else None
 
-    async def start(self, packed: PackedModel, kv_budget_bytes: int) -> list[EngineInfo]:
-        """Start the workers, and return once all of them have loaded the model.
-
-        The pool keeps the weights open, so that a later worker gets the same ones.
-        """
+    async def start(
+        self, packed: PackedModel, weights: WeightFiles, kv_budget_bytes: int
+    ) -> list[EngineInfo]:
+        """Start the workers, and return once all of them have loaded the model."""
         model, settings = self._model, self._settings
-        self._weights_fd = weights_fd = os.open(packed.weights_files[0], os.O_RDONLY)
-        if files := packed.gguf_files:
-            self._arguments += [UNCONFINED] if model.uses_gpu else files
-            for environment, share in zip(self._environments, self.shares, strict=True):
-                environment.update(llama_cpp_environment(share))
+        if model.engine == "llama.cpp":
+            arguments = [UNCONFINED] if model.uses_gpu else weights.gguf_paths
+            self._commands = [
+                ChildCommand(WORKER, arguments, weights.gguf_fds, llama_cpp_environment(share))
+                for share in self.shares
+            ]
 
         async def load(
             share: CpuShare, process: WorkerProcess, first: EngineInfo | None
         ) -> EngineInfo | None:
             """Load the model into a worker, with a pool as large as its first predecessor's."""
+            weights.check_unchanged()
             describe = partial(
                 Load,
                 WORKER_PROTOCOL,
                 replace(model, kv_tokens=first.pages * first.page_tokens) if first else model,
-                files[0] if files else None,
+                weights.gguf_paths,
                 share.threads,
                 share.decode_threads,
                 settings.lanes,
@@ -120,7 +119,7 @@ class WorkerPool:
                 kv_budget_bytes,
             )
             return await process.load(
-                settings.lanes, model.context or packed.context, weights_fd, describe
+                settings.lanes, model.context or packed.context, weights.fds[0], describe
             )
 
         for supervisor, share in zip(self.supervisors, self.shares, strict=True):
@@ -139,8 +138,6 @@ class WorkerPool:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
-        if self._weights_fd is not None:
-            os.close(self._weights_fd)
 
     def check_can_serve(self) -> None:
         if reason := self.failure:

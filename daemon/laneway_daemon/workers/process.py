@@ -25,7 +25,7 @@ from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.shared_memory.regions import Region, create_segment
 from laneway_abi.shared_memory.rings import ring_bytes
 from laneway_abi.shared_memory.signals import SIGNALS_BYTES
-from laneway_daemon.child import WORKER, Child
+from laneway_daemon.child import Child, ChildCommand
 from laneway_daemon.watchdog import Watchdog
 from laneway_daemon.workers.rings import WorkerRings, token_ring_shapes
 
@@ -37,8 +37,7 @@ class WorkerProcess:
     def __init__(
         self,
         name: str,
-        arguments: list[str],
-        environment: dict[str, str],
+        command: ChildCommand,
         cpus: list[int],
         hang_timeout_s: float,
         on_event: Callable[[Stepped | TickEnded | RingRefused], None],
@@ -54,7 +53,7 @@ class WorkerProcess:
         self._info: EngineInfo | None = None
         self._watchdog = Watchdog(hang_timeout_s, lambda: self.ticking, self._give_up)
         self._hung = False
-        self._child = Child(WORKER, arguments, self._on_frame, self._on_close, environment)
+        self._child = Child(command, self._on_frame, self._on_close)
         self.pid = self._child.pid
         with suppress(OSError):  # it is dead already, which `load` will find
             os.sched_setaffinity(self.pid, cpus)

@@ -1,9 +1,10 @@
-"""Builds the llama.cpp engine that a daemon asked for."""
+"""The llama.cpp engine is built here, as a daemon's Load message asks."""
 
 import hashlib
 import mmap
 import os
-from typing import Any, BinaryIO, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
@@ -12,25 +13,20 @@ from laneway_abi.processes.packer import GGUF_CONTEXT
 from laneway_abi.processes.plans import EXTRA_ROWS, EngineInfo, Load
 from laneway_engine.contract import LoadError, check_context
 from laneway_engine.gguf.engine import GgufEngine
+from laneway_engine.gguf.memory import PAGE_TOKENS, SequenceSize, measure_sequence, plan_pool
 from laneway_engine.huge_pages import ask_for_huge_pages
 
-_PAGE_TOKENS = 32  # llama.cpp has no pages; the daemon counts in these
-_CACHED_SEQUENCES = 256
-_CACHED_STATES = 4  # a recurrent state is large however short its sequence
-_ENOUGH_LANES = 8  # on a CPU, llama.cpp gains little from a larger batch
-_MOST_DEFAULT_BYTES = 2**32  # that lanes and their cache may take to be apart, unless asked
-_CELL_PADDING = 256
-_SMALLEST_DEFAULT_TOKENS = 512
-_ATTENTION_SLOWDOWN = 3
-_SAMPLE_BYTES = 2**20
-_KV_TYPES = {  # ggml's type, and its bits for each value
-    "f32": (llama_cpp.GGML_TYPE_F32, 32),
-    "f16": (llama_cpp.GGML_TYPE_F16, 16),
-    "q8": (llama_cpp.GGML_TYPE_Q8_0, 8.5),
-    "q5_1": (llama_cpp.GGML_TYPE_Q5_1, 6),
-    "q5_0": (llama_cpp.GGML_TYPE_Q5_0, 5.5),
-    "q4_1": (llama_cpp.GGML_TYPE_Q4_1, 5),
-    "q4_0": (llama_cpp.GGML_TYPE_Q4_0, 4.5),
+_ATTENTION_SLOWDOWN = 3  # a float multiply-add costs about this many 8-bit ones
+_SAMPLES, _SAMPLE_BYTES = 2048, 4096  # of each file, for the fingerprint
+_TRIAL_CELLS = 256
+_KV_TYPES = {
+    "f32": llama_cpp.GGML_TYPE_F32,
+    "f16": llama_cpp.GGML_TYPE_F16,
+    "q8": llama_cpp.GGML_TYPE_Q8_0,
+    "q5_1": llama_cpp.GGML_TYPE_Q5_1,
+    "q5_0": llama_cpp.GGML_TYPE_Q5_0,
+    "q4_1": llama_cpp.GGML_TYPE_Q4_1,
+    "q4_0": llama_cpp.GGML_TYPE_Q4_0,
 }
 _FLASH_ATTENTION = {
     "auto": llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO,
@@ -39,46 +35,29 @@ _FLASH_ATTENTION = {
 }
 
 
-class _Pool(NamedTuple):
-    tokens: int
-    lanes: int
-    shared: bool  # or each lane has an equal part
-
-
-def _plan_pool(load: Load, window: int, token_bytes: int) -> _Pool:
-    """Lanes are faster apart, since in a shared pool each one's attention scans the cells of all.
-
-    But then each needs room for a whole window, which llama.cpp takes at once.
-    """
-    enough_lanes = min(load.lanes, _ENOUGH_LANES)
-    affordable = max(_SMALLEST_DEFAULT_TOKENS, load.kv_budget_bytes // token_bytes)
-    tokens = load.model.kv_tokens or enough_lanes * window
-    if not load.model.kv_tokens and tokens > min(affordable, _MOST_DEFAULT_BYTES // token_bytes):
-        tokens = min(tokens, max(window, GGUF_CONTEXT), affordable)
-    if (apart := min(load.lanes, tokens // window)) >= enough_lanes:
-        return _Pool(tokens, apart, shared=False)
-    return _Pool(tokens, load.lanes, shared=True)
-
-
-def load_engine(file: BinaryIO, load: Load) -> tuple[GgufEngine, str]:
-    """The engine, and its description for the log."""
-    if load.model.gpu_layers and not llama_cpp.llama_supports_gpu_offload():
-        raise LoadError(
-            "--gpu-layers: llama.cpp finds no GPU; llama-cpp-python must be built for one, as with "
-            "CMAKE_ARGS=-DGGML_CUDA=on"
-        )
+def load_engine(load: Load) -> tuple[GgufEngine, str]:
+    """Load a GGUF, and return the engine and a description of it for the log."""
     try:
-        return _load(file, load)
+        return _build_engine(_open_generative_model(load), load)
     except LlamaError as error:
         raise LoadError(str(error)) from None
 
 
-def _load(file: BinaryIO, load: Load) -> tuple[GgufEngine, str]:
+def _open_generative_model(load: Load) -> Any:
+    """Load a GGUF's weights, and refuse a model that does not generate text token by token."""
     if not load.model.gpu_layers:
-        with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as weights:
-            ask_for_huge_pages(weights, 0, len(weights))
-    assert load.gguf_path
-    model = open_model(load.gguf_path, gpu_layers=load.model.gpu_layers)
+        for path in load.gguf_paths:
+            with (
+                Path(path).open("rb") as file,
+                mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as weights,
+            ):
+                ask_for_huge_pages(weights, 0, len(weights))
+    elif not llama_cpp.llama_supports_gpu_offload():
+        raise LoadError(
+            "--gpu-layers: llama.cpp finds no GPU; llama-cpp-python must be built for one, as with "
+            "CMAKE_ARGS=-DGGML_CUDA=on"
+        )
+    model = open_model(load.gguf_paths, gpu_layers=load.model.gpu_layers)
     architecture = metadata(model, "general.architecture")
     if (
         llama_cpp.llama_model_has_encoder(model)
@@ -86,73 +65,95 @@ def _load(file: BinaryIO, load: Load) -> tuple[GgufEngine, str]:
         or metadata(model, f"{architecture}.attention.causal") == "false"
     ):
         raise LoadError(f"a {architecture} model does not generate one token after another")
+    return model
+
+
+def _build_engine(model: Any, load: Load) -> tuple[GgufEngine, str]:
+    """Give an opened model its KV pool, and return the engine and its description."""
     trained = llama_cpp.llama_model_n_ctx_train(model)
     check_context(load.model.context, trained)
-    window = load.model.context or min(trained, GGUF_CONTEXT)
-
-    layers, heads = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_head(model)
-    head_dim = int(
-        metadata(model, f"{architecture}.attention.key_length")
-        or llama_cpp.llama_model_n_embd(model) // max(1, heads)
-    )
-    values = 2 * layers * llama_cpp.llama_model_n_head_kv(model) * head_dim
-    token_bytes = max(1, int(2 * values * _KV_TYPES[load.model.kv][1] / 8))  # in a slot, and parked
-    pool = _plan_pool(load, window, token_bytes)
-    context, pages = (
-        _new_context(model, load, pool, window),
-        -(-pool.tokens // _PAGE_TOKENS),
-    )
-
+    context = load.model.context or min(trained, GGUF_CONTEXT)
     can_cut = not (
         llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
     )
-    position_products = max(1, 2 * layers * heads * head_dim)
-    parity = llama_cpp.llama_model_n_params(model) / position_products / _ATTENTION_SLOWDOWN
+    pool = plan_pool(load, context, _sequence_size(model, load), can_cut=can_cut)
+    llama_context = _new_llama_context(
+        model, load, cells=pool.cells, rows=load.max_rows, lanes=pool.lanes, shared=pool.shared
+    )
     info = EngineInfo(
-        fingerprint=_fingerprint(file, load),
+        fingerprint=_fingerprint(load),
         kernels="llama.cpp",
         weights=llama_cpp.llama_ftype_name(llama_cpp.llama_model_ftype(model)).decode(),
         vocabulary=llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model)),
-        context=window,
-        page_tokens=_PAGE_TOKENS,
-        pages=pages,
+        context=context,
+        page_tokens=PAGE_TOKENS,
+        pages=pool.tokens // PAGE_TOKENS,
         lanes=pool.lanes,
-        max_sequences=pool.lanes + (_CACHED_SEQUENCES if can_cut else _CACHED_STATES),
-        kv_bytes=pages * _PAGE_TOKENS * token_bytes,
-        attention_parity=parity,
+        max_sequences=pool.max_sequences,
+        kv_bytes=pool.size_bytes,
+        attention_parity=_attention_parity(model),
         can_cut=can_cut,
         forks_share=False,
         reproducible=False,
     )
-    return GgufEngine(context, info, shared_pool=pool.shared), (
-        f"{layers} {architecture} layers on llama.cpp, {info.weights} weights, "
+    return GgufEngine(llama_context, info, shared_pool=pool.shared), (
+        f"{llama_cpp.llama_model_n_layer(model)} {metadata(model, 'general.architecture')} layers "
+        f"on llama.cpp, {info.weights} weights, "
         f"{load.threads} threads ({load.decode_threads} for decode), "
         f"{load.model.kv} KV pool of {pool.tokens:,} tokens "
         f"{'shared by' if pool.shared else 'divided among'} {pool.lanes} lanes"
     )
 
 
-def _new_context(model: Any, load: Load, pool: _Pool, window: int) -> Any:
+def _sequence_size(model: Any, load: Load) -> SequenceSize:
+    """Measure what a sequence of this model takes, in a small context that is then freed."""
+    trial = _new_llama_context(model, load, cells=_TRIAL_CELLS, rows=2, lanes=1, shared=True)
+    try:
+        return measure_sequence(trial)
+    finally:
+        llama_cpp.llama_free(trial)
+
+
+def _attention_parity(model: Any) -> float:
+    """Estimate the depth at which a token's attention costs as much as the rest of its work."""
+    layers, heads = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_head(model)
+    head_dim = int(
+        metadata(model, f"{metadata(model, 'general.architecture')}.attention.key_length")
+        or llama_cpp.llama_model_n_embd(model) // max(1, heads)
+    )
+    position_products = max(1, 2 * layers * heads * head_dim)
+    return int(llama_cpp.llama_model_n_params(model)) / position_products / _ATTENTION_SLOWDOWN
+
+
+def _new_llama_context(
+    model: Any, load: Load, *, cells: int, rows: int, lanes: int, shared: bool
+) -> Any:
+    """Make a llama.cpp context with KV for `cells` tokens, which computes up to `rows` a step."""
     p = llama_cpp.llama_context_default_params()
-    cells = pool.tokens if pool.shared else pool.lanes * (window + -window % _CELL_PADDING)
-    p.n_ctx = max(cells, load.max_rows)  # or llama.cpp would shrink the batch
-    p.n_batch, p.n_ubatch = load.max_rows, load.model.micro_batch
-    p.n_seq_max = pool.lanes
-    p.n_outputs_max, p.n_outputs_max_per_seq = load.lanes + EXTRA_ROWS, 0
+    p.n_ctx = max(cells, rows)  # or llama.cpp would shrink the batch
+    p.n_batch, p.n_ubatch = rows, load.model.micro_batch
+    p.n_seq_max = lanes
+    p.n_outputs_max, p.n_outputs_max_per_seq = min(rows, load.lanes + EXTRA_ROWS), 0
     p.n_threads, p.n_threads_batch = load.decode_threads, load.threads
-    p.type_k = p.type_v = _KV_TYPES[load.model.kv][0]
+    p.type_k = p.type_v = _KV_TYPES[load.model.kv]
     p.flash_attn_type = _FLASH_ATTENTION[load.model.flash_attention]
-    p.kv_unified = pool.shared
+    p.kv_unified = shared
     p.swa_full = True  # or a sliding window's sequence could not be cut
     if not (context := llama_cpp.llama_init_from_model(model, p)):
         raise LlamaError(f"make a {load.model.kv} KV pool of {cells:,} tokens")
     return context
 
 
-def _fingerprint(file: BinaryIO, load: Load) -> str:
-    """From the file's size and samples of it, so that a copy has the same one."""
-    size = os.fstat(file.fileno()).st_size
-    digest = hashlib.sha256(f"{llama_cpp.__version__} {load.model.kv} {size}".encode())
-    for eighth in range(8):
-        digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, size * eighth // 8))
+def _fingerprint(load: Load) -> str:
+    """Return a hash of llama.cpp's version, the KV type, and each file's size and contents.
+
+    Only samples of the contents are read, spread evenly so that every large tensor has some.
+    """
+    digest = hashlib.sha256(f"{llama_cpp.__version__} {load.model.kv}".encode())
+    for path in load.gguf_paths:
+        with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(f" {size} ".encode())
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.hexdigest()

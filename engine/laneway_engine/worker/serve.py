@@ -50,7 +50,7 @@ def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[En
         return native.load_engine(PackedWeights(weights), load, family)
     from laneway_engine.gguf import loading  # it needs an extra
 
-    return loading.load_engine(weights, load)
+    return loading.load_engine(load)
 
 
 def _start(wire: Wire, load: Load, confined: bool) -> Worker:

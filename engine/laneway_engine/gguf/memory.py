@@ -1,0 +1,87 @@
+"""llama.cpp's KV pool is sized from a measurement of what the model's sequences take.
+
+A model's metadata cannot say that. Layers may differ in their heads, share their KV or have none,
+and a recurrent layer has a state instead, whose size does not depend on the tokens.
+"""
+
+from ctypes import c_int32
+from typing import Any, NamedTuple
+
+import llama_cpp
+
+from laneway_abi.llama import LlamaError
+from laneway_abi.processes.packer import GGUF_CONTEXT
+from laneway_abi.processes.plans import Load
+
+PAGE_TOKENS = 32  # llama.cpp has no pages, but the daemon counts in them
+_CACHED_SEQUENCES = 256
+_CACHED_STATES = 4  # a recurrent state is large however short its sequence
+_ENOUGH_LANES = 8  # on a CPU, llama.cpp gains little from a larger batch
+_MOST_DEFAULT_BYTES = 2**32  # that lanes and their cache may take to be apart, unless asked
+_CELL_PADDING = 256  # llama.cpp rounds each part of its pool up to a multiple of this
+_SMALLEST_DEFAULT_TOKENS = 512
+
+
+class SequenceSize(NamedTuple):
+    """A sequence takes `state_bytes` whatever its length, and `token_bytes` for each token."""
+
+    state_bytes: int
+    token_bytes: int
+
+
+class PoolPlan(NamedTuple):
+    """A pool plan says how much KV llama.cpp allocates, and how the lanes divide it."""
+
+    tokens: int  # that all sequences may hold together
+    cells: int  # the tokens that llama.cpp allocates room for
+    lanes: int
+    shared: bool  # or each lane has an equal part
+    max_sequences: int
+    size_bytes: int  # of llama.cpp's pool, and of the prefix cache outside it when that is full
+
+
+def measure_sequence(trial_context: Any) -> SequenceSize:
+    """Compute two tokens in an empty context, and see how the sequence's saved state grows."""
+    sizes, token = [], (c_int32 * 1)()
+    for _ in range(2):
+        if status := llama_cpp.llama_decode(trial_context, llama_cpp.llama_batch_get_one(token, 1)):
+            raise LlamaError(f"run a first step (status {status})")
+        sizes.append(llama_cpp.llama_state_seq_get_size(trial_context, 0))
+    token_bytes = sizes[1] - sizes[0]
+    return SequenceSize(sizes[0] - token_bytes, token_bytes)
+
+
+def plan_pool(load: Load, context: int, size: SequenceSize, *, can_cut: bool) -> PoolPlan:
+    """Choose the number of lanes and the size of the pool, within the worker's memory budget.
+
+    Every state and token counts twice, since the prefix cache may hold as many outside llama.cpp.
+    Lanes are faster with a part of the pool each, since in a shared pool each one's attention scans
+    the cells of all. But then each needs room for a whole context, which llama.cpp takes at once.
+    """
+    cached = _CACHED_SEQUENCES if can_cut else _CACHED_STATES
+    state_bytes = 0 if can_cut else size.state_bytes  # otherwise it is only a header
+    affordable_states = load.kv_budget_bytes // 2 // max(1, state_bytes)  # half is left for KV
+    lanes = load.lanes if can_cut else max(1, min(load.lanes, (affordable_states - cached) // 2))
+    enough_lanes, token_bytes = min(lanes, _ENOUGH_LANES), max(1, 2 * size.token_bytes)
+
+    if not (tokens := load.model.kv_tokens):
+        left_bytes = load.kv_budget_bytes - (2 * lanes + cached) * state_bytes
+        affordable = max(_SMALLEST_DEFAULT_TOKENS, left_bytes // token_bytes)
+        tokens = enough_lanes * context
+        if tokens > min(affordable, _MOST_DEFAULT_BYTES // token_bytes):
+            unpadded = affordable - affordable % _CELL_PADDING
+            tokens = min(tokens, max(context, GGUF_CONTEXT), unpadded)
+    tokens = _round_up(tokens, PAGE_TOKENS)  # a restarted worker is asked for exactly this many
+
+    shared = tokens // context < enough_lanes
+    if shared:
+        cells = _round_up(tokens, _CELL_PADDING)
+    else:
+        lanes = min(lanes, tokens // context)
+        cells = lanes * _round_up(context, _CELL_PADDING)
+    size_bytes = (cells + tokens) * size.token_bytes + (2 * lanes + cached) * state_bytes
+    return PoolPlan(tokens, cells, lanes, shared, lanes + cached, size_bytes)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
