@@ -1,4 +1,4 @@
-"""The one record that describes a model, from the settings to the packer and the worker."""
+"""One record describes a model, from the daemon's settings to the packer and the worker."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Literal, Self
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from laneway_abi.protocol.options import Count, Divisor, Fraction, Heat
+from laneway_abi.protocol.options import Count, Fraction, RepetitionFactor, TemperatureValue
 from laneway_abi.protocol.records import EngineName
 
 WeightType = Literal["q8", "q4", "bf16"]
@@ -17,14 +17,14 @@ Switch = Literal["auto", "on", "off"]
 
 
 class SamplingDefaults(Struct, frozen=True):
-    """The sampling settings for a request that gives none of its own. None leaves one unset."""
+    """Sampling defaults apply to a request that gives no value of its own. None is unset."""
 
     do_sample: bool | None = None
-    temperature: Heat | None = None
+    temperature: TemperatureValue | None = None
     top_k: Count | None = None
     top_p: Fraction | None = None
     min_p: Fraction | None = None
-    repetition_penalty: Divisor | None = None
+    repetition_penalty: RepetitionFactor | None = None
 
     def over(self, others: Self) -> Self:
         """Return these defaults, with each one that is unset taken from `others`."""
@@ -35,7 +35,7 @@ class SamplingDefaults(Struct, frozen=True):
 
 
 class ModelSpec(Struct, frozen=True):
-    """A model as the operator asked for it: where it comes from, and how it is to be run."""
+    """A model spec says where a model comes from, and how the operator wants it to be run."""
 
     name: str  # by which requests ask for it
     source: str  # a Hugging Face id, a checkpoint folder, a GGUF file or repo:quant
@@ -53,14 +53,14 @@ class ModelSpec(Struct, frozen=True):
 
     @property
     def chosen_engine(self) -> EngineName:
-        """The engine that runs the model. For `auto`, that depends on what its source is now."""
+        """Return the engine that runs the model. For `auto`, that depends on its source."""
         if self.engine != "auto":
             return self.engine
         return "llama.cpp" if _is_gguf(self.source) else "native"
 
     @property
     def uses_gpu(self) -> bool:
-        """Whether some of the model's layers are to be on a GPU."""
+        """Return whether some of the model's layers are to be on a GPU."""
         return bool(self.gpu_layers) and self.chosen_engine == "llama.cpp"
 
 

@@ -7,8 +7,8 @@ from typing import Any, Self, Unpack
 
 from laneway._connection import DEFAULT_RECONNECT_S, Connection
 from laneway._dial import SocketPath
-from laneway._replies import Delta, Pending, Reply, Result, as_dicts
-from laneway._requests import Messages, Options, Prompt, Upload, build, unique_id
+from laneway._replies import Delta, PendingRequest, PendingStream, Result, as_dicts
+from laneway._requests import Messages, Options, Prompt, Upload, build_request, unique_id
 from laneway_abi.errors import Error
 from laneway_abi.protocol import requests as r
 from laneway_abi.protocol.options import Priority
@@ -47,7 +47,7 @@ def connect_async(
 
 
 async def _wait_until(
-    connection: Connection, pending: Pending, ready: Callable[[], object] = bool
+    connection: Connection, pending: PendingRequest, ready: Callable[[], object] = bool
 ) -> None:
     """Wait until a request has ended or `ready()` holds. By default, wait for its end."""
     loop, news = asyncio.get_running_loop(), asyncio.Event()
@@ -63,7 +63,7 @@ async def _wait_until(
 
 async def _send_and_wait(connection: Connection, request: r.Request) -> Any:
     """Send a request that has one answer, and return that answer or raise its error."""
-    connection.submit(pending := Pending(request))
+    connection.submit(pending := PendingRequest(request))
     try:
         await _wait_until(connection, pending)
     finally:
@@ -89,7 +89,7 @@ class AsyncStream:
     """
 
     def __init__(self, connection: Connection, request: r.StreamRequest) -> None:
-        self._connection, self._reply = connection, Reply(request)
+        self._connection, self._reply = connection, PendingStream(request)
         connection.submit(self._reply)
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -162,7 +162,9 @@ class AsyncConversation:
         cancelled is not stored. The options are those of `AsyncClient.chat`, except `logits`,
         `prompt_logprobs`, `tools` and `controller`.
         """
-        turn = build(r.Turn, options, conversation=self.name, turn_id=unique_id(), message=message)
+        turn = build_request(
+            r.Turn, options, conversation=self.name, turn_id=unique_id(), message=message
+        )
         return AsyncStream(self._connection, turn)
 
     async def history(self) -> list[dict[str, str]]:
@@ -170,7 +172,7 @@ class AsyncConversation:
 
         The system prompt comes first, if there is one.
         """
-        request = build(r.GetHistory, conversation=self.name)
+        request = build_request(r.GetHistory, conversation=self.name)
         return as_dicts((await _send_and_wait(self._connection, request)).messages)
 
     async def fork(self, name: str) -> "AsyncConversation":
@@ -178,7 +180,7 @@ class AsyncConversation:
 
         It raises `InvalidRequest` if that name is taken.
         """
-        request = build(
+        request = build_request(
             r.ForkConversation, conversation=self.name, target=name, fork_id=unique_id()
         )
         await _send_and_wait(self._connection, request)
@@ -186,11 +188,15 @@ class AsyncConversation:
 
     async def clear(self) -> None:
         """Delete this conversation's turns, and keep its system prompt."""
-        await _send_and_wait(self._connection, build(r.ClearConversation, conversation=self.name))
+        await _send_and_wait(
+            self._connection, build_request(r.ClearConversation, conversation=self.name)
+        )
 
     async def delete(self) -> None:
         """Delete this conversation, with its turns and its system prompt."""
-        await _send_and_wait(self._connection, build(r.DeleteConversation, conversation=self.name))
+        await _send_and_wait(
+            self._connection, build_request(r.DeleteConversation, conversation=self.name)
+        )
 
 
 class AsyncClient:
@@ -210,7 +216,7 @@ class AsyncClient:
         arguments. An error that only the daemon can find is raised when the stream is read. The
         stream is returned at once, with no need to await it.
         """
-        return AsyncStream(self._connection, build(r.Generate, options, prompt=prompt))
+        return AsyncStream(self._connection, build_request(r.Generate, options, prompt=prompt))
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncStream:
         """Answer messages by way of the model's chat template, and return the stream.
@@ -222,23 +228,23 @@ class AsyncClient:
         arguments. An error that only the daemon can find is raised when the stream is read. The
         stream is returned at once, with no need to await it.
         """
-        return AsyncStream(self._connection, build(r.Chat, options, messages=messages))
+        return AsyncStream(self._connection, build_request(r.Chat, options, messages=messages))
 
     async def score(
         self, prompt: Prompt, *, model: str | None = None, priority: Priority = "normal"
     ) -> list[float]:
         """Return the log-probability of each of the prompt's tokens after the first."""
-        request = build(r.Score, prompt=prompt, model=model, priority=priority)
+        request = build_request(r.Score, prompt=prompt, model=model, priority=priority)
         return list((await _send_and_wait(self._connection, request)).logprobs)
 
     async def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
         """Return the token ids that `generate` would make of this text."""
-        request = build(r.Tokenize, text=text, model=model)
+        request = build_request(r.Tokenize, text=text, model=model)
         return list((await _send_and_wait(self._connection, request)).tokens)
 
     async def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
         """Return the text of these token ids, with the markers of any control tokens."""
-        request = build(r.Detokenize, tokens=tokens, model=model)
+        request = build_request(r.Detokenize, tokens=tokens, model=model)
         return str((await _send_and_wait(self._connection, request)).text)
 
     async def upload_controller(self, wasm: bytes) -> str:
@@ -253,7 +259,7 @@ class AsyncClient:
 
     async def status(self) -> Status:
         """Return the daemon's present state: its readiness, models, workers, lanes and totals."""
-        status: Status = (await _send_and_wait(self._connection, build(r.GetStatus))).status
+        status: Status = (await _send_and_wait(self._connection, build_request(r.GetStatus))).status
         return status
 
     async def conversation(self, name: str, *, system: str | None = None) -> AsyncConversation:
@@ -262,13 +268,15 @@ class AsyncClient:
         A `system` prompt replaces the stored one, and None leaves it as it is.
         """
         await _send_and_wait(
-            self._connection, build(r.OpenConversation, conversation=name, system=system)
+            self._connection, build_request(r.OpenConversation, conversation=name, system=system)
         )
         return AsyncConversation(self._connection, name)
 
     async def conversations(self) -> list[str]:
         """Return the names of this Unix user's stored conversations, sorted."""
-        return list((await _send_and_wait(self._connection, build(r.ListConversations))).names)
+        return list(
+            (await _send_and_wait(self._connection, build_request(r.ListConversations))).names
+        )
 
     async def close(self) -> None:
         """Cancel every open request, and disconnect for good."""

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from laneway._dial import SocketPath, dial, socket_paths
-from laneway._replies import Delta, Pending, Reply
+from laneway._replies import Delta, PendingRequest, PendingStream
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
 from laneway_abi.protocol.answers import AnyAnswer, Goodbye, Started
-from laneway_abi.protocol.frames import Fields, body_bytes, encode, reader
+from laneway_abi.protocol.frames import Fields, body_bytes, encode, typed_reader
 from laneway_abi.protocol.requests import Cancel, ReleaseRows
 from laneway_abi.protocol.wire import Wire
 
-_read_answer = reader(AnyAnswer | Goodbye)
+_read_answer = typed_reader(AnyAnswer | Goodbye)
 
 DEFAULT_RECONNECT_S = 30.0
 # After this many in a row, it seems that one of the open requests is what kills the daemon.
@@ -68,7 +68,7 @@ class Connection:
         self._reconnect_s = reconnect_s
         self._unanswered_reconnects = 0
         self._pid = os.getpid()
-        self._pending: dict[int, Pending] = {}
+        self._pending: dict[int, PendingRequest] = {}
         self._lock = threading.Lock()
         self._wakeup = _Wakeup()
         threading.Thread(
@@ -79,7 +79,7 @@ class Connection:
         ).start()
         weakref.finalize(self, self._wakeup.set)
 
-    def submit(self, pending: Pending) -> None:
+    def submit(self, pending: PendingRequest) -> None:
         """Send a request, and keep it so that its answers reach `pending`."""
         frame = encode(pending.request)
         if body_bytes(frame) > self._frame_limit_bytes:
@@ -97,7 +97,7 @@ class Connection:
             self._pending[pending.request.id] = pending
             self._send(frame)
 
-    def cancel(self, pending: Pending) -> None:
+    def cancel(self, pending: PendingRequest) -> None:
         """Ask the daemon to stop a request that is still open, or end it here if there is none."""
         with self._lock:
             if pending.outcome is None and not pending.cancelled:
@@ -108,7 +108,7 @@ class Connection:
                     self._abandon([pending], Unavailable("the request was cancelled"))
 
     def check_or_watch(
-        self, pending: Pending, ready: Callable[[], object], wake: Callable[[], None]
+        self, pending: PendingRequest, ready: Callable[[], object], wake: Callable[[], None]
     ) -> bool:
         """Return whether a request has ended or `ready()` holds, and otherwise register `wake`.
 
@@ -120,7 +120,7 @@ class Connection:
             pending.waiters.append(wake)
             return False
 
-    def take_delta(self, reply: Reply, *, with_logits: bool = True) -> Delta | None:
+    def take_delta(self, reply: PendingStream, *, with_logits: bool = True) -> Delta | None:
         """Remove and return a reply's oldest unread delta, or None if there is none.
 
         If the reply has logits, this also lets the daemon reuse their slots.
@@ -164,13 +164,13 @@ class Connection:
         if not self._wire or self._wire.unsent_bytes:
             self._wakeup.set()
 
-    def _abandon(self, abandoned: list[Pending], error: Error) -> None:
+    def _abandon(self, abandoned: list[PendingRequest], error: Error) -> None:
         """End these requests without the daemon's answer, each with its own copy of `error`."""
         for pending in abandoned:
             pending.abandon(type(error)(str(error)))
             self._wake_waiters(pending)
 
-    def _wake_waiters(self, pending: Pending) -> None:
+    def _wake_waiters(self, pending: PendingRequest) -> None:
         """Wake those who wait on a request, and forget the request if it has ended."""
         if pending.outcome is not None:
             del self._pending[pending.request.id]
@@ -257,4 +257,4 @@ class Connection:
         with self._lock:
             self._wire, self._frame_limit_bytes = wire, welcome.frame_limit_bytes
             for pending in self._pending.values():
-                wire.queue(encode(pending.again()))
+                wire.queue(encode(pending.next_request()))

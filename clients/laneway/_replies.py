@@ -97,7 +97,7 @@ class Result:
         return dict(to_builtins(turn))
 
 
-class Pending:
+class PendingRequest:
     """A pending request has been sent, and keeps its outcome once that has come.
 
     It does no I/O, and the connection's lock guards it.
@@ -119,7 +119,7 @@ class Pending:
             raise self.outcome
         return self.outcome
 
-    def again(self) -> Request:
+    def next_request(self) -> Request:
         """Return the request to send to the next daemon, after the connection was lost."""
         return self.request
 
@@ -128,7 +128,7 @@ class Pending:
         self.outcome = error
 
 
-class Reply(Pending):
+class PendingStream(PendingRequest):
     """A reply is a pending stream, which gathers chunks until its caller takes them as deltas."""
 
     request: StreamRequest
@@ -161,7 +161,7 @@ class Reply(Pending):
                 super().accept(answer, take_fd)
                 self._ring = None
 
-    def again(self) -> Request:
+    def next_request(self) -> Request:
         """Return the request that resumes this stream on the next daemon."""
         return self._received.next_request()
 

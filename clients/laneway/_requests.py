@@ -60,7 +60,9 @@ R = TypeVar("R", bound=Request)
 _ids = itertools.count(1)
 
 
-def build(kind: type[R], options: Mapping[str, object] | None = None, **arguments: object) -> R:
+def build_request(
+    kind: type[R], options: Mapping[str, object] | None = None, **arguments: object
+) -> R:
     """Return a request of this `kind` with a new id, or raise an error that names the bad field."""
     fields = {"id": next(_ids)} | {
         name: to_sendable(name, value) for name, value in arguments.items()

@@ -6,8 +6,8 @@ from typing import Any, Self, Unpack
 
 from laneway._connection import DEFAULT_RECONNECT_S, Connection
 from laneway._dial import SocketPath
-from laneway._replies import Delta, Pending, Reply, Result, as_dicts
-from laneway._requests import Messages, Options, Prompt, Upload, build, unique_id
+from laneway._replies import Delta, PendingRequest, PendingStream, Result, as_dicts
+from laneway._requests import Messages, Options, Prompt, Upload, build_request, unique_id
 from laneway_abi.protocol import requests as r
 from laneway_abi.protocol.options import Priority
 from laneway_abi.protocol.records import Status
@@ -28,7 +28,7 @@ def connect(
 
 
 def _wait_until(
-    connection: Connection, pending: Pending, ready: Callable[[], object] = bool
+    connection: Connection, pending: PendingRequest, ready: Callable[[], object] = bool
 ) -> None:
     """Block until a request has ended or `ready()` holds. By default, wait for its end."""
     gate = threading.Lock()
@@ -39,7 +39,7 @@ def _wait_until(
 
 def _send_and_wait(connection: Connection, request: r.Request) -> Any:
     """Send a request that has one answer, and return that answer or raise its error."""
-    connection.submit(pending := Pending(request))
+    connection.submit(pending := PendingRequest(request))
     try:
         _wait_until(connection, pending)
     finally:
@@ -55,7 +55,7 @@ class Stream:
     """
 
     def __init__(self, connection: Connection, request: r.StreamRequest) -> None:
-        self._connection, self._reply = connection, Reply(request)
+        self._connection, self._reply = connection, PendingStream(request)
         connection.submit(self._reply)
 
     def __iter__(self) -> Self:
@@ -115,7 +115,9 @@ class Conversation:
         cancelled is not stored. The options are those of `Client.chat`, except `logits`,
         `prompt_logprobs`, `tools` and `controller`.
         """
-        turn = build(r.Turn, options, conversation=self.name, turn_id=unique_id(), message=message)
+        turn = build_request(
+            r.Turn, options, conversation=self.name, turn_id=unique_id(), message=message
+        )
         return Stream(self._connection, turn)
 
     def history(self) -> list[dict[str, str]]:
@@ -123,7 +125,7 @@ class Conversation:
 
         The system prompt comes first, if there is one.
         """
-        request = build(r.GetHistory, conversation=self.name)
+        request = build_request(r.GetHistory, conversation=self.name)
         return as_dicts(_send_and_wait(self._connection, request).messages)
 
     def fork(self, name: str) -> "Conversation":
@@ -133,17 +135,21 @@ class Conversation:
         """
         _send_and_wait(
             self._connection,
-            build(r.ForkConversation, conversation=self.name, target=name, fork_id=unique_id()),
+            build_request(
+                r.ForkConversation, conversation=self.name, target=name, fork_id=unique_id()
+            ),
         )
         return Conversation(self._connection, name)
 
     def clear(self) -> None:
         """Delete this conversation's turns, and keep its system prompt."""
-        _send_and_wait(self._connection, build(r.ClearConversation, conversation=self.name))
+        _send_and_wait(self._connection, build_request(r.ClearConversation, conversation=self.name))
 
     def delete(self) -> None:
         """Delete this conversation, with its turns and its system prompt."""
-        _send_and_wait(self._connection, build(r.DeleteConversation, conversation=self.name))
+        _send_and_wait(
+            self._connection, build_request(r.DeleteConversation, conversation=self.name)
+        )
 
 
 class Client:
@@ -162,7 +168,7 @@ class Client:
         The options, such as `max_tokens`, `temperature`, `seed`, `stop` and `priority`, are keyword
         arguments. An error that only the daemon can find is raised when the stream is read.
         """
-        return Stream(self._connection, build(r.Generate, options, prompt=prompt))
+        return Stream(self._connection, build_request(r.Generate, options, prompt=prompt))
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         """Answer messages by way of the model's chat template, and return the stream.
@@ -173,25 +179,29 @@ class Client:
         The options, such as `max_tokens`, `temperature`, `seed`, `stop` and `priority`, are keyword
         arguments. An error that only the daemon can find is raised when the stream is read.
         """
-        return Stream(self._connection, build(r.Chat, options, messages=messages))
+        return Stream(self._connection, build_request(r.Chat, options, messages=messages))
 
     def score(
         self, prompt: Prompt, *, model: str | None = None, priority: Priority = "normal"
     ) -> list[float]:
         """Return the log-probability of each of the prompt's tokens after the first."""
-        request = build(r.Score, prompt=prompt, model=model, priority=priority)
+        request = build_request(r.Score, prompt=prompt, model=model, priority=priority)
         return list(_send_and_wait(self._connection, request).logprobs)
 
     def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
         """Return the token ids that `generate` would make of this text."""
         return list(
-            _send_and_wait(self._connection, build(r.Tokenize, text=text, model=model)).tokens
+            _send_and_wait(
+                self._connection, build_request(r.Tokenize, text=text, model=model)
+            ).tokens
         )
 
     def detokenize(self, tokens: Sequence[int], *, model: str | None = None) -> str:
         """Return the text of these token ids, with the markers of any control tokens."""
         return str(
-            _send_and_wait(self._connection, build(r.Detokenize, tokens=tokens, model=model)).text
+            _send_and_wait(
+                self._connection, build_request(r.Detokenize, tokens=tokens, model=model)
+            ).text
         )
 
     def upload_controller(self, wasm: bytes) -> str:
@@ -206,7 +216,7 @@ class Client:
 
     def status(self) -> Status:
         """Return the daemon's present state: its readiness, models, workers, lanes and totals."""
-        status: Status = _send_and_wait(self._connection, build(r.GetStatus)).status
+        status: Status = _send_and_wait(self._connection, build_request(r.GetStatus)).status
         return status
 
     def conversation(self, name: str, *, system: str | None = None) -> Conversation:
@@ -215,13 +225,13 @@ class Client:
         A `system` prompt replaces the stored one, and None leaves it as it is.
         """
         _send_and_wait(
-            self._connection, build(r.OpenConversation, conversation=name, system=system)
+            self._connection, build_request(r.OpenConversation, conversation=name, system=system)
         )
         return Conversation(self._connection, name)
 
     def conversations(self) -> list[str]:
         """Return the names of this Unix user's stored conversations, sorted."""
-        return list(_send_and_wait(self._connection, build(r.ListConversations)).names)
+        return list(_send_and_wait(self._connection, build_request(r.ListConversations)).names)
 
     def close(self) -> None:
         """Cancel every open request, and disconnect for good."""

@@ -1,4 +1,4 @@
-"""Runs the packer, which downloads and converts a model if that has not been done."""
+"""The daemon runs the packer to download and convert a model, if that has not been done."""
 
 import asyncio
 import subprocess
@@ -13,7 +13,7 @@ from laneway_daemon.settings import Settings
 
 
 class Packer:
-    """It starts at once, and needs no event loop until its result is wanted."""
+    """A packer is one run of the packer process. It starts at once, and needs no event loop."""
 
     def __init__(self, settings: Settings, model: ModelSpec) -> None:
         cache_dir = Path(settings.cache_dir) if settings.cache_dir else defaults.cache_dir()
@@ -29,6 +29,7 @@ class Packer:
         )
 
     async def result(self) -> PackedModel:
+        """Wait for the packer to exit, and return the packed model or raise the reason why not."""
         try:
             output, _ = await asyncio.to_thread(self._process.communicate)
         finally:

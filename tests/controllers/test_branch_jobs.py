@@ -17,7 +17,7 @@ from laneway_daemon.workers.rings import LaneOutput
 def test_a_failure_is_not_lost_behind_a_token_that_waits_for_another_branch():
     async def main():
         workers, ticket = MagicMock(), Ticket("", [5], 1, 0, 9)
-        handle = MagicMock(arrived_s=0.0, model=MagicMock(vocabulary=9, workers=workers))
+        handle = MagicMock(arrived_s=0.0, model=MagicMock(vocabulary_size=9, workers=workers))
         jobs = BranchJobs(handle, ticket, Options(samplers=[]))
         jobs.masks = MagicMock()
         jobs.replace_job(branch := Branch([5], ReplyText([], []), ReplyLimits(9, 99, [2], [])))

@@ -1,12 +1,13 @@
 """A request's date is all that its chat template sees of the clock."""
 
+import subprocess
 from datetime import date, datetime, timedelta, timezone
 
 import pytest
 
 import laneway
 from tests.support import tiny
-from tests.support.daemons import ANY_PORT, Daemons
+from tests.support.daemons import ANY_PORT, LANEWAY, Daemons, clean_environment
 
 EAST, WEST = {"TZ": "AAA-14"}, {"TZ": "BBB+12"}  # 26 hours apart, so never on one day
 HELLO = [{"role": "user", "content": "hello"}]
@@ -52,6 +53,16 @@ def test_every_dialect_takes_a_date(daemon):
 
     first = counts("2001-02-01")
     assert (first, counts("2001-02-21")) == ([first[0]] * 6, [first[0] + 20] * 6)
+
+
+def test_the_run_command_takes_a_date(daemon):
+    def prompt_tokens(day):
+        before = daemon.status().totals.prompt_tokens
+        flags = [f"--date={day}", "--max-tokens=1", f"--socket={daemon.socket}"]
+        subprocess.run([LANEWAY, "run", "hello", *flags], env=clean_environment(), check=True)
+        return daemon.status().totals.prompt_tokens - before
+
+    assert prompt_tokens("2001-02-21") - prompt_tokens("2001-02-01") == 20
 
 
 def test_a_stream_keeps_its_date_on_a_daemon_with_another_and_a_request_can_fix_it(daemon):

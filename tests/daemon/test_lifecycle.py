@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import laneway
-from laneway._cli.ready import when_ready
+from laneway._cli.ready import connect_when_ready
 from laneway_abi.processes.children import EXIT_CANNOT_START
 from laneway_abi.protocol.requests import Tokenize
 from laneway_daemon.backend import Caller
@@ -66,7 +66,7 @@ def test_the_wait_for_a_private_daemon_ends_when_that_drains(daemons, tiny_model
         next(stream)
         daemon.process.terminate()
         until(lambda: not client.status().ready)
-        assert when_ready(daemon.process, daemon.socket) is None
+        assert connect_when_ready(daemon.process, daemon.socket) is None
 
 
 def test_a_second_daemon_on_a_live_socket_is_refused(daemons, real_daemon):

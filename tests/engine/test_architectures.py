@@ -101,7 +101,7 @@ def test_a_setting_that_would_change_the_logits_is_refused(changes, cause):
 def test_a_table_that_is_only_looked_up_stays_on_disk_until_a_row_is_used(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, vocab_size=200_000)
     weights = PackedWeights.open(ensure_packed(folder, "bf16", tmp_path))
-    (table,) = weights.layout.looked_up
+    (table,) = weights.layout.lookup_only_extents
     assert table.size > 38e6
     assert weights.layout.resident_bytes < 39e6  # the head, which is as large, and the layers
 

@@ -11,7 +11,7 @@ import pytest
 import laneway
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.packer import packer_command, read_packer_output
-from laneway_engine.checkpoint.gguf import _choose
+from laneway_engine.checkpoint.gguf import _choose_file
 from tests.support import tiny
 from tests.support.daemons import LANEWAY, clean_environment
 from tests.support.hub import serve_hub
@@ -76,7 +76,7 @@ def quants(mark, *names):
     ],
 )
 def test_a_quant_names_a_whole_model_of_that_type(quant, names, chosen):
-    found = _choose([f"{name}.gguf" for name in names], quant)
+    found = _choose_file([f"{name}.gguf" for name in names], quant)
     assert (found and found.removesuffix(".gguf").partition("-of-")[0]) == chosen
 
 

@@ -4,14 +4,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.measure import accuracy, hop, overhead, start, steering
+from tests.measure import accuracy, hooks, hop, overhead, start
 from tests.support.daemons import REAL_MODEL, Daemons
 
 MEASURES = {
     "overhead": overhead.measure,
     "start": start.measure,
-    "grammar": steering.grammar,
-    "controller": steering.controller,
+    "grammar": hooks.grammar,
+    "controller": hooks.controller,
     "hop": hop.measure,
     "accuracy": lambda daemons: accuracy.main(),
 }

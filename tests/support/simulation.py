@@ -14,7 +14,7 @@ from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingReader, RingWriter, new_shape, ring_bytes
 from laneway_abi.shared_memory.signals import SIGNALS_BYTES, Signals
 from laneway_daemon.scheduler.job import Job
-from laneway_daemon.scheduler.placement import place, steal
+from laneway_daemon.scheduler.placement import choose_scheduler, steal_jobs
 from laneway_daemon.scheduler.scheduler import Scheduler
 from laneway_daemon.workers.rings import WorkerRings, token_ring_shapes
 from laneway_engine.hooks.factory import HookFactory
@@ -212,16 +212,16 @@ class SimulatedWorker:
 
     def _plan(self):
         world = self.world
-        for job in steal(self.scheduler, world.schedulers):
+        for job in steal_jobs(self.scheduler, world.schedulers):
             world.requests[job].scheduler = self.scheduler
-        if not (decision := self.scheduler.plan(world.now_s)):
+        if not (outline := self.scheduler.plan(world.now_s)):
             return False
         rings = {}
-        for job in (lane.job for lane in decision.opened if lane.job.logits_slots):
+        for job in (lane.job for lane in outline.opened if lane.job.logits_slots):
             rings[job] = shape = new_shape(job.logits_slots, VOCABULARY)
             self.logits.append(Region.private(ring_bytes(shape)))
             world.requests[job].ring = RingReader(shape, self.logits[-1])
-        self.tick = self.worker.tick(self.rings.plan(decision, rings))
+        self.tick = self.worker.tick(self.rings.plan(outline, rings))
         return True
 
     def _record(self, event):
@@ -278,7 +278,7 @@ class World:
         job = Job(settings, priority, client, str(domain), self.now_s, **extras)
         job.append(prompt)
         self.requests[job] = self.live[job] = Request(
-            job, prompt, place(job, self.schedulers), "score_from" in extras
+            job, prompt, choose_scheduler(job, self.schedulers), "score_from" in extras
         )
         self.requests[job].scheduler.add(job)
         self.wake(job)

@@ -1,4 +1,4 @@
-"""How one of Laneway's processes starts another, so that no child outlives its parent."""
+"""Laneway's processes start one another in such a way that no child outlives its parent."""
 
 import ctypes
 import gc
@@ -32,32 +32,43 @@ _PR_SET_PDEATHSIG = 1
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
-    """-P keeps the working directory's files from shadowing ours."""
+    """Return the command that runs a module in this Python.
+
+    The flag -P keeps files in the working directory from shadowing Laneway's own.
+    """
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def environment() -> dict[str, str]:
-    """Laneway calls no BLAS, so NumPy's thread pool would only take memory and start-up time."""
+    """Return this process's environment, with NumPy's thread pool turned off.
+
+    Laneway calls no BLAS, so that pool would only take memory and start-up time.
+    """
     return {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
 
 
 def child_environment() -> dict[str, str]:
+    """Return the environment for a child that is to die with this process."""
     return {**environment(), _PARENT_VARIABLE: str(os.getpid())}
 
 
 def confined_environment() -> dict[str, str]:
-    """Only what Python needs to start, since the rest may hold secrets."""
+    """Return only the variables that a child needs to start, since others may be secret."""
     kept = {*_KEPT_WHEN_CONFINED, _PARENT_VARIABLE}
     return {name: value for name, value in child_environment().items() if name in kept}
 
 
 def die_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
-    """Does nothing in a process that was not started with `child_environment`."""
+    """Have this process get the signal `how` when its parent dies.
+
+    It does nothing in a process that was not started with `child_environment`.
+    """
     if parent := os.environ.pop(_PARENT_VARIABLE, None):
         die_with(int(parent), how)
 
 
 def die_with(parent: int, how: signal.Signals = signal.SIGKILL) -> None:
+    """Have this process get the signal `how` when `parent` dies, or exit if it has died."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(how))
     if os.getppid() != parent:  # it died before the request
         raise SystemExit(1)
@@ -65,7 +76,10 @@ def die_with(parent: int, how: signal.Signals = signal.SIGKILL) -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """What is imported lasts, so the garbage collector need not look at it, now or later."""
+    """Pause the garbage collector during imports, and hide what they made from it afterwards.
+
+    What is imported lasts, so the collector need never look at it.
+    """
     gc.disable()
     try:
         yield
@@ -75,6 +89,7 @@ def importing() -> Iterator[None]:
 
 
 def describe_exit(status: int) -> str:
+    """Return how a process with this exit status ended, such as "exited with status 1"."""
     if status < 0:
         return f"was ended by signal {-status} ({signal.strsignal(-status)})"
     return f"exited with status {status}"

@@ -1,7 +1,8 @@
-"""Confines the calling process: no network, no writes, and reads only of its code and its model.
+"""A confined process has no network, writes no file, and reads only its code and its model.
 
-It must come before any thread starts, since the kernel restricts only the calling thread and those
-that it starts later. So this module imports nothing but the standard library.
+A process must confine itself before it starts any thread, since the kernel restricts only the
+calling thread and those that it starts later. So this module imports nothing but the standard
+library.
 """
 
 import ctypes
@@ -44,44 +45,53 @@ _libc = ctypes.CDLL(None)
 
 
 def confine(own_paths: Iterable[str]) -> bool:
-    """Whether both Landlock and the seccomp filter took hold. Open descriptors keep working."""
+    """Confine the calling process, and return whether both Landlock and seccomp took hold.
+
+    The process may still read `own_paths`, and descriptors that are already open keep working.
+    """
     _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    return all([_restrict_files(_readable(own_paths)), _forbid_calls()])
+    return all([_restrict_files(_readable_paths(own_paths)), _forbid_calls()])
 
 
-def _readable(own_paths: Iterable[str]) -> Iterator[str]:
+def _readable_paths(own_paths: Iterable[str]) -> Iterator[str]:
+    """Yield every path that a confined process may read, from Python's own to `own_paths`."""
     yield from (*_SYSTEM_PATHS, *sys.path, *laneway_abi.__path__, *own_paths)
     yield f"{sys.base_prefix}/lib"
     yield from os.environ.get("LD_LIBRARY_PATH", "").split(":")
 
 
-def _call(number: int, *arguments: int | bytes | None) -> int:
+def _syscall(number: int, *arguments: int | bytes | None) -> int:
+    """Make a Linux system call by its number, and return its result."""
     words = (ctypes.c_long(a) if isinstance(a, int) else a for a in (number, *arguments))
     return int(_libc.syscall(*words))
 
 
 def _restrict_files(readable: Iterable[str]) -> bool:
-    if (version := _call(_CREATE_RULESET, None, 0, _ASK_VERSION)) < 1:
+    """Use Landlock to forbid all file access but reading these paths. Return if it worked."""
+    if (version := _syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)) < 1:
         return False
     rights = max(count for since, count in _FILE_RIGHTS_BY_VERSION.items() if since <= version)
     scopes = _SIGNALS_AND_ABSTRACT_SOCKETS if version >= _SCOPES_VERSION else 0
     handled = struct.pack("=3Q", (1 << rights) - 1, 0, scopes)
-    if (ruleset := _call(_CREATE_RULESET, handled, len(handled), 0)) < 0:
+    if (ruleset := _syscall(_CREATE_RULESET, handled, len(handled), 0)) < 0:
         return False
     for path in filter(None, [os.devnull, *readable]):
         with suppress(OSError):  # not every system has every one
             allowed = _READ_FILE | (_READ_DIR if Path(path).is_dir() else 0)
             allowed |= _WRITE_FILE if path == os.devnull else 0
             fd = os.open(path, os.O_PATH)
-            _call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", allowed, fd), 0)
+            _syscall(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", allowed, fd), 0)
             os.close(fd)
-    restricted = _call(_RESTRICT_SELF, ruleset, 0) == 0
+    restricted = _syscall(_RESTRICT_SELF, ruleset, 0) == 0
     os.close(ruleset)
     return restricted
 
 
 def _forbid_calls() -> bool:
-    """By seccomp, for what many kernels' Landlock does not cover."""
+    """Use seccomp to forbid sockets and changes to files, and return whether that worked.
+
+    Landlock does not cover these calls on many kernels.
+    """
     if os.uname().machine not in _FORBIDDEN_CALLS:
         return False
     architecture, own_calls = _FORBIDDEN_CALLS[os.uname().machine]

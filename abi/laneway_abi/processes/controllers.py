@@ -6,7 +6,7 @@ that pair the daemon sends orders, and the task's process answers with reports.
 
 from msgspec import Struct
 
-from laneway_abi.protocol.options import Count, Heat, TokenId
+from laneway_abi.protocol.options import Count, TemperatureValue, TokenId
 from laneway_abi.protocol.records import StorageWrite
 from laneway_abi.shared_memory.references import RingRef, RingShape
 
@@ -108,7 +108,7 @@ class Choice(Struct, frozen=True, array_like=True):
     branch: int
     mask: RingRef | None
     allows_eos: bool
-    temperature: Heat | None
+    temperature: TemperatureValue | None
     splices: list[Splice]
 
 

@@ -1,4 +1,4 @@
-"""How the packer is run, and what it prints."""
+"""The daemon and the `laneway` command run the packer, and read its output, in the same way."""
 
 import json
 from pathlib import Path
@@ -23,6 +23,8 @@ UPDATE = "--update"  # the packer's argument, to fetch the newest revision of a 
 
 
 class PackedModel(Struct, frozen=True):
+    """A packed model is the packer's report of where a model's files are and what they need."""
+
     folder: str | None  # has the TEXT_FILES. A GGUF has none
     weights_files: list[str]  # only a GGUF has several
     resident_bytes: int  # what serving it keeps in memory
@@ -41,7 +43,7 @@ def packer_command(
 
 
 def read_packer_output(status: int, output: bytes) -> PackedModel:
-    """It prints a PackedModel as JSON, or else the reason why not."""
+    """Return the model that the packer printed, or raise Unavailable with its reason."""
     if status:
         raise Unavailable(
             output.decode(errors="replace").strip() or f"the packer {describe_exit(status)}"

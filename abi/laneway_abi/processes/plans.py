@@ -1,4 +1,4 @@
-"""The messages between a daemon and a worker. They hold references, never tokens."""
+"""These messages pass between a daemon and a worker. They hold references, never tokens."""
 
 from typing import Literal
 
@@ -15,12 +15,16 @@ EXTRA_ROWS = 64
 
 
 def step_slots(lanes: int) -> int:
-    """The most token-out slots that a step fills: one for each token, and one for its scores."""
+    """Return the most token-out slots that one step can fill, with tokens and their scores."""
     return 2 * (lanes + EXTRA_ROWS)
 
 
 class Load(Struct, frozen=True, tag="load"):
-    """Comes with descriptors: the token-in ring, the token-out ring, the signals, the weights."""
+    """A Load message is the first that a worker gets, and says which model to run and how.
+
+    It comes with four descriptors: the token-in ring, the token-out ring, the signals and the
+    weights.
+    """
 
     protocol: int
     model: ModelSpec
@@ -36,11 +40,13 @@ class Load(Struct, frozen=True, tag="load"):
 
     @property
     def max_rows(self) -> int:
-        """The most tokens in a step."""
+        """Return the most tokens that one step may hold."""
         return self.prefill_chunk + self.lanes + EXTRA_ROWS
 
 
 class EngineInfo(Struct, frozen=True):
+    """Engine info is what a worker reports about the model that it has loaded."""
+
     fingerprint: str  # of all that decides the logits
     kernels: str
     weights: str
@@ -58,7 +64,10 @@ class EngineInfo(Struct, frozen=True):
 
 
 class Fork(Struct, frozen=True, tag="fork"):
-    """An engine whose forks share copies only a last partial page."""
+    """A fork starts the sequence `target` from the first `length` tokens of `source`.
+
+    An engine whose forks share pages copies only a last, partial page.
+    """
 
     source: int
     target: int
@@ -66,16 +75,20 @@ class Fork(Struct, frozen=True, tag="fork"):
 
 
 class Cut(Struct, frozen=True, tag="cut"):
+    """A cut shortens a sequence to `length` tokens."""
+
     sequence: int
     length: int
 
 
 class Drop(Struct, frozen=True, tag="drop"):
+    """A drop ends a sequence and frees its pages."""
+
     sequence: int
 
 
 class LaneSettings(Struct, frozen=True):
-    """With the tokens so far, these decide every later token."""
+    """A lane's settings, with its tokens so far, decide every later token."""
 
     prompt_tokens: int
     max_tokens: int
@@ -90,7 +103,10 @@ class LaneSettings(Struct, frozen=True):
 
 
 class Open(Struct, frozen=True, tag="open"):
-    """Seats a lane on the sequence of the same number. A logits ring comes with its descriptor."""
+    """An Open edit starts a lane on the sequence of the same number.
+
+    If the lane has a logits ring, the ring's descriptor comes with the plan.
+    """
 
     lane: int
     tokens: list[TokenRef]
@@ -100,12 +116,14 @@ class Open(Struct, frozen=True, tag="open"):
 
 
 class Close(Struct, frozen=True, tag="close"):
-    """Ends a lane. Its sequence stays until it is dropped."""
+    """A Close edit ends a lane. The lane's sequence stays until it is dropped."""
 
     lane: int
 
 
 class Run(Struct, frozen=True, array_like=True):
+    """A run lets one lane compute during a tick, up to a given length."""
+
     lane: int
     until: int  # the sequence may grow to this length
     urgent: bool
@@ -113,7 +131,7 @@ class Run(Struct, frozen=True, array_like=True):
 
 
 class Spellings(Struct, frozen=True):
-    """What a grammar needs to know of the vocabulary."""
+    """The spellings are what a grammar needs to know about the vocabulary."""
 
     token_bytes: list[bytes]  # empty for a control token
     whole_tokens: list[int]  # those that a tokenizer matches whole, such as <tool_call>
@@ -121,7 +139,10 @@ class Spellings(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, tag="plan"):
-    """One tick. It also releases every token-out slot, as its TickEnded does the token-in slots."""
+    """A plan tells a worker what to do in one tick.
+
+    It also releases every token-out slot, as its TickEnded releases the token-in slots.
+    """
 
     yield_requested: int
     edits: list[Fork | Cut | Drop | Open | Close]
@@ -131,14 +152,17 @@ class Plan(Struct, frozen=True, tag="plan"):
 
 
 class AttachMasks(Struct, frozen=True, tag="attach_masks"):
-    """Gives a newly opened lane the ring of its external masks, whose descriptor comes with it."""
+    """This message gives a newly opened lane the ring of its external masks.
+
+    The ring's descriptor comes with it.
+    """
 
     lane: int
     shape: RingShape
 
 
 class AllowDraw(Struct, frozen=True, tag="steer"):
-    """Allows a lane's next draw. It may come in the middle of a tick."""
+    """This message gives a lane the mask for its next draw. It may come during a tick."""
 
     lane: int
     draw: int  # its number
@@ -146,16 +170,24 @@ class AllowDraw(Struct, frozen=True, tag="steer"):
 
 
 class Loaded(Struct, frozen=True, tag="loaded"):
+    """A worker sends this once it has loaded the model and is ready for plans."""
+
     info: EngineInfo
     confined: bool
 
 
 class LoadFailed(Struct, frozen=True, tag="load_failed"):
+    """A worker sends this, and then exits, if it cannot load the model."""
+
     reason: str
 
 
 class LaneStep(Struct, array_like=True):
-    """A scores slot holds float32 log-probabilities (the token's, then the top ones), then ids."""
+    """A lane step reports what one step computed and generated in one lane.
+
+    A slot of scores holds float32 log-probabilities, the token's own and then the top ones,
+    followed by the ids of the top ones.
+    """
 
     lane: int
     computed: int
@@ -168,20 +200,26 @@ class LaneStep(Struct, array_like=True):
 
 
 class Stepped(Struct, frozen=True, tag="stepped"):
+    """A worker sends this after each step, with a report for every lane in it."""
+
     lanes: list[LaneStep]
     began_s: float  # on the monotonic clock, which all processes share
     ended_s: float
 
 
 class TickEnded(Struct, frozen=True, tag="tick_ended"):
+    """A worker sends this when it has finished a plan and waits for the next."""
+
     pages_used: int
 
 
 class RingRefused(Struct, frozen=True, tag="ring_refused"):
-    """A reference from the daemon did not pass. The worker then exits."""
+    """A worker sends this, and then exits, if a reference from the daemon was not valid."""
 
 
 class LogLine(Struct, frozen=True, tag="log"):
+    """A log line is one of a worker's log records, for the daemon to write out."""
+
     level: int
     text: str
 

@@ -23,7 +23,7 @@ def encode(message: msgspec.Struct) -> bytes:
     return len(body).to_bytes(_PREFIX_BYTES, "big") + body
 
 
-def reader(union: Any) -> Callable[[Fields], Any]:
+def typed_reader(union: Any) -> Callable[[Fields], Any]:
     """Return a function that turns a trusted peer's frame into the struct of `union` it names.
 
     The struct is looked up by its tag, since msgspec would analyse the union again for each frame.

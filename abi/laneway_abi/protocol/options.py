@@ -24,8 +24,8 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)  # the highest first
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 TokenId = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
-Heat = Annotated[float, Meta(ge=0, le=100)]
-Divisor = Annotated[float, Meta(ge=0.01, le=100)]
+TemperatureValue = Annotated[float, Meta(ge=0, le=100)]
+RepetitionFactor = Annotated[float, Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, Meta(ge=-100, le=100)]
 Biases = dict[TokenId, Annotated[float, Meta(le=1e9)]]
 ToolName = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}\Z")]
@@ -40,7 +40,7 @@ class _Stage(Struct, frozen=True, forbid_unknown_fields=True, tag_field="type"):
 class Temperature(_Stage, frozen=True, tag="temperature"):
     """This stage divides the logits by `t`. At 0, it keeps only the likeliest token."""
 
-    t: Heat
+    t: TemperatureValue
 
 
 class TopK(_Stage, frozen=True, tag="top_k"):
@@ -70,7 +70,7 @@ class LogitBias(_Stage, frozen=True, tag="logit_bias"):
 class RepetitionPenalty(_Stage, frozen=True, tag="repetition_penalty"):
     """This stage scales down the logit of each token that is in the prompt or the reply."""
 
-    penalty: Divisor
+    penalty: RepetitionFactor
 
 
 class PresencePenalty(_Stage, frozen=True, tag="presence_penalty"):
@@ -118,12 +118,12 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     model: str | None = None
     max_tokens: Count | None = None
-    temperature: Heat | None = None
+    temperature: TemperatureValue | None = None
     top_k: Count | None = None
     top_p: Fraction | None = None
     min_p: Fraction | None = None
     logit_bias: Biases | None = None
-    repetition_penalty: Divisor | None = None
+    repetition_penalty: RepetitionFactor | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     samplers: Annotated[list[Stage], Meta(max_length=MAX_STAGES)] | None = None

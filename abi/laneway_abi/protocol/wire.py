@@ -67,7 +67,7 @@ class Wire:
         self._read()
         return iter(self._decoder)
 
-    def arrived(self) -> Iterator[Fields]:
+    def receive_ready(self) -> Iterator[Fields]:
         """Return all the frames that have come, without waiting, even on a blocking socket."""
         while self._read(socket.MSG_DONTWAIT):
             pass

@@ -1,9 +1,10 @@
-"""The commands and their flags."""
+"""The `laneway` command's subcommands and flags are defined here."""
 
 import json
 import signal
 import subprocess
 import sys
+from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -14,9 +15,9 @@ from typer import Argument, Option
 
 import laneway
 from laneway._cli import service
-from laneway._cli.replies import Asker, converse, read_prompt
-from laneway._cli.serve import become
-from laneway._cli.session import client_for
+from laneway._cli.replies import TerminalChat, chat_on_terminal, read_prompt
+from laneway._cli.serve import exec_module
+from laneway._cli.session import connect_or_start_daemon
 from laneway._requests import Options
 from laneway_abi import defaults
 from laneway_abi.model_spec import ModelSpec
@@ -42,12 +43,15 @@ Socket = Annotated[
 
 
 class Weights(StrEnum):
+    """These are the weight types that `pull` offers."""
+
     Q8 = "q8"
     Q4 = "q4"
     BF16 = "bf16"
 
 
 def _show_version(wanted: bool) -> None:
+    """Print the version and exit, if `--version` was given."""
     if wanted:
         print(f"laneway {laneway.__version__}")
         raise typer.Exit
@@ -59,7 +63,7 @@ def _root(
         bool, Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """One LLM inference daemon that every program on this machine shares."""
+    """Run or use the LLM inference daemon that every program on this machine shares."""
 
 
 @app.command()
@@ -89,6 +93,12 @@ def run(
     think: Annotated[
         bool | None, Option(help="Whether a model that can reason does.", show_default=False)
     ] = None,
+    date: Annotated[
+        datetime | None,
+        Option(
+            formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help="What the template takes for today."
+        ),
+    ] = None,
     controller: Annotated[
         Path | None,
         Option(
@@ -111,10 +121,11 @@ def run(
     prompt = " ".join(words) if words else None
     if prompt is None and not sys.stdin.isatty():
         prompt = read_prompt()
-    with client_for(socket, model, controllers=bool(controller)) as (client, served):
+    with connect_or_start_daemon(socket, model, controllers=bool(controller)) as (client, served):
         options = Options(
             model=served,
             think=think,
+            date=date.date() if date else None,
             max_tokens=max_tokens,
             temperature=temperature,
             seed=seed,
@@ -122,23 +133,23 @@ def run(
             controller=client.upload_controller(controller.read_bytes()) if controller else None,
             controller_arg=controller_arg,
         )
-        asker = Asker(client, options, system, raw=raw)
+        chat = TerminalChat(client, options, system, raw=raw)
         if prompt is None:
-            converse(asker)
+            chat_on_terminal(chat)
         else:
-            asker.ask(prompt)
+            chat.ask(prompt)
 
 
 @app.command(add_help_option=False, context_settings=_ANY_FLAGS)
 def serve(context: typer.Context) -> None:
     """Run the daemon in the foreground."""
-    become("laneway_daemon", context.args)
+    exec_module("laneway_daemon", context.args)
 
 
 @app.command(add_help_option=False, context_settings=_ANY_FLAGS)
 def cluster(context: typer.Context) -> None:
     """Run several daemons on Ray Serve, behind one HTTP endpoint."""
-    become("laneway_daemon.cluster", context.args)
+    exec_module("laneway_daemon.cluster", context.args)
 
 
 @app.command()
@@ -185,7 +196,7 @@ def pull(
         Option(metavar="DIR", envvar="LANEWAY_CACHE_DIR", help="Where packed weights are kept."),
     ] = None,
 ) -> None:
-    """Download a model and pack its weights ahead of time."""
+    """Download a model, or its newest revision, and pack its weights ahead of time."""
     cache = cache_dir.expanduser() if cache_dir else defaults.cache_dir()
     command = packer_command(ModelSpec(model, model, weights=weights.value), cache, update=True)
     packer = subprocess.run(

@@ -9,7 +9,7 @@ import laneway
 _WAIT_S = 0.05
 
 
-def when_ready(daemon: subprocess.Popen[bytes], socket: Path) -> laneway.Client | None:
+def connect_when_ready(daemon: subprocess.Popen[bytes], socket: Path) -> laneway.Client | None:
     """Wait for a daemon to serve, and return a client of it, or None if it stops first.
 
     If the daemon has a single model, this also waits for it to load. The client does not reconnect.

@@ -24,8 +24,8 @@ def read_prompt() -> str:
         raise laneway.InvalidRequest(f"standard input is not UTF-8 text ({error})") from None
 
 
-class Asker:
-    """An asker sends prompts and prints their replies, and keeps the chat for the next prompt."""
+class TerminalChat:
+    """An chat sends prompts and prints their replies, and keeps the chat for the next prompt."""
 
     def __init__(
         self, client: laneway.Client, options: Options, system: str | None, *, raw: bool
@@ -101,7 +101,7 @@ def _format_summary(result: laneway.Result) -> str:
     return f"[{', '.join(parts)}, ended by {result.finish_reason}, seed {result.seed}]"
 
 
-def converse(asker: Asker) -> None:
+def chat_on_terminal(chat: TerminalChat) -> None:
     """Chat on the terminal, a line for each prompt, until Ctrl-D."""
     import readline  # noqa: F401  (gives input() editing and history)
 
@@ -112,9 +112,9 @@ def converse(asker: Asker) -> None:
                 print("> ", end="", file=sys.stderr, flush=True)
             line = input("> " if sys.stdout.isatty() else "").strip()
             if line == "/clear":
-                asker.forget()
+                chat.forget()
             elif line:
-                asker.ask(line)
+                chat.ask(line)
         except KeyboardInterrupt:
             print(file=sys.stderr)
         except EOFError:

@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import laneway
-from laneway._cli.ready import when_ready
+from laneway._cli.ready import connect_when_ready
 from laneway._dial import NoDaemon
 from laneway_abi.model_spec import local_path
 from laneway_abi.processes.children import child_environment, module_command
 
 
 @contextmanager
-def client_for(
+def connect_or_start_daemon(
     socket: Path | None, model: str | None, *, controllers: bool
 ) -> Iterator[tuple[laneway.Client, str]]:
     """Yield a client of a daemon that serves `model`, and that daemon's name for the model.
@@ -72,7 +72,7 @@ def _start_private_daemon(model: str | None, controllers: bool) -> Iterator[lane
             start_new_session=True,
         )
         try:
-            if not (client := when_ready(daemon, socket)):
+            if not (client := connect_when_ready(daemon, socket)):
                 raise SystemExit(1)  # it has said why
             with client:
                 shutil.rmtree(folder)  # the connection is all that is needed, and we may be killed

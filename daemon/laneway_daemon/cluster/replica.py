@@ -16,12 +16,12 @@ from msgspec.structs import replace
 import laneway
 from laneway_abi.processes.children import child_environment, module_command
 from laneway_abi.protocol.answers import Answer, AnyAnswer, Chunk, Goodbye, Welcome, is_last
-from laneway_abi.protocol.frames import TRUSTED_LIMIT_BYTES, FrameDecoder, reader
+from laneway_abi.protocol.frames import TRUSTED_LIMIT_BYTES, FrameDecoder, typed_reader
 from laneway_abi.protocol.records import Status
 from laneway_daemon.configuration import as_flags
 from laneway_daemon.settings import Settings
 
-_read = reader(AnyAnswer | Welcome | Goodbye)
+_read = typed_reader(AnyAnswer | Welcome | Goodbye)
 _READY_POLL_S = 0.05
 _READ_BYTES = 2**16
 _GATHER_S = 0.05  # Ray takes milliseconds of CPU over a message, however little is in it

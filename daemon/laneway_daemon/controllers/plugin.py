@@ -158,7 +158,9 @@ class ControllerPlugin:
 
         def trie() -> Awaitable[MemoryFile]:
             """Build the trie of the model's vocabulary."""
-            pieces = (model.text_info.token_bytes + [b""] * model.vocabulary)[: model.vocabulary]
+            pieces = (model.text_info.token_bytes + [b""] * model.vocabulary_size)[
+                : model.vocabulary_size
+            ]
             return self._spawner.build_file(BuildTrie(pieces, model.eos_tokens[0]))
 
         return ControllerSetup(

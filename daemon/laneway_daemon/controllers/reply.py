@@ -131,7 +131,7 @@ class ControlledReply:
     async def _run_once(self) -> None:
         """Start a process for the controller, give it the prompt, and run its rounds to the end."""
         setup, model = self._setup, self._model
-        shape = new_shape(setup.limits.forks, -(-model.vocabulary // 32))
+        shape = new_shape(setup.limits.forks, -(-model.vocabulary_size // 32))
         with (
             closing(create_segment(ring_bytes(shape))) as ring,
             closing(self._spawner.open()) as channel,

@@ -22,7 +22,7 @@ from laneway_abi.processes.controllers import (
     Report,
     Spawn,
 )
-from laneway_abi.protocol.frames import reader
+from laneway_abi.protocol.frames import typed_reader
 from laneway_abi.protocol.wire import Wire
 from laneway_abi.versions import WORKER_PROTOCOL
 from laneway_daemon.child import Child, ChildCommand
@@ -33,7 +33,7 @@ from laneway_daemon.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
-_read_report = reader(Report)
+_read_report = typed_reader(Report)
 
 
 class MemoryFile:

@@ -7,7 +7,7 @@ _TOKENS_PER_RIVAL = 64  # each job already there outweighs this much shared pref
 _RECENT_JOBS = 32
 
 
-def place(job: Job, schedulers: list[Scheduler]) -> Scheduler:
+def choose_scheduler(job: Job, schedulers: list[Scheduler]) -> Scheduler:
     """Choose the worker that has a job's prefix, or soon will, unless it is much busier."""
     if len(schedulers) == 1:
         return schedulers[0]
@@ -29,7 +29,7 @@ def place(job: Job, schedulers: list[Scheduler]) -> Scheduler:
     return max(schedulers, key=merit)
 
 
-def surplus(scheduler: Scheduler) -> list[Job]:
+def jobs_without_lanes(scheduler: Scheduler) -> list[Job]:
     """Return the runnable jobs that wait for more lanes than a worker has free.
 
     While the worker is down, that is all of its runnable jobs.
@@ -38,13 +38,18 @@ def surplus(scheduler: Scheduler) -> list[Job]:
     return [job for job in scheduler.waiting if not job.blocked][free_lanes:]
 
 
-def steal(thief: Scheduler, schedulers: list[Scheduler]) -> list[Job]:
+def steal_jobs(thief: Scheduler, schedulers: list[Scheduler]) -> list[Job]:
     """Move waiting jobs from the other workers to `thief`, and return them.
 
     It takes every runnable job of a worker that is down, and then fills its free lanes with jobs
     that other workers have no lane for.
     """
-    offers = [(other, job) for other in schedulers if other is not thief for job in surplus(other)]
+    offers = [
+        (other, job)
+        for other in schedulers
+        if other is not thief
+        for job in jobs_without_lanes(other)
+    ]
     taken = [offer for offer in offers if not offer[0].lane_table]
     room = max(0, thief.max_lanes - len(thief.jobs) - len(taken))
     taken += [offer for offer in offers if offer[0].lane_table][:room]

@@ -35,9 +35,9 @@ T = TypeVar("T")
 
 def check_tokens(field: str, tokens: Iterable[int], model: LoadedModel) -> None:
     """Refuse the request's `field` if any of its tokens is outside the model's vocabulary."""
-    if (highest := max(tokens, default=0)) >= model.vocabulary:
+    if (highest := max(tokens, default=0)) >= model.vocabulary_size:
         raise InvalidRequest.of_field(
-            field, f"the token {highest} is outside the vocabulary of {model.vocabulary}"
+            field, f"the token {highest} is outside the vocabulary of {model.vocabulary_size}"
         )
 
 

@@ -24,7 +24,7 @@ class LoadedModel:
     text: TextService
 
     @property
-    def vocabulary(self) -> int:
+    def vocabulary_size(self) -> int:
         """Return the number of tokens that the model has logits for."""
         return self.engine_info.vocabulary
 
@@ -63,4 +63,4 @@ class LoadedModel:
 
     def _tokens_with_logits(self, tokens: list[int]) -> list[int]:
         """Return the tokens that have logits. A tokenizer may know more than the model does."""
-        return [token for token in tokens if token < self.vocabulary]
+        return [token for token in tokens if token < self.vocabulary_size]

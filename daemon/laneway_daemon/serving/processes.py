@@ -1,4 +1,4 @@
-"""Starts and stops the processes of one model."""
+"""A model's processes are started, loaded and stopped together."""
 
 import asyncio
 import hashlib
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelProcesses:
-    """One model's workers and text processes, from its first loading step until it unloads."""
+    """A model's processes are its workers and text processes, with the memory they may use."""
 
     def __init__(
         self, spec: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
@@ -37,7 +37,7 @@ class ModelProcesses:
 
     @property
     def memory_bytes(self) -> int:
-        """The memory that the model takes once its KV pools are full."""
+        """Return the memory that the model takes once its KV pools are full."""
         return self.fixed_bytes + self.kv_bytes
 
     async def load(

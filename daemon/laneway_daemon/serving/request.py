@@ -136,7 +136,7 @@ class RequestHandle:
                 counted = await self._encode(tuple(request.messages), options)
                 return a.TokenCount(self.id, counted.count)
             case r.GetVocabulary():
-                return a.Vocabulary(self.id, list(map(model.spell, range(model.vocabulary))))
+                return a.Vocabulary(self.id, list(map(model.spell, range(model.vocabulary_size))))
             case r.Detokenize(tokens=tokens):
                 admission.check_tokens("tokens", tokens, model)
                 decoded = await model.text.perform(tasks.Decode(tokens), "normal", tasks.Decoded)
@@ -160,7 +160,7 @@ class RequestHandle:
         text = self.reply_text(request, ticket, calls)
         stream = self._new_stream(ticket.prompt, ticket.prompt_characters, settings, options, text)
         if options.logits:
-            ring = self._logits_budget.ring(self.model.vocabulary)
+            ring = self._logits_budget.ring(self.model.vocabulary_size)
             stream.job.logits_slots = self._held.enter_context(ring)
         has_first_chunk = resume and resume.reply
         if options.prompt_logprobs and len(ticket.prompt) > 1 and not has_first_chunk:
@@ -227,7 +227,7 @@ class RequestHandle:
             return None, None
         reasoning = self._reasoning_splitter(request, ticket)
         task = tasks.BuildGrammar(options, reasoning.phase if reasoning else Phase.ANSWER)
-        built = await self.model.text.perform(task, options.priority, tasks.Built)
+        built = await self.model.text.perform(task, options.priority, tasks.BuiltGrammar)
         if not built.tool_form:
             return built.grammar, None
         salt = array("Q", [ticket.seed, options.branch, *ticket.prompt]).tobytes()

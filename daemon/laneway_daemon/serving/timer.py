@@ -23,7 +23,7 @@ class RequestTimer:
 
     def start(self, job: Job) -> None:
         """Note the worker's CPU time and memory. Call this once the pool has the job."""
-        self._before = self._workers.use(job)
+        self._before = self._workers.worker_use(job)
 
     def record_token(self, job: Job) -> None:
         """Record in the metrics the wait for the first token, or the gap since the last one."""
@@ -38,7 +38,7 @@ class RequestTimer:
 
     def stop(self, job: Job) -> None:
         """Note the time, and the worker's CPU time and memory. The pool must still have the job."""
-        self._ended_s, self._after = time.monotonic(), self._workers.use(job)
+        self._ended_s, self._after = time.monotonic(), self._workers.worker_use(job)
 
     def usage(self, job: Job, prompt_tokens: int, prompt_characters: int, generated: int) -> Usage:
         """Return the request's token counts, and its times in the queue, prefill and decode."""

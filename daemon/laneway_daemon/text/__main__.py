@@ -1,4 +1,7 @@
-"""The text process's entry point: python -m laneway_daemon.text FD [GGUF...]"""
+"""A text process starts here, and confines itself before it imports anything large.
+
+usage: python -m laneway_daemon.text FD [GGUF...]
+"""
 
 import resource
 import sys

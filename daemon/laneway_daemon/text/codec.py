@@ -13,7 +13,7 @@ import msgspec
 from laneway_abi.protocol.options import Options, Tool
 from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.folding import fold_chat
-from laneway_daemon.text.messages import Built, TextInfo
+from laneway_daemon.text.messages import BuiltGrammar, TextInfo
 from laneway_daemon.text.reasoning import Phase, reasoning_tags
 from laneway_daemon.text.template import SAMPLE_DATE, ChatTemplate
 from laneway_daemon.text.tool_forms import HERMES
@@ -120,13 +120,13 @@ class Codec:
         ]
         return self._vocabulary.encode_parts(parts, self._markers), self._reveal_markers(rendered)
 
-    def build_grammar(self, options: Options, phase: Phase) -> Built:
+    def build_grammar(self, options: Options, phase: Phase) -> BuiltGrammar:
         """Return the grammar of a reply that starts in `phase`, and the form of its tool calls."""
         from laneway_daemon.text.grammar import build_grammar  # llguidance is for this alone
 
         form = (self._template.tool_form or HERMES) if options.tools else None
         grammar = build_grammar(options, form, reasoning_tags(self._source), phase)
-        return Built(grammar, None if options.tool_choice == "none" else form)
+        return BuiltGrammar(grammar, None if options.tool_choice == "none" else form)
 
     def _render(
         self, messages: list[Fields], think: bool | None, tools: list[Fields], date: datetime.date

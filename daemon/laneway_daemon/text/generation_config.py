@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 import msgspec
 
 from laneway_abi.model_spec import SamplingDefaults
-from laneway_abi.protocol.options import Divisor, Fraction, Heat, TokenId
+from laneway_abi.protocol.options import Fraction, RepetitionFactor, TemperatureValue, TokenId
 
 # Each setting's type, and what a number below and above that type's range stands for.
 _RANGES: dict[str, tuple[Any, float, float]] = {
-    "temperature": (Heat, 0, 100),
+    "temperature": (TemperatureValue, 0, 100),
     "top_k": (TokenId, 0, 0),  # no vocabulary has more tokens than there are ids
     "top_p": (Fraction, 1, 1),
     "min_p": (Fraction, 0, 0),
-    "repetition_penalty": (Divisor, 1, 1),
+    "repetition_penalty": (RepetitionFactor, 1, 1),
 }
 
 T = TypeVar("T")

@@ -79,7 +79,7 @@ class Encoded(Struct, tag=True):
     characters: int
 
 
-class Built(Struct, tag=True):
+class BuiltGrammar(Struct, tag=True):
     """This outcome is a reply's grammar, which is known to compile."""
 
     grammar: str
@@ -101,4 +101,4 @@ class Refusal(Struct, tag=True):
 
 
 Task = EncodeText | EncodeFragment | EncodeChat | Decode | BuildGrammar
-Outcome = TextInfo | Encoded | Decoded | Built | Refusal
+Outcome = TextInfo | Encoded | Decoded | BuiltGrammar | Refusal

@@ -1,16 +1,16 @@
-"""The daemon's side of one text process: a queue by priority, a time limit, and restarts."""
+"""The daemon queues tasks for a text process by priority, limits their time, and restarts it."""
 
 import asyncio
 import itertools
 from typing import TypeVar
 
 from laneway_abi.errors import Error, InvalidRequest, Unavailable, error_for
-from laneway_abi.protocol.frames import Fields, reader
+from laneway_abi.protocol.frames import Fields, typed_reader
 from laneway_abi.protocol.options import PRIORITIES, Priority
 from laneway_daemon.child import TEXT_PROCESS, Child, ChildCommand
 from laneway_daemon.restarts import TASK_ATTEMPTS, ChildDied, RestartLoop
 from laneway_daemon.text.messages import (
-    Built,
+    BuiltGrammar,
     Decoded,
     Encoded,
     Outcome,
@@ -20,14 +20,16 @@ from laneway_daemon.text.messages import (
     TextInfo,
 )
 
-_read_outcome = reader(Outcome)
+_read_outcome = typed_reader(Outcome)
 _SETUP_TIMEOUT_S = 120.0
 
-T = TypeVar("T", Encoded, Decoded, Built)
+T = TypeVar("T", Encoded, Decoded, BuiltGrammar)
 _Done = asyncio.Future[Outcome | Exception]
 
 
 class TextProcess:
+    """A text process is driven from here, one task at a time, and replaced when it dies."""
+
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._queue: asyncio.PriorityQueue[tuple[int, int, Task, _Done]] = asyncio.PriorityQueue()
@@ -40,25 +42,31 @@ class TextProcess:
         self._child: Child | None = None
 
     def spawn(self) -> Child:
-        """May be called before `start` for a folder, so that its imports overlap other work."""
+        """Return the running child, after starting one if there is none.
+
+        For a folder, this may be called before `start`, so that the child's imports overlap other
+        work.
+        """
         self._child = self._child or Child(
-            self._command, self._on_frame, lambda: self._settle(None)
+            self._command, self._on_frame, lambda: self._resolve(None)
         )
         return self._child
 
     async def start(self, command: ChildCommand, setup: Setup, fds: list[int]) -> TextInfo:
+        """Start the process, have it load the model's text, and return what it found."""
         self._command, self._setup, self._fds = command, setup, fds
-        info = await self._attempt(setup)
+        info = await self._perform_with_restarts(setup)
         assert isinstance(info, TextInfo)
         self._fingerprint = info.fingerprint
         return info
 
     def start_on_demand(self, like: "TextProcess") -> None:
-        """With its first task."""
+        """Copy another process's setup, and put off starting until the first task arrives."""
         self._setup, self._fds, self._fingerprint = like._setup, like._fds, like._fingerprint
         self._command = like._command
 
     async def perform(self, task: Task, priority: Priority, kind: type[T]) -> T:
+        """Queue a task, and return its outcome or raise its error."""
         done: _Done = asyncio.get_running_loop().create_future()
         self._queue.put_nowait((PRIORITIES.index(priority), next(self._arrivals), task, done))
         if isinstance(outcome := await done, Exception):
@@ -67,30 +75,33 @@ class TextProcess:
         return outcome
 
     async def run(self) -> None:
+        """Perform the queued tasks, highest priority first, until cancelled."""
         while True:
             _, _, task, done = await self._queue.get()
             if done.cancelled():
                 continue
             try:
-                outcome: Outcome | Exception = await self._attempt(task)
+                outcome: Outcome | Exception = await self._perform_with_restarts(task)
             except Exception as error:  # of any kind, or the tasks behind it would wait for ever
                 outcome = error
             if not done.cancelled():
                 done.set_result(outcome)
 
     async def stop(self) -> None:
+        """Kill the child, if there is one, and wait for it to end."""
         if child := self._child:
             self._child = None
             child.kill()
             await child.reap()
 
-    async def _attempt(self, task: Task | Setup) -> Outcome:
+    async def _perform_with_restarts(self, task: Task | Setup) -> Outcome:
         """Have the process perform a task, and replace the process if it dies meanwhile."""
 
         async def once() -> Outcome:
+            """Start the process if there is none, and give it the task."""
             if not self._child and not isinstance(task, Setup):
                 await self._restart()
-            return await self._ask(task)
+            return await self._send_and_wait(task)
 
         try:
             return await RestartLoop("the text process", attempts=TASK_ATTEMPTS).run(once)
@@ -98,15 +109,17 @@ class TextProcess:
             raise Unavailable(f"the text process keeps failing: it {death}") from None
 
     async def _restart(self) -> None:
+        """Start a new child, and check that it loads the same tokenizer as the first did."""
         try:
-            info = await self._ask(self._setup)
+            info = await self._send_and_wait(self._setup)
             if not isinstance(info, TextInfo) or info.fingerprint != self._fingerprint:
                 raise Unavailable("the model's tokenizer has changed on disk; restart the daemon")
         except Error:
             await self.stop()
             raise
 
-    async def _ask(self, task: Task | Setup) -> Outcome:
+    async def _send_and_wait(self, task: Task | Setup) -> Outcome:
+        """Send the child one task and return its outcome. Kill the child if it is too slow."""
         child = self.spawn()
         timeout_s = _SETUP_TIMEOUT_S if isinstance(task, Setup) else self._timeout_s
         self._answer = asyncio.get_running_loop().create_future()
@@ -127,8 +140,10 @@ class TextProcess:
         return outcome
 
     def _on_frame(self, fields: Fields) -> None:
-        self._settle(_read_outcome(fields))
+        """Take a frame from the child as the outcome of the current task."""
+        self._resolve(_read_outcome(fields))
 
-    def _settle(self, outcome: Outcome | None) -> None:
+    def _resolve(self, outcome: Outcome | None) -> None:
+        """End the wait for the current task, with None if the child has died."""
         if self._answer and not self._answer.done():
             self._answer.set_result(outcome)

@@ -19,7 +19,7 @@ from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.fragments import FragmentEncoder
 from laneway_daemon.text.messages import (
     BuildGrammar,
-    Built,
+    BuiltGrammar,
     Decode,
     Decoded,
     EncodeChat,
@@ -36,7 +36,7 @@ from laneway_daemon.text.vocabulary import Vocabulary
 
 def _perform_task(
     codec: Codec, fragments: FragmentEncoder, task: Task
-) -> Encoded | Decoded | Built:
+) -> Encoded | Decoded | BuiltGrammar:
     """Perform one of the daemon's tasks, and return its outcome."""
     match task:
         case Decode(tokens):

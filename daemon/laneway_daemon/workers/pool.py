@@ -1,4 +1,4 @@
-"""All the workers of a model, behind one door: jobs go in, and each job's listener hears back."""
+"""A worker pool runs one model's jobs on all of that model's workers."""
 
 import asyncio
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from laneway_daemon.child import WORKER, ChildCommand
 from laneway_daemon.machine import process_use
 from laneway_daemon.observe.telemetry import Telemetry
 from laneway_daemon.scheduler.job import AllowedDraw, Job
-from laneway_daemon.scheduler.placement import place, steal, surplus
+from laneway_daemon.scheduler.placement import choose_scheduler, jobs_without_lanes, steal_jobs
 from laneway_daemon.scheduler.scheduler import Scheduler
 from laneway_daemon.settings import Settings
 from laneway_daemon.weight_files import WeightFiles
@@ -31,19 +31,28 @@ from laneway_daemon.workers.supervisor import Supervisor
 
 
 class JobListener(Protocol):
-    def on_output(self, output: LaneOutput) -> None: ...
-    def on_logits_ring(self, shape: RingShape, read_fd: int) -> None: ...
-    def on_failure(self, error: Error) -> None: ...
+    """A job listener hears what becomes of one job."""
+
+    def on_output(self, output: LaneOutput) -> None:
+        """Take what one step generated for the job."""
+
+    def on_logits_ring(self, shape: RingShape, read_fd: int) -> None:
+        """Take the ring to which the job's logits are written from now on."""
+
+    def on_failure(self, error: Error) -> None:
+        """Take the error with which the job has ended."""
 
 
 @dataclass(slots=True)
 class _Assignment:
+    """An assignment says which worker has a job, and who listens to it."""
+
     listener: JobListener
     supervisor: Supervisor
 
 
 class WorkerPool:
-    """All the workers of one model. Jobs go in, and each job's listener hears what comes of it."""
+    """A worker pool places each job on one of a model's workers, and passes on its output."""
 
     def __init__(
         self, model: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
@@ -53,13 +62,13 @@ class WorkerPool:
         self._model, self._settings = model, settings
         self._shared, self._timeline = shared, shared.metrics.timeline
         self._commands = [ChildCommand(WORKER) for _ in self.shares]  # `start` adds a GGUF's needs
-        self.supervisors = [self._supervisor(model_index, i) for i in range(settings.workers)]
+        self.supervisors = [self._new_supervisor(model_index, i) for i in range(settings.workers)]
         self._schedulers = [supervisor.scheduler for supervisor in self.supervisors]
         self._assignments: dict[Job, _Assignment] = {}
         self._changed = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
-    def _supervisor(self, model_index: int, index: int) -> Supervisor:
+    def _new_supervisor(self, model_index: int, index: int) -> Supervisor:
         """Make the supervisor and the scheduler of the worker on one share of the CPUs."""
         settings, shared = self._settings, self._shared
         name = f"worker {index}"
@@ -79,13 +88,13 @@ class WorkerPool:
                 on_event,
             ),
             Telemetry(number, shared.metrics, shared.trace),
-            shared.cores[index],
+            shared.time_sharing[index],
             shared.latency,
         )
 
     @property
     def failure(self) -> str | None:
-        """Why nothing can be served, if no worker can start."""
+        """Return why nothing can be served, if no worker can start, or else None."""
         reasons = [supervisor.failure for supervisor in self.supervisors]
         return f"no worker can start: {reasons[0]}" if all(reasons) else None
 
@@ -132,6 +141,7 @@ class WorkerPool:
         return [supervisor.info for supervisor in self.supervisors if supervisor.info]
 
     async def stop(self) -> None:
+        """Kill the workers, and wait for them to end."""
         for scheduler in self._schedulers:
             self._timeline.forget(scheduler)
         for task in self._tasks:
@@ -140,11 +150,13 @@ class WorkerPool:
         await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
 
     def check_can_serve(self) -> None:
+        """Raise WorkerFailed if no worker can start."""
         if reason := self.failure:
             raise WorkerFailed(reason)
 
     def add(self, job: Job, listener: JobListener, *, new_request: bool = True) -> None:
-        scheduler = place(job, self._schedulers)
+        """Queue a job on the best worker for it. With `new_request`, count it in the totals."""
+        scheduler = choose_scheduler(job, self._schedulers)
         scheduler.add(job)
         supervisor = self.supervisors[self._schedulers.index(scheduler)]
         self._assignments[job] = _Assignment(listener, supervisor)
@@ -155,6 +167,7 @@ class WorkerPool:
             self._shared.latency.count_interactive(+1)
 
     def remove(self, job: Job, *, cancelled: bool = False) -> None:
+        """Take a job off its worker, if it is still there. Its listener hears no more."""
         if assignment := self._assignments.pop(job, None):
             if cancelled:
                 lane_table = assignment.supervisor.scheduler.lane_table
@@ -168,33 +181,37 @@ class WorkerPool:
                 self._shared.latency.count_interactive(-1)
 
     def wake(self, job: Job) -> None:
-        """While its own worker is down, any other may take it."""
+        """Have a job's worker plan again, or every worker if its own is down."""
         if assignment := self._assignments.get(job):
             own = assignment.supervisor
             for supervisor in [own] if own.ready else self.supervisors:
                 supervisor.wake()
 
     def allow_draw(self, job: Job, draw: AllowedDraw) -> None:
+        """Give a job with external masks the mask for its next draw."""
         was_blocked, job.draw = job.blocked, draw
         if assignment := self._assignments.get(job):
             assignment.supervisor.allow_draw(job)
         if was_blocked:
             self.wake(job)
 
-    def use(self, job: Job) -> WorkerUse:
+    def worker_use(self, job: Job) -> WorkerUse:
+        """Return the CPU time and memory that a job's worker has used in all."""
         assignment = self._assignments.get(job)
         process = assignment.supervisor.process if assignment else None
         return process_use(process.pid) if process else WorkerUse()
 
     def before_plan(self, supervisor: Supervisor) -> None:
-        for job in steal(supervisor.scheduler, self._schedulers):
+        """Let a worker take jobs from others, and wake idle ones if it has too many itself."""
+        for job in steal_jobs(supervisor.scheduler, self._schedulers):
             self._assignments[job].supervisor = supervisor
-        if surplus(supervisor.scheduler):
+        if jobs_without_lanes(supervisor.scheduler):
             for other in self.supervisors:
                 if other.ready and not other.scheduler.jobs:
                     other.wake()
 
     def worker_changed(self) -> None:
+        """React to a worker that has started or died, and fail all jobs if none can start."""
         self._changed.set()
         self._timeline.moved()
         if reason := self.failure:
@@ -204,13 +221,16 @@ class WorkerPool:
             supervisor.wake()
 
     def deliver(self, job: Job, output: LaneOutput) -> None:
+        """Pass one step's output to the job's listener, unless the job has been removed."""
         if assignment := self._assignments.get(job):
             assignment.listener.on_output(output)
 
     def attach_logits(self, job: Job, shape: RingShape, read_fd: int) -> None:
+        """Tell a job's listener about the new ring that carries its logits."""
         self._assignments[job].listener.on_logits_ring(shape, read_fd)
 
     def fail(self, job: Job, error: Error) -> None:
+        """Remove a job, and give its listener the error."""
         if assignment := self._assignments.get(job):
             self.remove(job)
             assignment.listener.on_failure(error)

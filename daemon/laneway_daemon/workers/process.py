@@ -1,4 +1,4 @@
-"""One worker process, from its start to its end, and the watch on whether it still answers."""
+"""The daemon follows each worker process from its start to its end, and kills one that hangs."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from laneway_abi.processes.plans import (
     TickEnded,
     WorkerEvent,
 )
-from laneway_abi.protocol.frames import Fields, reader
+from laneway_abi.protocol.frames import Fields, typed_reader
 from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.shared_memory.regions import Region, create_segment
 from laneway_abi.shared_memory.rings import ring_bytes
@@ -29,11 +29,13 @@ from laneway_daemon.child import Child, ChildCommand
 from laneway_daemon.watchdog import Watchdog
 from laneway_daemon.workers.rings import WorkerRings, token_ring_shapes
 
-_read_event = reader(WorkerEvent)
+_read_event = typed_reader(WorkerEvent)
 _LOAD_TIMEOUT_FACTOR = 20  # a cold start reads all the weights from disk
 
 
 class WorkerProcess:
+    """A worker process is one run of a worker, with its rings and its watchdog."""
+
     def __init__(
         self,
         name: str,
@@ -51,7 +53,7 @@ class WorkerProcess:
         self._gone = asyncio.Event()
         self._settled = asyncio.Event()  # loaded, or gone
         self._info: EngineInfo | None = None
-        self._watchdog = Watchdog(hang_timeout_s, lambda: self.ticking, self._give_up)
+        self._watchdog = Watchdog(hang_timeout_s, lambda: self.ticking, self._kill_as_hung)
         self._hung = False
         self._child = Child(command, self._on_frame, self._on_close)
         self.pid = self._child.pid
@@ -65,7 +67,11 @@ class WorkerProcess:
         weights_fd: int,
         describe: Callable[[RingShape, RingShape], Load],
     ) -> EngineInfo | None:
-        """Gives it new rings, so no reference of an earlier worker can pass. None if it ended."""
+        """Have the worker load the model, and return its report, or None if it ended instead.
+
+        The worker gets new rings, so no reference of an earlier worker can pass. `describe` makes
+        the Load message from their shapes.
+        """
         shapes = token_ring_shapes(lanes, context)
         with ExitStack() as stack:
             token_in, token_out, signals = (
@@ -86,33 +92,40 @@ class WorkerProcess:
                 self._settled.wait(), _LOAD_TIMEOUT_FACTOR * self._hang_timeout_s
             )
         except TimeoutError:
-            self._give_up()
+            self._kill_as_hung()
         return None if self._gone.is_set() else self._info
 
     def send(self, plan: Plan, fds: Sequence[int]) -> None:
+        """Send the worker a plan, which starts a tick and the watch for a hang."""
         self._child.link.send(plan, fds)
         self.ticking = True
         self._watchdog.asked()
 
     def send_to_hook(self, order: AttachMasks | AllowDraw, fds: Sequence[int] = ()) -> None:
+        """Send a message for a lane's hook, which may be done in the middle of a tick."""
         self._child.link.send(order, fds)
 
     async def gone(self) -> None:
+        """Wait until the worker has closed its socket, by exiting or by being killed."""
         await self._gone.wait()
 
     def kill(self) -> None:
+        """Send the worker SIGKILL, and close the link to it."""
         self._child.kill()
 
     async def reap(self) -> str:
+        """Unmap the rings, wait for the process to end, and describe how it ended."""
         vars(self).pop("rings", None)  # unmaps the rings now, not at the next garbage collection
         how = await self._child.reap()
         return "stopped answering and was killed" if self._hung else how
 
-    def _give_up(self) -> None:
+    def _kill_as_hung(self) -> None:
+        """Kill a worker that has been silent for too long, and remember that as the cause."""
         self._hung = True
         self.kill()
 
     def _on_frame(self, fields: Fields) -> None:
+        """Handle one event from the worker, and pass those about ticks on to the supervisor."""
         self._watchdog.heard()
         match event := _read_event(fields):
             case Stepped() | TickEnded():
@@ -129,6 +142,7 @@ class WorkerProcess:
                 self.refusal = reason
 
     def _on_close(self) -> None:
+        """Stop the watchdog, and wake whoever waits for the worker to load or to end."""
         self._watchdog.stop()
         self._gone.set()
         self._settled.set()

@@ -58,4 +58,4 @@ class SharedResources:
         self.totals, self.metrics, self.trace = Totals(), Metrics(), trace
         self.latency = LatencyDemand()
         self.shares = cpu_shares(settings, machine)
-        self.cores = [TimeSharing() for _ in self.shares]
+        self.time_sharing = [TimeSharing() for _ in self.shares]

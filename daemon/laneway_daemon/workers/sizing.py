@@ -1,4 +1,4 @@
-"""Divides the machine's cores and memory among the workers."""
+"""The machine's cores and memory are divided among the workers here."""
 
 from dataclasses import dataclass
 from itertools import cycle, pairwise
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class CpuShare:
-    """The part of the machine that one worker runs on, and how many threads it uses there."""
+    """A CPU share is the cores that one worker runs on, and how many threads it uses there."""
 
     cores: list[list[int]]  # the CPUs of each
     threads: int
@@ -28,7 +28,7 @@ class CpuShare:
 
     @property
     def cpus(self) -> list[int]:
-        """All the CPUs of its cores."""
+        """Return all the CPUs of the share's cores."""
         return _joined(self.cores)
 
 

@@ -1,1 +1,1 @@
-"""From a model's name to its packed weights: download, read, convert and cache."""
+"""The packer takes a model from its name to its packed weights: download, read and convert."""

@@ -1,4 +1,4 @@
-"""The packer: a short-lived process that downloads and packs a model, so a worker only reads.
+"""The packer is a short-lived process that downloads and packs a model, so a worker only reads.
 
 usage: python -m laneway_engine.checkpoint MODEL_SPEC_JSON CACHE_DIR MEMORY_BYTES [--update]
 
@@ -28,10 +28,14 @@ from laneway_engine.contract import LoadError
 
 @contextmanager
 def _progress_bar(title: str) -> Iterator[Progress]:
-    """Shows and imports nothing until there is work, which a warm start has none of."""
+    """Give a function that shows progress on standard error.
+
+    Nothing is shown or imported until it is first called, which a warm start never does.
+    """
     bar = None
 
     def report(done: int, total: int) -> None:
+        """Show that `done` of `total` parts are packed, and create the bar if need be."""
         nonlocal bar
         if bar is None:
             import rich.console
@@ -48,6 +52,7 @@ def _progress_bar(title: str) -> Iterator[Progress]:
 
 
 def _check_size(memory_bytes: int, weights_bytes: int) -> None:
+    """Raise LoadError if the weights need more than `memory_bytes`, unless that is 0."""
     if 0 < memory_bytes < weights_bytes:
         raise LoadError(
             f"it is too large for memory: its weights take {weights_bytes / 1e6:,.0f} MB, and the "
@@ -55,7 +60,7 @@ def _check_size(memory_bytes: int, weights_bytes: int) -> None:
         )
 
 
-def _prepare(
+def _prepare_model(
     model: ModelSpec, cache_dir: Path, memory_bytes: int, record: RevisionRecord, *, update: bool
 ) -> PackedModel:
     """Find or download a model, and pack its weights unless it is a GGUF."""
@@ -65,6 +70,7 @@ def _prepare(
         return PackedModel(None, list(map(str, parts)), size, GGUF_CONTEXT)
 
     def lay_out(folder: Path) -> Layout:
+        """Return the packed layout for a checkpoint's config, or refuse it as too large."""
         layout = Layout(read_json(folder / "config.json"), model.weights)
         _check_size(memory_bytes, layout.resident_bytes)
         return layout
@@ -79,11 +85,12 @@ def _prepare(
 
 
 def main(spec: str, cache_dir: str, memory_bytes: str, *flags: str) -> int:
+    """Prepare the model that `spec` describes, print the result, and return the exit status."""
     die_with_parent()
     model, update = msgspec.convert(json.loads(spec), ModelSpec), UPDATE in flags
     record = RevisionRecord(Path(cache_dir), model.source)
     try:
-        packed = _prepare(model, Path(cache_dir), int(memory_bytes), record, update=update)
+        packed = _prepare_model(model, Path(cache_dir), int(memory_bytes), record, update=update)
         record.save(updating=update)  # last, so that a broken revision leaves the old one in use
     except (LoadError, OSError) as error:
         print(error)

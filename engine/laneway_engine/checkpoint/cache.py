@@ -1,4 +1,4 @@
-"""The packed-weights cache. A checkpoint is converted into it once."""
+"""Each checkpoint is converted once, into a file in the cache of packed weights."""
 
 import fcntl
 import hashlib
@@ -21,9 +21,10 @@ def ensure_packed(
     cache_dir: Path,
     progress: Progress = lambda done, total: None,
 ) -> Path:
+    """Return the path of a checkpoint's packed weights, and pack them first if need be."""
     layout = Layout(read_json(folder / "config.json"), weight_type)
-    path = cache_dir / f"{_key(folder, layout)}-{weight_type}-v{FORMAT_VERSION}.weights"
-    if _usable(path):
+    path = cache_dir / f"{_cache_key(folder, layout)}-{weight_type}-v{FORMAT_VERSION}.weights"
+    if _is_usable(path):
         return path
     # Only now, so that a warm start does not wait for NumPy.
     from laneway_engine.checkpoint.convert import write_packed
@@ -34,7 +35,7 @@ def ensure_packed(
         cache_dir.mkdir(parents=True, exist_ok=True)
         with (cache_dir / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not _usable(path):  # unless the last holder of the lock packed it
+            if not _is_usable(path):  # unless the last holder of the lock packed it
                 write_packed(path, layout, tensors, progress)
     except OSError as error:
         raise LoadError(
@@ -43,7 +44,7 @@ def ensure_packed(
     return path
 
 
-def _key(folder: Path, layout: Layout) -> str:
+def _cache_key(folder: Path, layout: Layout) -> str:
     """Return a hash of all that decides a packed file's contents, without reading the shards."""
     shards = [(folder / name).resolve() for name in shard_names(folder)]
     stamps = [(str(s), s.stat().st_size, s.stat().st_mtime_ns) for s in shards if s.exists()]
@@ -51,7 +52,8 @@ def _key(folder: Path, layout: Layout) -> str:
     return hashlib.sha256(layout.config_json + sources).hexdigest()[:24]
 
 
-def _usable(path: Path) -> bool:
+def _is_usable(path: Path) -> bool:
+    """Return whether a packed file is there, whole and in this release's format."""
     with suppress(LoadError, OSError):
         PackedWeights.open(path)
         return True

@@ -1,4 +1,4 @@
-"""Converts a checkpoint into a packed-weights file."""
+"""A checkpoint's tensors are quantised and written into a packed-weights file."""
 
 import hashlib
 import os
@@ -20,17 +20,21 @@ from laneway_engine.models.graph import Matrix
 
 _PIECE_WEIGHTS = 2**20  # all that a thread holds in float32 at one time
 
-Placed = Iterator[tuple[int, NDArray[Any]]]  # arrays, each with its offset in the file
+PlacedArrays = Iterator[tuple[int, NDArray[Any]]]  # arrays, each with its offset in the file
 
 
 def write_packed(
     path: Path, layout: Layout, tensors: Tensors, progress: Callable[[int, int], None]
 ) -> None:
-    """One scratch name for the whole cache, so the next run reclaims what a killed one left."""
+    """Convert every tensor on a pool of threads, and rename the finished file to `path`.
+
+    The whole cache has one name for an unfinished file, so the next run reclaims what a killed one
+    left.
+    """
     scratch = path.with_name("partial")
     jobs = [
-        _vectors(layout, tensors),
-        *(_matrix(layout, tensors, m) for m in layout.graph.matrices),
+        _vector_arrays(layout, tensors),
+        *(_matrix_arrays(layout, tensors, m) for m in layout.graph.matrices),
     ]
     digest = hashlib.sha256(layout.header(b""))
     try:
@@ -39,19 +43,22 @@ def write_packed(
             ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads,
         ):
             os.posix_fallocate(file.fileno(), 0, layout.size)
-            for done, job_digest in enumerate(threads.map(partial(_store, file.fileno()), jobs), 1):
+            for done, job_digest in enumerate(
+                threads.map(partial(_write_arrays, file.fileno()), jobs), 1
+            ):
                 digest.update(job_digest)
                 progress(done, len(jobs))
             os.pwrite(file.fileno(), layout.header(digest.digest()), 0)
             os.fsync(file.fileno())
-            for extent in layout.looked_up:
+            for extent in layout.lookup_only_extents:
                 os.posix_fadvise(file.fileno(), *extent, os.POSIX_FADV_DONTNEED)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def _store(fd: int, arrays: Placed) -> bytes:
+def _write_arrays(fd: int, arrays: PlacedArrays) -> bytes:
+    """Write each array at its offset in the file, and return a digest of them all."""
     digest = hashlib.sha256()
     for offset, array in arrays:
         os.pwrite(fd, array.data, offset)
@@ -59,14 +66,18 @@ def _store(fd: int, arrays: Placed) -> bytes:
     return digest.digest()
 
 
-def _vectors(layout: Layout, tensors: Tensors) -> Placed:
+def _vector_arrays(layout: Layout, tensors: Tensors) -> PlacedArrays:
+    """Yield the values of every one-dimensional tensor, each with its offset in the file."""
     for vector in layout.graph.vectors:
         values = tensors.read(vector.name, (vector.width,)) + np.float32(vector.offset)
         yield layout.extents[vector.name, "values"].offset, values
 
 
-def _matrix(layout: Layout, tensors: Tensors, matrix: Matrix) -> Placed:
+def _matrix_arrays(layout: Layout, tensors: Tensors, matrix: Matrix) -> PlacedArrays:
+    """Quantise a matrix, and yield its bias, gains, words and scales with their offsets."""
+
     def offset(part: str) -> int:
+        """Return where one part of this matrix starts in the packed file."""
         return layout.extents[matrix.name, part].offset
 
     if matrix.bias:
@@ -77,19 +88,19 @@ def _matrix(layout: Layout, tensors: Tensors, matrix: Matrix) -> Placed:
     if weight_type != "bf16":
         if not matrix.sensitive:  # a head's large columns meet its large inputs: gains would hurt
             gains = column_gains(
-                _pieces(tensors, replace(matrix, parts=(p,))) for p in matrix.parts
+                _read_in_pieces(tensors, replace(matrix, parts=(p,))) for p in matrix.parts
             )
         yield offset("gains"), gains
     words_at, scales_at = offset("words"), offset("scales")
-    for piece in _pieces(tensors, matrix):
+    for piece in _read_in_pieces(tensors, matrix):
         whole_strips = np.pad(piece / gains, ((0, padded(len(piece)) - len(piece)), (0, 0)))
         words, scales = pack_rows(whole_strips, weight_type)
         yield from ((words_at, words), (scales_at, scales))
         words_at, scales_at = words_at + words.nbytes, scales_at + scales.nbytes
 
 
-def _pieces(tensors: Tensors, matrix: Matrix) -> Iterator[NDArray[np.float32]]:
-    """The rows of the matrix's parts laid end to end."""
+def _read_in_pieces(tensors: Tensors, matrix: Matrix) -> Iterator[NDArray[np.float32]]:
+    """Yield the rows of a matrix's parts laid end to end, a few at a time and in float32."""
     stride = max(1, _PIECE_WEIGHTS // matrix.columns // STRIP) * STRIP
     for start in range(0, matrix.rows, stride):
         stop = min(start + stride, matrix.rows)

@@ -1,4 +1,4 @@
-"""The files of a checkpoint's folder."""
+"""A checkpoint's folder holds its config, and its tensors in one or more shards."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or raise a LoadError that names the file."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -23,6 +24,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
+    """Return the name of the shard that holds each tensor, or None if there is no index."""
     if not (folder / INDEX).exists():
         return None
     index = read_json(folder / INDEX).get("weight_map")
@@ -32,12 +34,13 @@ def read_index(folder: Path) -> dict[str, str] | None:
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The index decides, whatever else lies in the folder."""
+    """Return the names of a checkpoint's shards. The index decides, whatever else is there."""
     index = read_index(folder)
     return sorted(set(index.values())) if index else ["model.safetensors"]
 
 
 def refuse_lfs_pointer(path: Path) -> None:
+    """Raise LoadError if a file is only a Git LFS pointer to the real one."""
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise LoadError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder")

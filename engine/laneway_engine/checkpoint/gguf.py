@@ -1,4 +1,4 @@
-"""Finds a GGUF's files, by path or as repo:quant on the Hugging Face hub."""
+"""A GGUF's files are found by their path, or as repo:quant on the Hugging Face hub."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -36,7 +36,7 @@ def locate_gguf(
     if not path.exists() and quant and hub.is_repository(repository):
         revision = hub.obtain(_HubGguf(repository, quant, check_size), record, update=update)
         path = hub.snapshot_folder(repository, revision.commit) / revision.files[0]
-    parts = [Path(name).absolute() for name in _parts(str(path))]
+    parts = [Path(name).absolute() for name in _part_names(str(path))]
     for part in parts:
         if not part.is_file():
             raise LoadError(f"there is no file {part}")
@@ -50,7 +50,8 @@ def locate_gguf(
     return parts
 
 
-def _parts(name: str) -> list[str]:
+def _part_names(name: str) -> list[str]:
+    """Return the names of all the files of a split GGUF, in order, given any one of them."""
     if not (split := _PART.search(name)):
         return [name]
     stem, count, suffix = name[: split.start()], split[1], split[2]
@@ -58,12 +59,12 @@ def _parts(name: str) -> list[str]:
     return parts or [name]
 
 
-def _choose(names: Iterable[str], quant: str) -> str | None:
+def _choose_file(names: Iterable[str], quant: str) -> str | None:
     """Return the model file whose name ends in `quant`, or is `quant`, if there is one.
 
     A plain quant beats Unsloth's `UD-` variant of it, and after that the shortest name wins.
     """
-    models = _models(names)
+    models = _model_files(names)
     if not _MENTIONS_DRAFT.search(quant):  # if all names mention one, the models include a head
         models = [name for name in models if not _MENTIONS_DRAFT.search(name)] or models
     for spelling in (quant, _OTHER_SPELLING.get(quant.lower(), quant)):
@@ -84,7 +85,7 @@ def _is_variant(name: str, quant: str) -> bool:
     return bool(drafts) or _ends_in(name, f"UD-{quant}")
 
 
-def _models(names: Iterable[str]) -> list[str]:
+def _model_files(names: Iterable[str]) -> list[str]:
     """Return the names of the GGUF files, less those that only accompany a model."""
     return [n for n in names if n.lower().endswith(".gguf") and not _COMPANION.search(n)]
 
@@ -97,30 +98,38 @@ class _HubGguf:
         self._quant, self._check_size = quant, check_size
 
     def files_in(self, snapshot: Path, *, guess: bool) -> list[str]:
-        """Choose among all the commit's files, if the hub's client has kept a list of them.
+        """Return the files of the chosen quant in a cached commit, or none if it has no match.
 
+        The choice is among all the commit's files, if the hub's client has kept a list of them.
         Otherwise only the downloaded ones are known, and a variant among those is a guess.
         """
         from huggingface_hub import errors, get_cached_repo_tree
 
         with suppress(errors.CachedRepoTreeNotFoundError):
             tree = get_cached_repo_tree(self.repository, revision=snapshot.name)
-            chosen = _choose((entry.path for entry in tree), self._quant)
-            return _parts(chosen) if chosen else []
-        chosen = _choose((str(p.relative_to(snapshot)) for p in snapshot.rglob("*")), self._quant)
-        return _parts(chosen) if chosen and (guess or not _is_variant(chosen, self._quant)) else []
+            chosen = _choose_file((entry.path for entry in tree), self._quant)
+            return _part_names(chosen) if chosen else []
+        chosen = _choose_file(
+            (str(p.relative_to(snapshot)) for p in snapshot.rglob("*")), self._quant
+        )
+        return (
+            _part_names(chosen)
+            if chosen and (guess or not _is_variant(chosen, self._quant))
+            else []
+        )
 
     def download(self, commit: str) -> list[str]:
+        """Download the chosen quant's files at a commit, and return their names."""
         from huggingface_hub import HfApi, RepoFile
 
         tree = HfApi().list_repo_tree(self.repository, recursive=True, revision=commit)
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
-        if not (chosen := _choose(sizes, self._quant)):
-            offered = ", ".join(_models(sizes)[:40]) or "none"
+        if not (chosen := _choose_file(sizes, self._quant)):
+            offered = ", ".join(_model_files(sizes)[:40]) or "none"
             raise LoadError(
                 f"{self.repository} has no GGUF of the type {self._quant}; it has: {offered}"
             )
-        parts = _parts(chosen)
+        parts = _part_names(chosen)
         self._check_size(sum(sizes.get(part, 0) for part in parts))
         hub.download_files(self.repository, commit, parts)
         return parts

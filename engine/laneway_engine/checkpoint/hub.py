@@ -28,13 +28,13 @@ class HubModel(Protocol):
     repository: str
 
     def files_in(self, snapshot: Path, *, guess: bool) -> list[str]:
-        """Return the files that it needs of a cached commit, which may not all be there.
+        """Return the files that the model needs of a cached commit, which may not all be there.
 
         With `guess`, it may settle for files that the hub would perhaps not choose.
         """
 
     def download(self, commit: str) -> list[str]:
-        """Download it at a commit, and return the files that it needs."""
+        """Download the model at a commit, and return the files that it needs."""
 
 
 class _Checkpoint:
@@ -45,9 +45,11 @@ class _Checkpoint:
         self._vet = vet
 
     def files_in(self, snapshot: Path, *, guess: bool = False) -> list[str]:
+        """Return the files without which the checkpoint cannot be served."""
         return ["config.json", "tokenizer.json", *shard_names(snapshot)]
 
     def download(self, commit: str) -> list[str]:
+        """Download the small files, vet them, download the shards, and return the needed files."""
         self._vet(snapshot := download_files(self.repository, commit, _SMALL_FILES))
         download_files(self.repository, commit, shard_names(snapshot))
         return self.files_in(snapshot)
@@ -187,4 +189,5 @@ def _hub_errors(consequence: str) -> Iterator[None]:
 
 
 def _first_line(error: Exception) -> str:
+    """Return the first line of an error's message, or else the name of its class."""
     return next((line for line in str(error).splitlines() if line), type(error).__name__)

@@ -1,4 +1,4 @@
-"""The packed-weights file: where each array lies in it, and how it is mapped.
+"""A packed-weights file holds a checkpoint's tensors in the form that the kernels read.
 
 The file is a preamble, the checkpoint's config as JSON, and then the arrays that the config's graph
 implies, each on a cache line. FORMAT_VERSION is part of the file's name too, so a release with
@@ -27,12 +27,18 @@ _ALIGNMENT = 64
 
 
 class Extent(NamedTuple):
+    """An extent is a run of bytes in a packed file."""
+
     offset: int
     size: int
 
 
 class Layout:
-    """Extents by (name, part). A matrix has words, scales, gains and bias; a vector has values."""
+    """A layout says where each array lies in the packed file of one config and weight type.
+
+    Extents are keyed by name and part. A matrix has the parts words, scales, gains and bias, and a
+    vector has only values.
+    """
 
     def __init__(self, config: dict[str, Any], weight_type: WeightType) -> None:
         self.graph: Graph = graph_for(config)
@@ -40,13 +46,16 @@ class Layout:
         self.config_json = json.dumps(config, sort_keys=True).encode()
         self.extents: dict[tuple[str, str], Extent] = {}
         self.size = _PREAMBLE.size + len(self.config_json)
-        for name, part, size in self._arrays():
+        for name, part, size in self._array_sizes():
             offset = -(-self.size // _ALIGNMENT) * _ALIGNMENT
             self.extents[name, part] = Extent(offset, size)
             self.size = offset + size
 
-    def _arrays(self) -> Iterator[tuple[str, str, int]]:
-        """Like parts lie together, so a kernel that reads ahead runs on into the next matrix."""
+    def _array_sizes(self) -> Iterator[tuple[str, str, int]]:
+        """Yield the name, part and size of every array, in the file's order.
+
+        Like parts lie together, so a kernel that reads ahead runs on into the next matrix.
+        """
         for vector in self.graph.vectors:
             yield vector.name, "values", 4 * vector.width
         for part in ("bias", "gains", "scales", "words"):
@@ -62,8 +71,11 @@ class Layout:
                 yield matrix.name, part, sizes[part]
 
     @property
-    def looked_up(self) -> list[Extent]:
-        """The whole pages of tables that no step reads whole, in order. They may stay on disk."""
+    def lookup_only_extents(self) -> list[Extent]:
+        """Return where the embedding tables lie that no step reads whole, in order.
+
+        The extents are whole pages of memory, which may stay on disk.
+        """
         extents = []
         for matrix in set(self.graph.matrices) - set(self.graph.multiplied):
             for part in ("scales", "words"):
@@ -75,18 +87,21 @@ class Layout:
 
     @property
     def resident_bytes(self) -> int:
-        return self.size - sum(extent.size for extent in self.looked_up)
+        """Return how much of the file stays in memory while it is served."""
+        return self.size - sum(extent.size for extent in self.lookup_only_extents)
 
     def type_of(self, matrix: Matrix) -> WeightType:
+        """Return the type in which a matrix is packed. An embedding or head is never q4."""
         return "q8" if matrix.sensitive and self.weight_type == "q4" else self.weight_type
 
     def header(self, digest: bytes) -> bytes:
+        """Return the bytes that open the file: the preamble and the config."""
         fields = (_MAGIC, FORMAT_VERSION, self.weight_type.encode(), len(self.config_json), digest)
         return _PREAMBLE.pack(*fields) + self.config_json
 
 
 class PackedWeights:
-    """A read-only mapping, so every worker shares one copy."""
+    """Packed weights are a read-only mapping of a packed file, which every worker shares."""
 
     def __init__(self, file: BinaryIO) -> None:
         try:
@@ -104,29 +119,33 @@ class PackedWeights:
 
     @classmethod
     def open(cls, path: Path) -> Self:
+        """Map the packed file at `path`, or raise LoadError if it is not usable."""
         with path.open("rb") as file:
             return cls(file)
 
     @cached_property
     def _base(self) -> int:
+        """Return the address at which the file is mapped."""
         import numpy as np  # only a worker needs addresses
 
         return int(np.frombuffer(self._map, np.uint8).ctypes.data)
 
     def advise(self) -> None:
-        """Tables are read a page at a time, as rows are used, and the rest asks for huge pages."""
+        """Tell Linux to read lookup tables only as they are used, and the rest in huge pages."""
         start = 0
-        for offset, size in [*self.layout.looked_up, Extent(len(self._map), 0)]:
+        for offset, size in [*self.layout.lookup_only_extents, Extent(len(self._map), 0)]:
             if size:
                 self._map.madvise(mmap.MADV_RANDOM, offset, size)
             ask_for_huge_pages(self._map, start, offset)
             start = offset + size
 
     def address(self, name: str, part: str) -> int | None:
+        """Return the address of one part of a tensor, or None if the part is empty."""
         extent = self.layout.extents[name, part]
         return self._base + extent.offset if extent.size else None
 
     def matrix_bytes(self, matrix: Matrix) -> int:
+        """Return the number of bytes that a step reads to multiply by a matrix."""
         return sum(
             self.layout.extents[matrix.name, part].size for part in ("words", "scales", "gains")
         )

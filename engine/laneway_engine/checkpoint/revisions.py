@@ -60,6 +60,7 @@ class RevisionRecord:
                 ) from None
 
     def _read(self) -> Revision | None:
+        """Return the revision that the record's file holds, or None if it cannot be read."""
         with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
             return msgspec.json.decode(self._path.read_bytes(), type=Revision)
         return None

@@ -1,4 +1,4 @@
-"""Reads a safetensors checkpoint's tensors, a few rows at a time."""
+"""A safetensors checkpoint's tensors are read a few rows at a time."""
 
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from laneway_engine.contract import LoadError
 
 
 def _open_shard(path: Path) -> Any:
+    """Map one safetensors file, or raise a LoadError that says what is wrong with it."""
     if not path.is_file():
         raise LoadError(f"{path} is missing; Laneway reads safetensors checkpoints")
     refuse_lfs_pointer(path)
@@ -23,6 +24,8 @@ def _open_shard(path: Path) -> Any:
 
 
 class Tensors:
+    """The tensors of a checkpoint are found by name, in whichever shard holds each."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         shards = {name: _open_shard(folder / name) for name in shard_names(folder)}
@@ -37,6 +40,7 @@ class Tensors:
     def read(
         self, name: str, shape: tuple[int, ...], rows: slice = slice(None)
     ) -> NDArray[np.float32]:
+        """Return some rows of a tensor in float32, after checking its shape, type and values."""
         if name not in self._shard_of:
             raise LoadError(f"the checkpoint in {self._folder} has no tensor {name}")
         tensor = self._shard_of[name].get_slice(name)

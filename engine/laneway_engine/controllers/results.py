@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from laneway_abi.processes.controllers import Choice, Splice
-from laneway_abi.protocol.options import Count, Heat, TokenId
+from laneway_abi.protocol.options import Count, TemperatureValue, TokenId
 from laneway_abi.shared_memory.rings import RingWriter
 from laneway_engine.controllers.fault import ControllerFault
 
@@ -19,7 +19,7 @@ class BranchResult(Struct):
 
     splices: Annotated[list[Splice], Meta(max_length=4096)]
     sample_mask: Count | None = None
-    temperature: Heat | None = None
+    temperature: TemperatureValue | None = None
 
 
 class _StepResult(Struct):

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from laneway_abi.processes.children import die_with
 from laneway_abi.processes.controllers import BuildTrie, Compile, Failure, Order, Start, Written
-from laneway_abi.protocol.frames import reader
+from laneway_abi.protocol.frames import typed_reader
 from laneway_abi.protocol.wire import Wire
 from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingWriter
@@ -23,7 +23,7 @@ from laneway_engine.controllers.fault import ControllerFault
 from laneway_engine.controllers.runner import GuestRunner
 from laneway_engine.controllers.trie import Trie, build_trie
 
-_read_order = reader(Order)
+_read_order = typed_reader(Order)
 
 
 def serve(fd: int) -> None:

@@ -1,1 +1,1 @@
-"""The engine that runs a GGUF on llama.cpp. It needs the extra `gguf`."""
+"""This engine runs a GGUF on llama.cpp. It needs the extra `gguf`."""

@@ -1,4 +1,4 @@
-"""The llama.cpp engine: all the spans of a step go into one batch."""
+"""The llama.cpp engine puts all the spans of a step into one of llama.cpp's batches."""
 
 from collections.abc import Sequence
 from ctypes import POINTER, c_int8, c_int32, c_void_p, cast
@@ -11,18 +11,20 @@ from laneway_abi.llama import LlamaError
 from laneway_abi.processes.plans import EngineInfo
 from laneway_abi.shared_memory import atomics
 from laneway_engine.contract import Logits, Span
-from laneway_engine.gguf.sequences import Sequences
+from laneway_engine.gguf.sequences import SequenceSlots
 
 _ABORTED = 2  # from llama_decode
 _IS_SET = cast(atomics.is_set, llama_cpp.ggml_abort_callback)
 
 
 class GgufEngine:
+    """A GGUF engine implements `Engine` on one llama.cpp context."""
+
     def __init__(self, context: Any, info: EngineInfo, *, shared_pool: bool) -> None:
         self.info = info
         self._context = context
         slots, rows = llama_cpp.llama_n_seq_max(context), llama_cpp.llama_n_batch(context)
-        sequences = self._sequences = Sequences(context, slots, shared_pool=shared_pool)
+        sequences = self._sequences = SequenceSlots(context, slots, shared_pool=shared_pool)
         self.length, self.audit, self.focus = sequences.length, sequences.audit, sequences.focus
         self.fork, self.cut, self.drop = sequences.fork, sequences.cut, sequences.drop
 
@@ -41,11 +43,13 @@ class GgufEngine:
 
     @property
     def pages_used(self) -> int:
+        """Return the number of pages that the sequences would fill, since none is shared."""
         return sum(-(-n // self.info.page_tokens) for n in self._sequences.lengths.values())
 
     def step(
         self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0
     ) -> "Logits | None":
+        """Run one forward pass and return the wanted logits, or None if it was interrupted."""
         slots = {span.sequence: self._sequences.slot(span.sequence) for span in spans}
         first_rows: dict[int, int] = {}
         end = rows = 0

@@ -1,4 +1,4 @@
-"""Where each sequence's state is: in one of llama.cpp's slots, or parked as bytes outside it.
+"""A sequence's state is either in one of llama.cpp's slots, or parked as bytes outside it.
 
 Only lanes keep their slots, and the prefix cache is parked. A cached sequence would slow every step
 in a pool that the slots share, and would part neighbours where each has its own.
@@ -14,7 +14,9 @@ import llama_cpp
 from laneway_abi.llama import LlamaError
 
 
-class Sequences:
+class SequenceSlots:
+    """The sequence slots move sequences into and out of llama.cpp as they are needed."""
+
     def __init__(self, context: Any, slots: int, *, shared_pool: bool) -> None:
         self.lengths: dict[int, int] = {}
         self._context, self._shared_pool = context, shared_pool
@@ -24,11 +26,12 @@ class Sequences:
         self._parked: dict[int, Array[c_uint8]] = {}
 
     def length(self, sequence: int) -> int:
+        """Return the number of tokens in a sequence, which is 0 if it does not exist."""
         return self.lengths.get(sequence, 0)
 
     def slot(self, sequence: int) -> int:
-        """Creates the sequence if it is new, and brings it back if it is parked."""
-        slot = self._slots.pop(sequence) if sequence in self._slots else self._vacate()
+        """Return a sequence's slot, after creating the sequence or restoring it if need be."""
+        slot = self._slots.pop(sequence) if sequence in self._slots else self._take_free_slot()
         self._slots[sequence] = slot
         self.lengths.setdefault(sequence, 0)
         state = self._parked.pop(sequence, None)
@@ -37,6 +40,7 @@ class Sequences:
         return slot
 
     def fork(self, source: int, target: int, length: int) -> None:
+        """Start the sequence `target` as a copy of the first `length` tokens of `source`."""
         if target in self.lengths or length > self.length(source):
             raise ValueError(f"cannot fork {length} tokens of sequence {source} into {target}")
         if source in self._slots:  # so there is room for the whole copy, before it is cut
@@ -46,6 +50,7 @@ class Sequences:
             self.cut(target, length)
 
     def cut(self, sequence: int, length: int) -> None:
+        """Shorten a sequence to `length` tokens."""
         if length > self.length(sequence) or not llama_cpp.llama_memory_seq_rm(
             self._memory, self.slot(sequence), length, -1
         ):
@@ -53,19 +58,25 @@ class Sequences:
         self.lengths[sequence] = length
 
     def drop(self, sequence: int) -> None:
+        """End a sequence, and free its slot or its parked bytes."""
         self.lengths.pop(sequence, None)
         self._parked.pop(sequence, None)
         if sequence in self._slots:
-            self._release(sequence)
+            self._free_slot(sequence)
 
     def focus(self, sequences: Collection[int]) -> None:
-        """Slots with pools of their own batch only with their neighbours, so gaps are closed."""
+        """Park every sequence but these, which the coming steps are for.
+
+        Slots with pools of their own batch only with their neighbours, so a sequence that lies
+        beyond a gap is parked too, and comes back in the gap.
+        """
         closing = not self._shared_pool and len(sequences) > 1
         for sequence, slot in list(self._slots.items()):
             if sequence not in sequences or (closing and slot >= len(sequences)):
                 self._park(sequence)
 
     def audit(self) -> None:
+        """Raise if any of llama.cpp's slots does not hold the tokens that it should."""
         wanted = dict.fromkeys(self._free, 0) | {
             slot: self.lengths[sequence] for sequence, slot in self._slots.items()
         }
@@ -73,20 +84,23 @@ class Sequences:
             if llama_cpp.llama_memory_seq_pos_max(self._memory, slot) + 1 != length:
                 raise AssertionError(f"llama.cpp's slot {slot} does not hold {length} tokens")
 
-    def _vacate(self) -> int:
+    def _take_free_slot(self) -> int:
+        """Return the lowest free slot, after parking the least recently used if none is free."""
         if not self._free:
             self._park(next(iter(self._slots)))
         return heapq.heappop(self._free)
 
     def _park(self, sequence: int) -> None:
+        """Copy a sequence's state out of llama.cpp, and free its slot."""
         if self.lengths[sequence]:
             slot = self._slots[sequence]
             state = (c_uint8 * llama_cpp.llama_state_seq_get_size(self._context, slot))()
             if not llama_cpp.llama_state_seq_get_data(self._context, state, len(state), slot):
                 raise LlamaError("save a sequence for the cache")
             self._parked[sequence] = state
-        self._release(sequence)
+        self._free_slot(sequence)
 
-    def _release(self, sequence: int) -> None:
+    def _free_slot(self, sequence: int) -> None:
+        """Empty a sequence's slot, and make it available."""
         heapq.heappush(self._free, slot := self._slots.pop(sequence))
         llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)

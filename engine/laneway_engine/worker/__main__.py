@@ -1,4 +1,7 @@
-"""The worker's entry point: python -m laneway_engine.worker FD [GGUF... | --unconfined]"""
+"""A worker process starts here, and confines itself before it imports anything large.
+
+usage: python -m laneway_engine.worker FD [GGUF... | --unconfined]
+"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A confined worker's life: the daemon sends one Load, and then plans."""
+"""A worker takes one Load message from the daemon, and then runs plans until the end."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from laneway_abi.processes.plans import (
     RingRefused,
     WorkerOrder,
 )
-from laneway_abi.protocol.frames import encode, reader
+from laneway_abi.protocol.frames import encode, typed_reader
 from laneway_abi.protocol.wire import Wire
 from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingError, RingReader, RingWriter
@@ -33,10 +33,12 @@ from laneway_engine.worker.ticks import Worker, measure_floor_s
 
 log = logging.getLogger(__name__)
 
-_read_order = reader(WorkerOrder)
+_read_order = typed_reader(WorkerOrder)
 
 
 class _LogToDaemon(logging.Handler):
+    """This handler sends the worker's log records to the daemon, which writes them out."""
+
     def __init__(self, wire: Wire) -> None:
         super().__init__()
         self._wire = wire
@@ -46,6 +48,7 @@ class _LogToDaemon(logging.Handler):
 
 
 def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[Engine, str]:
+    """Build the engine that the model's spec names, and return it with a description."""
     if load.model.engine == "native":
         return native.load_engine(PackedWeights(weights), load, family)
     from laneway_engine.gguf import loading  # it needs an extra
@@ -53,8 +56,11 @@ def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[En
     return loading.load_engine(load)
 
 
-def _start(wire: Wire, load: Load, confined: bool) -> Worker:
+def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
+    """Map the rings, load the engine, tell the daemon, and return the worker."""
+
     def next_region(writable: bool) -> Region:
+        """Map the next descriptor that the daemon has sent."""
         fd = wire.take_fd()
         try:
             return Region.shared(fd, writable=writable)
@@ -81,18 +87,19 @@ def _start(wire: Wire, load: Load, confined: bool) -> Worker:
         next_region,
         HookFactory(engine.info.vocabulary, speculate=load.speculate and engine.info.can_cut),
         wire.flush,
-        lambda: map(_read_order, wire.arrived()),
+        lambda: map(_read_order, wire.receive_ready()),
     )
 
 
-def _obey(wire: Wire, confined: bool) -> int:
+def _load_and_run(wire: Wire, confined: bool) -> int:
+    """Load the model and run each plan until the socket closes. Return the exit status."""
     messages = iter(wire)
     if (first := next(messages, None)) is None:
         return 0
     try:
         if first.get("protocol") != WORKER_PROTOCOL:
             raise LoadError("Laneway was upgraded under the running daemon; restart it")
-        worker = _start(wire, msgspec.convert(first, Load), confined)
+        worker = _load_worker(wire, msgspec.convert(first, Load), confined)
     except LoadError as error:
         wire.send(LoadFailed(str(error)))
         return 1
@@ -107,11 +114,12 @@ def _obey(wire: Wire, confined: bool) -> int:
 
 
 def serve(fd: int, confined: bool) -> int:
+    """Serve the daemon on the socket `fd`, and return the process's exit status."""
     wire = Wire(socket.socket(fileno=fd))
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_LogToDaemon(wire)])
     logging.captureWarnings(True)
     try:
-        return _obey(wire, confined)
+        return _load_and_run(wire, confined)
     except (ConnectionError, EOFError):
         return 0
     except Exception as error:

@@ -13,16 +13,16 @@ def _rate(result, sampled_tokens):
     return (sampled_tokens - 1) / result.usage.decode_ms * 1000
 
 
-def _report(name, plain, steered):
-    ratio = statistics.median(s / p for p, s in zip(plain, steered, strict=True))
+def _report(name, plain, hooked):
+    ratio = statistics.median(s / p for p, s in zip(plain, hooked, strict=True))
     print(
-        f"{name}: {statistics.median(steered):.0f} sampled tokens a second, and "
+        f"{name}: {statistics.median(hooked):.0f} sampled tokens a second, and "
         f"{statistics.median(plain):.0f} without; {ratio:.1%} of the plain speed"
     )
 
 
 def controller(daemons):
-    plain, steered = [], []
+    plain, hooked = [], []
     with daemons.start(allow_controllers=True, speculate="off").connect() as client:
         under = {"controller": client.upload_controller(built("everything"))}
         for seed in range(ROUNDS):
@@ -33,15 +33,15 @@ def controller(daemons):
             ).result()
             assert result.tokens == alone.tokens[: len(result.tokens)]
             plain.append(_rate(alone, TOKENS))
-            steered.append(_rate(result, TOKENS))
-    _report("A controller that allows every token", plain, steered)
+            hooked.append(_rate(result, TOKENS))
+    _report("A controller that allows every token", plain, hooked)
 
 
 def grammar(daemons):
     """A step draws one token, so the trace's steps count the sampled ones and no forced one."""
     daemon = daemons.prepare(speculate="off")
     trace = daemon.folder / "trace.json"
-    plain, steered = [], []
+    plain, hooked = [], []
 
     def steps():
         client.status()
@@ -56,6 +56,6 @@ def grammar(daemons):
             result = client.chat(chat, json_schema=schema, **options).result()
             if (drawn := steps() - before) > 8:
                 options["max_tokens"] = drawn
-                steered.append(_rate(result, drawn))
+                hooked.append(_rate(result, drawn))
                 plain.append(_rate(client.chat(chat, ignore_eos=True, **options).result(), drawn))
-    _report(f"JSON Schemas, in {len(plain)} replies", plain, steered)
+    _report(f"JSON Schemas, in {len(plain)} replies", plain, hooked)
