@@ -2,7 +2,7 @@
  *
  * A task is usually a whole tile of queries. With too few tiles to keep the threads busy, as when
  * one stream decodes, it is one stretch of a tile. Stretches merge in the same order either way. */
-#include "forward.h"
+#include "attend.h"
 
 enum { TILES_A_THREAD = 4 };
 

@@ -1,4 +1,4 @@
-"""The kernel library through ctypes. The structures mirror kernels.h and forward.h."""
+"""The kernel library through ctypes. The structures mirror kernels.h and pass.h."""
 
 import ctypes
 import functools

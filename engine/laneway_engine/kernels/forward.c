@@ -2,25 +2,16 @@
  *
  * Operations on single rows run back to back, with the per-row work of the operation that follows
  * them, so that a row stays in one core's cache and the threads meet less often. */
-#include "forward.h"
-
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "attend.h"
+#include "pass.h"
+
 enum { STEP_DONE, STEP_DROPPED, STEP_NO_MEMORY };
 enum { ROWS_A_TASK = 4 };
-
-void *reserve(scratch *s, size_t bytes) {
-    if (bytes > s->bytes) {
-        free(s->data);
-        bytes = CEIL_DIV(bytes, 4096) * 4096;
-        s->data = aligned_alloc(64, bytes);
-        s->bytes = s->data ? bytes : 0;
-    }
-    return s->data;
-}
 
 static void fill_angles(float *cos_sin, const float *frequencies, int half, int position) {
     for (int i = 0; i < half; i++) {

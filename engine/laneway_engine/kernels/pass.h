@@ -4,6 +4,7 @@
 
 #include "kernels.h"
 #include "pool.h"
+#include "scratch.h"
 
 /* Those before OP_MATMUL work on each row by itself. */
 typedef enum {
@@ -53,12 +54,6 @@ typedef struct {
     int64_t spare_core_ns;
 } step;
 
-/* Memory that grows to the largest step seen. */
-typedef struct {
-    void *data;
-    size_t bytes;
-} scratch;
-
 typedef struct {
     const family *family;
     pool *pool;
@@ -85,6 +80,3 @@ static inline char *page_of(const op *o, int kv_head, int page) {
     return o->kv +
            ((size_t)kv_head * o->pool_pages + page) * 2 * half_page_bytes(o->kv_type, o->head_dim);
 }
-
-void *reserve(scratch *, size_t bytes);
-bool attend_rows(const pass *);
