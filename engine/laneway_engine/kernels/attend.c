@@ -1,25 +1,30 @@
-/* Divides a step's attention into tasks.
+/* A step's attention is divided into tasks for the thread pool.
  *
  * A task is usually a whole tile of queries. With too few tiles to keep the threads busy, as when
- * one stream decodes, it is one stretch of a tile. Stretches merge in the same order either way. */
+ * one sequence decodes, it is one stretch of a tile: up to STRETCH positions. Stretches merge in
+ * the same order either way. */
 #include "attend.h"
 
-enum { TILES_A_THREAD = 4 };
+enum { TILES_PER_THREAD = 4 };
 
+/* All the tasks of one attention operation share this context. */
 typedef struct {
     const family *family;
     const query_tile *tiles;
-    partial *partials; /* [tile][stretch], when tasks are stretches */
-    int stretches;     /* of the tile that has the most */
-} attention_job;
+    partial_attention *partials; /* [tile][stretch], when tasks are stretches */
+    int stretches;               /* of the tile that has the most */
+} attention_work;
 
+/* Returns the index of the earliest stretch of positions that the tile's queries see. */
 static int first_stretch(const query_tile *tile) { return tile->oldest[0] / STRETCH; }
 
-static int stretches_of(const query_tile *tile) {
+/* Returns how many stretches of positions the tile's queries see. */
+static int count_stretches(const query_tile *tile) {
     return CEIL_DIV(tile->visible[tile->count - 1], STRETCH) - first_stretch(tile);
 }
 
-static void write_out(const query_tile *tile, const partial *result) {
+/* Writes each query's output: its weighted sum of values, divided by the total of its weights. */
+static void write_normalised(const query_tile *tile, const partial_attention *result) {
     for (int q = 0; q < tile->count; q++) {
         const float share = 1 / result->total[q];
         for (int d = 0; d < tile->head_dim; d++)
@@ -27,37 +32,41 @@ static void write_out(const query_tile *tile, const partial *result) {
     }
 }
 
-static void tile_task(const void *context, int task) {
-    const attention_job *job = context;
-    const query_tile *tile = &job->tiles[task];
-    partial result, next;
+/* Computes one tile's whole attention, merging its stretches in order as it goes. */
+static void attend_tile_task(const void *context, int task) {
+    const attention_work *work = context;
+    const query_tile *tile = &work->tiles[task];
+    partial_attention result, next;
     const int first = first_stretch(tile);
-    job->family->attend(tile, first, &result);
-    for (int stretch = first + 1; stretch < first + stretches_of(tile); stretch++) {
-        job->family->attend(tile, stretch, &next);
-        job->family->merge(tile, stretch, &result, &next);
+    work->family->attend(tile, first, &result);
+    for (int stretch = first + 1; stretch < first + count_stretches(tile); stretch++) {
+        work->family->attend(tile, stretch, &next);
+        work->family->merge(tile, stretch, &result, &next);
     }
-    write_out(tile, &result);
+    write_normalised(tile, &result);
 }
 
-static void stretch_task(const void *context, int task) {
-    const attention_job *job = context;
-    const query_tile *tile = &job->tiles[task / job->stretches];
-    if (task % job->stretches < stretches_of(tile))
-        job->family->attend(tile, first_stretch(tile) + task % job->stretches,
-                            &job->partials[task]);
+/* Computes one tile's attention over one stretch, for merge_stretches_task to finish. */
+static void attend_stretch_task(const void *context, int task) {
+    const attention_work *work = context;
+    const query_tile *tile = &work->tiles[task / work->stretches];
+    if (task % work->stretches < count_stretches(tile))
+        work->family->attend(tile, first_stretch(tile) + task % work->stretches,
+                             &work->partials[task]);
 }
 
-static void merge_task(const void *context, int task) {
-    const attention_job *job = context;
-    const query_tile *tile = &job->tiles[task];
-    partial *partials = &job->partials[task * job->stretches];
-    for (int i = 1; i < stretches_of(tile); i++)
-        job->family->merge(tile, first_stretch(tile) + i, partials, &partials[i]);
-    write_out(tile, partials);
+/* Merges the results of one tile's stretches in order, and writes its outputs. */
+static void merge_stretches_task(const void *context, int task) {
+    const attention_work *work = context;
+    const query_tile *tile = &work->tiles[task];
+    partial_attention *partials = &work->partials[task * work->stretches];
+    for (int i = 1; i < count_stretches(tile); i++)
+        work->family->merge(tile, first_stretch(tile) + i, partials, &partials[i]);
+    write_normalised(tile, partials);
 }
 
-/* Tiles for the queries of one span, which starts at `row`, that read one KV head. */
+/* Writes tiles, from `tile` on, for those of a span's queries that read one KV head. The span
+ * starts at `row`. Returns the end of the tiles written. */
 static query_tile *add_tiles(query_tile *tile, const op *o, const span *s, int row, int kv_head) {
     const int group = o->heads / o->kv_heads, queries = s->count * group;
     const int unwanted = o->wanted_only ? (s->count - s->wanted) * group : 0;
@@ -66,13 +75,13 @@ static query_tile *add_tiles(query_tile *tile, const op *o, const span *s, int r
                              .head_dim = o->head_dim,
                              .kv_type = o->kv_type,
                              .scale = o->scalar,
-                             .head = page_of(o, kv_head, 0),
+                             .head = page_address(o, kv_head, 0),
                              .pages = s->pages};
         for (int q = 0; q < tile->count; q++) {
             const int token = (first + q) / group,
                       at = (kv_head * group + (first + q) % group) * o->head_dim;
-            tile->query[q] = row_of(o->in, row + token) + at;
-            tile->out[q] = row_of(o->out, row + token) + at;
+            tile->query[q] = row_address(o->in, row + token) + at;
+            tile->out[q] = row_address(o->out, row + token) + at;
             tile->visible[q] = s->position + token + 1;
             tile->oldest[q] = o->window ? MAX(0, tile->visible[q] - o->window) : 0;
         }
@@ -86,24 +95,25 @@ bool attend_rows(const pass *p) {
     runner *r = p->runner;
     const size_t most =
         (size_t)p->rows * o->heads / TILE_QUERIES + (size_t)s->span_count * o->kv_heads;
-    query_tile *tiles = reserve(&r->tiles, most * sizeof *tiles), *end = tiles;
+    query_tile *tiles = reserve_scratch(&r->tiles, most * sizeof *tiles), *end = tiles;
     if (!tiles)
         return false;
-    attention_job job = {.family = r->family, .tiles = tiles};
+    attention_work work = {.family = r->family, .tiles = tiles};
     for (int i = 0, row = 0; i < s->span_count; row += s->spans[i++].count)
         for (int kv_head = 0; kv_head < o->kv_heads; kv_head++)
             end = add_tiles(end, o, &s->spans[i], row, kv_head);
     for (const query_tile *tile = tiles; tile < end; tile++)
-        job.stretches = MAX(job.stretches, stretches_of(tile));
+        work.stretches = MAX(work.stretches, count_stretches(tile));
 
     const int count = (int)(end - tiles);
-    if (job.stretches <= 1 || s->threads == 1 || count >= TILES_A_THREAD * s->threads) {
-        pool_run(r->pool, s->threads, count, tile_task, &job);
+    if (work.stretches <= 1 || s->threads == 1 || count >= TILES_PER_THREAD * s->threads) {
+        pool_run(r->pool, s->threads, count, attend_tile_task, &work);
         return true;
     }
-    if (!(job.partials = reserve(&r->partials, (size_t)count * job.stretches * sizeof(partial))))
+    if (!(work.partials = reserve_scratch(&r->partials, (size_t)count * work.stretches *
+                                                            sizeof(partial_attention))))
         return false;
-    pool_run(r->pool, s->threads, count * job.stretches, stretch_task, &job);
-    pool_run(r->pool, s->threads, count, merge_task, &job);
+    pool_run(r->pool, s->threads, count * work.stretches, attend_stretch_task, &work);
+    pool_run(r->pool, s->threads, count, merge_stretches_task, &work);
     return true;
 }

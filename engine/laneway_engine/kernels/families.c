@@ -1,4 +1,4 @@
-/* Finds a kernel family by name, if this CPU can run it. */
+/* The library holds several kernel families, and offers those that this CPU can run. */
 #include <string.h>
 
 #include "kernels.h"
@@ -21,6 +21,7 @@ static bool has_avx512(void) {
 
 extern const family family_avx512, family_avx512bw, family_avx2, family_neon, family_portable;
 
+/* Returns the kernel family of this name, or NULL if there is none or this CPU cannot run it. */
 EXPORT const family *lw_family(const char *name) {
 #ifdef __aarch64__
     if (!strcmp(name, "neon") && getauxval(AT_HWCAP) & HWCAP_ASIMDDP)

@@ -1,4 +1,4 @@
-/* The data layouts that all kernels share, and the table of functions that a family provides.
+/* All kernels share these data layouts, and each kernel family provides this table of functions.
  *
  * Every kernel keeps one rule: an output adds its terms in one order, whatever the tile, the batch
  * or the thread that computes it. That is why logits are equal bit for bit. */
@@ -46,13 +46,16 @@ typedef struct {
     const float *bias; /* optional */
 } matrix;
 
+/* Returns how many lines of PANEL words hold one block of a panel, for a weight type. */
 static inline int block_lines(int type) {
     return type == WEIGHTS_Q8 ? 8 : type == WEIGHTS_Q4 ? 4 : 16;
 }
 
-/* One token's block of quantised inputs. `start` cancels the weights' offset. Where sums are in
- * halves, its step is a 16-bit count of the token's unit, which the instruction that joins the
- * halves multiplies by at no cost. */
+/* An input block is 32 of one token's inputs, quantised to 8 bits.
+ *
+ * `step` is the value of one level, and `start` is the initial sum that cancels the weights'
+ * offset. Where sums are in halves, the step is stored as a 16-bit multiple of the token's unit,
+ * which the instruction that joins the halves multiplies by at no cost. */
 typedef struct {
     int8_t values[BLOCK];
     union {
@@ -62,7 +65,7 @@ typedef struct {
     int32_t start;
 } input_block;
 
-/* out[token][row] (+)= weights[row] . in[token] */
+/* A product describes one matrix multiplication: out[token][row] (+)= weights[row] . in[token] */
 typedef struct {
     const matrix *weights;
     const float *in;
@@ -78,14 +81,18 @@ typedef enum { KV_F16, KV_F32, KV_Q8 } kv_type;
 
 /* A page of one KV head is two halves: keys as [head_dim][PAGE_TOKENS], then values as
  * [PAGE_TOKENS][head_dim]. In q8, each half ends in float scales, [block of dims][PAGE_TOKENS]. */
+
+/* Returns the size of one number in a KV cache of this type. */
 static inline size_t item_bytes(int type) { return type == KV_F32 ? 4 : type == KV_F16 ? 2 : 1; }
 
+/* Returns the size of one KV head's keys in a page. Its values take the same. */
 static inline size_t half_page_bytes(int type, int head_dim) {
     const size_t scales = type == KV_Q8 ? CEIL_DIV(head_dim, BLOCK) : 0;
     return PAGE_TOKENS * (head_dim * item_bytes(type) + scales * sizeof(float));
 }
 
-/* Queries of one sequence that read the same KV head, in order of position. */
+/* A query tile is a few queries of one sequence that read the same KV head, in order of
+ * position. */
 typedef struct {
     const float *query[TILE_QUERIES];
     float *out[TILE_QUERIES];
@@ -96,12 +103,14 @@ typedef struct {
     const int32_t *pages;
 } query_tile;
 
-/* A tile's attention over some positions, before division by `total`. */
+/* A partial attention is a tile's result over some positions, before division by `total`. For each
+ * query it has the highest score, the total of the weights, and the weighted sum of values. */
 typedef struct {
     float peak[TILE_QUERIES], total[TILE_QUERIES];
     _Alignas(64) float sum[TILE_QUERIES][MAX_HEAD_DIM];
-} partial;
+} partial_attention;
 
+/* A kernel family is the kernels for one instruction set. The folder family/ defines them. */
 typedef struct {
     void (*quantise)(const product *, int token);
     void (*multiply)(const product *, int strip);
@@ -109,11 +118,13 @@ typedef struct {
                  bool accumulate);
     void (*gate)(float *out, const float *gate, const float *up, int width, bool gelu);
     void (*rotate)(float *head, const float *cos_sin, int head_dim);
-    void (*store_kv)(char *page, int slot, const float *key, const float *value, int head_dim,
+    void (*store_kv)(char *page, int in_page, const float *key, const float *value, int head_dim,
                      int kv_type);
-    void (*attend)(const query_tile *, int stretch, partial *out);
-    void (*merge)(const query_tile *, int stretch, partial *into, const partial *next);
+    void (*attend)(const query_tile *, int stretch, partial_attention *out);
+    void (*merge)(const query_tile *, int stretch, partial_attention *into,
+                  const partial_attention *next);
     double (*exponentiate)(float *out, const float *in, int count, float scale, float *peak);
 } family;
 
+/* Converts one row of a packed matrix back to floats, as an embedding lookup needs. */
 void unpack_row(const matrix *, int row, float *out);

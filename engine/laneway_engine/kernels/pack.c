@@ -1,17 +1,22 @@
-/* Quantises weights into the packed layout, and reads a row back. Every family uses this one
- * portable copy, so a packed file is the same on every machine. A lane is an output row. */
+/* These functions quantise weights into the packed layout, and read a row back.
+ *
+ * Every kernel family uses this one portable copy, so a packed file is the same on every machine.
+ * Each vector lane works on one output row. */
 #include <math.h>
 
 #include "simd/portable.h"
 
 enum { Q8_TRIALS = 8, Q4_TRIALS = 16 };
 
+/* A block fit is one way to quantise a block: integer levels, their scale, and the squared
+ * error. */
 typedef struct {
     vi levels[BLOCK];
     vf scale, error;
-} fit;
+} block_fit;
 
-static vf nearest_f16(vf v) {
+/* Returns the nearest values that a finite f16 can hold, still as floats. */
+static vf round_to_f16(vf v) {
     uint16_t halves[LANES];
     vf_store_f16(halves, vf_min(vf_max(v, vf_splat(-65504)), vf_splat(65504)));
     return vf_load_f16(halves);
@@ -19,25 +24,26 @@ static vf nearest_f16(vf v) {
 
 static vf divide_or_zero(vf a, vf b) { return vf_select(b != 0, a / b, (vf){0}); }
 
-/* The larger squared norm of a block's two halves; see WEIGHT_NORM_LIMIT. */
+/* Returns the larger squared norm of a block's two halves; see WEIGHT_NORM_LIMIT. */
 static vf half_norm_squared(const vf x[BLOCK]) {
     vf halves[2] = {{0}, {0}};
     UNROLL for (int i = 0; i < BLOCK; i++) halves[i / 2 % 2] += x[i] * x[i];
     return vf_max(halves[0], halves[1]);
 }
 
-/* Rounds to multiples of `step`, fits the scale to those levels, and keeps what beats `best`. */
-static void try_step(fit *best, const vf x[BLOCK], vf step, int type) {
+/* Rounds a block to multiples of `step`, and fits a scale to those levels. The result replaces
+ * `best` where its error is lower and its norm is within WEIGHT_NORM_LIMIT. */
+static void try_step_size(block_fit *best, const vf x[BLOCK], vf step, int type) {
     const vf inverse = divide_or_zero(vf_splat(1), step);
     const vf low = vf_splat(type == WEIGHTS_Q8 ? -127 : -8),
              high = vf_splat(type == WEIGHTS_Q8 ? 127 : 7);
     vf levels[BLOCK], cross = {0}, squares = {0}, error = {0};
     for (int i = 0; i < BLOCK; i++) {
-        levels[i] = vf_from(vf_round(vf_min(vf_max(x[i] * inverse, low), high)));
+        levels[i] = vf_from_ints(vf_round(vf_min(vf_max(x[i] * inverse, low), high)));
         cross += levels[i] * x[i];
         squares += levels[i] * levels[i];
     }
-    const vf scale = nearest_f16(divide_or_zero(cross, squares));
+    const vf scale = round_to_f16(divide_or_zero(cross, squares));
     for (int i = 0; i < BLOCK; i++)
         error += (levels[i] * scale - x[i]) * (levels[i] * scale - x[i]);
     const vi better = (error < best->error) &
@@ -48,14 +54,15 @@ static void try_step(fit *best, const vf x[BLOCK], vf step, int type) {
     best->error = vf_select(better, error, best->error);
 }
 
-static fit fit_block(const vf x[BLOCK], int type) {
-    fit best = {.error = vf_splat(INFINITY)};
+/* Returns the quantisation of a block that has the least error, among several step sizes. */
+static block_fit fit_block(const vf x[BLOCK], int type) {
+    block_fit best = {.error = vf_splat(INFINITY)};
     vf extreme = {0};
     for (int i = 0; i < BLOCK; i++)
         extreme = vf_select(vf_abs(x[i]) > vf_abs(extreme), x[i], extreme);
     if (type == WEIGHTS_Q4) { /* the extreme takes the side that has eight levels */
         for (int trial = 0; trial < Q4_TRIALS; trial++)
-            try_step(&best, x, extreme / (-6.8f - 0.16f * (float)trial), type);
+            try_step_size(&best, x, extreme / (-6.8f - 0.16f * (float)trial), type);
         return best;
     }
     vf norm = half_norm_squared(x);
@@ -63,21 +70,24 @@ static fit fit_block(const vf x[BLOCK], int type) {
         norm[lane] = sqrtf(norm[lane]);
     const vf finest = vf_max(vf_abs(extreme) / 127, norm / (float)WEIGHT_NORM_LIMIT);
     for (int trial = 0; trial < Q8_TRIALS; trial++) /* all but the first two are sure to fit */
-        try_step(&best, x, finest * (1 + 0.006f * (float)trial), type);
+        try_step_size(&best, x, finest * (1 + 0.006f * (float)trial), type);
     return best;
 }
 
-static vu nearest_bf16(vf v) { return ((vu)v + 0x7fff + ((vu)v >> 16 & 1)) >> 16; }
+/* Returns the bits of the nearest bf16 values. Ties go to even. */
+static vu round_to_bf16(vf v) { return ((vu)v + 0x7fff + ((vu)v >> 16 & 1)) >> 16; }
 
-static vu four_bytes(const vi levels[4], int offset) {
+/* Returns a word whose four bytes are four levels, each plus `offset`. */
+static vu pack_four_levels(const vi levels[4], int offset) {
     vu word = {0};
     for (int i = 0; i < 4; i++)
         word |= (vu)(levels[i] + offset) << 8 * i;
     return word;
 }
 
+/* Quantises one block of LANES rows, and writes its words and scales in the packed layout. */
 static void pack_block(const vf x[BLOCK], int type, uint32_t *words, uint16_t *scales) {
-    fit best;
+    block_fit best;
     if (type != WEIGHTS_BF16) {
         best = fit_block(x, type);
         vf_store_f16(scales, best.scale);
@@ -85,17 +95,17 @@ static void pack_block(const vf x[BLOCK], int type, uint32_t *words, uint16_t *s
     for (int line = 0; line < block_lines(type); line++) {
         vu word;
         if (type == WEIGHTS_BF16)
-            word = nearest_bf16(x[2 * line]) | nearest_bf16(x[2 * line + 1]) << 16;
+            word = round_to_bf16(x[2 * line]) | round_to_bf16(x[2 * line + 1]) << 16;
         else if (type == WEIGHTS_Q8)
-            word = four_bytes(best.levels + 4 * line, 128);
+            word = pack_four_levels(best.levels + 4 * line, 128);
         else
-            word = four_bytes(best.levels + 8 * line, 8) | four_bytes(best.levels + 8 * line + 4, 8)
-                                                               << 4;
+            word = pack_four_levels(best.levels + 8 * line, 8) |
+                   pack_four_levels(best.levels + 8 * line + 4, 8) << 4;
         memcpy(words + line * PANEL, &word, sizeof word);
     }
 }
 
-/* `rows` is a multiple of PANEL, and `columns` of BLOCK. */
+/* Packs a row-major float matrix. `rows` must be a multiple of PANEL, and `columns` of BLOCK. */
 EXPORT void lw_pack(const float *source, int rows, int columns, int type, uint32_t *words,
                     uint16_t *scales) {
     const size_t blocks = columns / BLOCK;

@@ -1,4 +1,4 @@
-/* A persistent thread pool that runs numbered tasks. */
+/* A pool keeps threads alive between steps, and runs numbered tasks on them. */
 #pragma once
 
 #include <stdint.h>
@@ -6,11 +6,13 @@
 typedef struct pool pool;
 typedef void task_function(const void *context, int task);
 
+/* Returns a pool of `threads` threads, the caller among them, or NULL if they cannot start. */
 pool *pool_create(int threads);
 void pool_destroy(pool *);
 
-/* For this long, jobs use one thread fewer. A thread that loses its core in the middle of a task
- * holds up all the others, so it is better to leave a core to work that is known to be coming. */
+/* Makes the pool use one thread fewer for the next `ns` nanoseconds. A thread that loses its core
+ * in the middle of a task holds up all the others, so it is better to leave a core to work that is
+ * known to be coming. */
 void pool_spare_core(pool *, int64_t ns);
 
 /* Runs tasks 0 to `tasks` - 1 on up to `threads` threads, the caller among them, and waits. */

@@ -5,7 +5,7 @@
 
 #include "kernels.h"
 
-void *reserve(scratch *s, size_t bytes) {
+void *reserve_scratch(scratch *s, size_t bytes) {
     if (bytes > s->bytes) {
         free(s->data);
         bytes = CEIL_DIV(bytes, 4096) * 4096;

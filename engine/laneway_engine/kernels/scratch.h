@@ -10,4 +10,4 @@ typedef struct {
 
 /* Returns at least `bytes` of aligned memory, or NULL if there is none. Growing loses the contents.
  */
-void *reserve(scratch *, size_t bytes);
+void *reserve_scratch(scratch *, size_t bytes);

@@ -1,4 +1,4 @@
-/* One kernel family. The build compiles this file once for each, with its own instruction set. */
+/* The build compiles this file once for each kernel family, with that family's instruction set. */
 #include "attention.h"
 #include "matmul.h"
 #include "quantise.h"

@@ -1,4 +1,4 @@
-/* Arithmetic built on a family's primitives. The build names the family in SIMD_HEADER. */
+/* This arithmetic builds on a kernel family's primitives, which the build names in SIMD_HEADER. */
 #pragma once
 
 #include <math.h>
@@ -24,7 +24,7 @@
 #define SWAP(v, bit) __builtin_shuffle(v, (vi){EACH_LANE(PARTNER, bit)})
 #endif
 
-/* Combines the lanes that lie a multiple of four apart. */
+/* Combines the vector lanes that lie a multiple of four apart. */
 #define FOLD_TO_FOUR(v, combine) \
     do { \
         if (LANES > 8) \
@@ -34,24 +34,24 @@
     } while (0)
 #define ADD(a, b) ((a) + (b))
 
-INLINE float vf_total(vf v) {
+INLINE float vf_sum_lanes(vf v) {
     FOLD_TO_FOUR(v, ADD);
     v += SWAP(v, 2);
     return (v + SWAP(v, 1))[0];
 }
 
-INLINE float vf_peak(vf v) {
+INLINE float vf_max_lane(vf v) {
     FOLD_TO_FOUR(v, vf_max);
     v = vf_max(v, SWAP(v, 2));
     return vf_max(v, SWAP(v, 1))[0];
 }
 
-/* e^x for x <= 0, to about 3 parts in 10^7. Below -60 it is exactly 0, so that masked positions
- * add nothing and no later product is subnormal. */
+/* Returns e^x for x <= 0, to about 3 parts in 10^7. Below -60 it is exactly 0, so that masked
+ * positions add nothing and no later product is subnormal. */
 INLINE vf vf_exp(vf x) {
     vi live = x > -60.0f;
     vi power = vf_round(x * 1.44269504f);
-    vf n = vf_from(power);
+    vf n = vf_from_ints(power);
     vf r =
         vf_fma(n, vf_splat(2.12194440e-4f), vf_fma(n, vf_splat(-0.693359375f), x)); /* x - n ln 2 */
     vf series = vf_fma(r, vf_splat(1.0f / 720), vf_splat(1.0f / 120));
@@ -63,12 +63,14 @@ INLINE vf vf_exp(vf x) {
     return (vf)(((vu)series + ((vu)power << 23)) & (vu)live);
 }
 
-/* A loop that computes on one stretch of memory fetches the next, a few cache lines each turn. */
+/* A lookahead lets a loop prefetch the memory that it will need next, a few cache lines each
+ * turn. */
 typedef struct {
     const char *next;
     int lines;
 } lookahead;
 
+/* Prefetches the next `lines` cache lines, and moves past them. */
 INLINE void look_ahead(lookahead *ahead) {
     for (int i = 0; i < ahead->lines; i++, ahead->next += 64)
         __builtin_prefetch(ahead->next);

@@ -1,4 +1,4 @@
-/* Vector primitives for AVX2 with FMA and F16C. */
+/* These vector primitives are for AVX2 with FMA and F16C. */
 #pragma once
 
 #include <immintrin.h>
@@ -25,6 +25,7 @@ INLINE void vf_store_f16(uint16_t *to, vf v) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+/* Stores a block's 32 integers as signed bytes. */
 INLINE void store_block_i8(int8_t *to, const vi v[4]) {
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
                                        _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
@@ -32,12 +33,15 @@ INLINE void store_block_i8(int8_t *to, const vi v[4]) {
     _mm256_storeu_si256((__m256i *)to, _mm256_permutevar8x32_epi32(bytes, order));
 }
 
-INLINE vi dot_step(vi sum, vu weights, vi inputs) {
+/* Adds to each vector lane the products of its four weights and four inputs, in two 16-bit
+ * halves. */
+INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     sum =
         (vi)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs));
-    __asm__("" : "+x"(sum)); /* or the compiler regroups the additions and runs out of registers */
+    __asm__("" : "+x"(sum)); /* stops the compiler regrouping the sums and spilling registers */
     return sum;
 }
+/* Returns the sum of each vector lane's two 16-bit halves, times the factor in `factors`. */
 INLINE vi join_halves(vi sum, vi factors) {
     return (vi)_mm256_madd_epi16((__m256i)sum, (__m256i)factors);
 }

@@ -1,4 +1,4 @@
-/* Vector primitives for AVX-512 with VNNI. */
+/* These vector primitives are for AVX-512 with VNNI. */
 #pragma once
 
 #define TILE_VECTORS 2
@@ -7,6 +7,7 @@
 #define SUMS_IN_HALVES 0
 #include "zmm.h"
 
-INLINE vi dot_step(vi sum, vu weights, vi inputs) {
+/* Adds to each vector lane the dot product of its four weights and four inputs. */
+INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
 }

@@ -1,4 +1,4 @@
-/* Vector primitives for AVX-512 without VNNI, which sums in halves as AVX2 does. */
+/* These vector primitives are for AVX-512 without VNNI, which sums in halves as AVX2 does. */
 #pragma once
 
 #define TILE_VECTORS 2
@@ -7,12 +7,15 @@
 #define SUMS_IN_HALVES 1
 #include "zmm.h"
 
-INLINE vi dot_step(vi sum, vu weights, vi inputs) {
+/* Adds to each vector lane the products of its four weights and four inputs, in two 16-bit
+ * halves. */
+INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     sum =
         (vi)_mm512_add_epi16((__m512i)sum, _mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs));
-    __asm__("" : "+v"(sum)); /* or the compiler regroups the additions and runs out of registers */
+    __asm__("" : "+v"(sum)); /* stops the compiler regrouping the sums and spilling registers */
     return sum;
 }
+/* Returns the sum of each vector lane's two 16-bit halves, times the factor in `factors`. */
 INLINE vi join_halves(vi sum, vi factors) {
     return (vi)_mm512_madd_epi16((__m512i)sum, (__m512i)factors);
 }

@@ -1,4 +1,4 @@
-/* Vector primitives for AArch64 NEON with the dot product extension. */
+/* These vector primitives are for AArch64 NEON with the dot product extension. */
 #pragma once
 
 #include <arm_neon.h>
@@ -27,11 +27,13 @@ INLINE void vf_store_f16(uint16_t *to, vf v) {
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v)));
 }
 
+/* Stores a block's 32 integers as signed bytes. */
 INLINE void store_block_i8(int8_t *to, const vi v[8]) {
     for (int i = 0; i < 8; i += 2)
         vst1_s8(to + i * LANES, vmovn_s16(vcombine_s16(vmovn_s32(v[i]), vmovn_s32(v[i + 1]))));
 }
 
-INLINE vi dot_step(vi sum, vu weights, vi inputs) {
+/* Adds to each vector lane the dot product of its four weights and four inputs. */
+INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)inputs);
 }

@@ -1,4 +1,6 @@
-/* Vector types of LANES 32-bit lanes. A family's header sets LANES, then includes this. */
+/* These vector types have LANES lanes of 32 bits: `vf` of floats, `vi` of signed integers and `vu`
+ * of unsigned ones. A kernel family's header sets LANES, then includes this. portable.h says what
+ * each of a family's own primitives does. */
 #pragma once
 
 #include <string.h>
@@ -27,6 +29,6 @@ INLINE vu vu_load(const uint32_t *from) {
 INLINE void vf_store(float *to, vf v) { memcpy(to, &v, sizeof v); }
 INLINE vf vf_splat(float x) { return x - (vf){0}; }
 INLINE vi vi_splat(int32_t x) { return x + (vi){0}; }
-INLINE vf vf_from(vi v) { return __builtin_convertvector(v, vf); }
+INLINE vf vf_from_ints(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vf vf_abs(vf v) { return (vf)((vi)v & INT32_MAX); }
 INLINE vf vf_select(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }

@@ -1,4 +1,4 @@
-/* The vector primitives that both AVX-512 families share. */
+/* Both AVX-512 kernel families share these vector primitives. */
 #pragma once
 
 #include <immintrin.h>
@@ -21,6 +21,7 @@ INLINE void vf_store_f16(uint16_t *to, vf v) {
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+/* Stores a block's 32 integers as signed bytes. */
 INLINE void store_block_i8(int8_t *to, const vi v[2]) {
     _mm_storeu_si128((__m128i *)to, _mm512_cvtsepi32_epi8((__m512i)v[0]));
     _mm_storeu_si128((__m128i *)(to + LANES), _mm512_cvtsepi32_epi8((__m512i)v[1]));
