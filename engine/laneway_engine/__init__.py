@@ -1,1 +1,1 @@
-"""The processes that compute: the packer, and the worker with its engine and sampler."""
+"""The engine package holds the processes that compute, such as the packer and the worker."""

@@ -1,4 +1,4 @@
-"""The architectures that the native engine runs, one file each."""
+"""Each architecture that the native engine runs is one file in this package."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from laneway_engine.models import gemma3, llama, mistral, qwen2, qwen3, smollm3
 from laneway_engine.models.graph import Graph
 
 _BY_MODEL_TYPE: dict[str, tuple[type, Callable[[Any], Graph]]] = {
-    "gemma3": (gemma3.VisionConfig, gemma3.forward_of_text),
+    "gemma3": (gemma3.VisionConfig, gemma3.forward_text_only),
     "gemma3_text": (gemma3.Config, gemma3.forward),
     "llama": (llama.Config, llama.forward),
     "mistral": (mistral.Config, mistral.forward),
@@ -21,7 +21,11 @@ _BY_MODEL_TYPE: dict[str, tuple[type, Callable[[Any], Graph]]] = {
 
 
 def graph_for(config: dict[str, Any]) -> Graph:
-    """The forward pass that a checkpoint's config.json describes."""
+    """Build the forward pass that a checkpoint's config.json describes.
+
+    Raise LoadError if the architecture is unsupported, the checkpoint is already quantised, or a
+    field is invalid.
+    """
     kind = str(config.get("model_type"))
     if kind not in _BY_MODEL_TYPE:
         raise LoadError(

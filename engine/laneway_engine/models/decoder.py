@@ -1,4 +1,4 @@
-"""The config fields, and the tensor names, that the decoder architectures have in common."""
+"""The decoder architectures have these config fields and tensor names in common."""
 
 from typing import Annotated, Literal
 
@@ -12,7 +12,10 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class DecoderConfig(Struct, kw_only=True):
-    """Each architecture subclasses this to add its own fields, with transformers' defaults."""
+    """A decoder config holds the fields of config.json that every architecture has.
+
+    Each architecture subclasses this to add its own fields, with transformers' defaults.
+    """
 
     vocab_size: Size
     hidden_size: Size
@@ -35,6 +38,7 @@ class DecoderConfig(Struct, kw_only=True):
 
     @property
     def heads(self) -> Heads:
+        """Return the attention heads' counts and size, deriving any that the config leaves out."""
         return Heads(
             self.num_attention_heads,
             self.num_key_value_heads or self.num_attention_heads,
@@ -42,20 +46,27 @@ class DecoderConfig(Struct, kw_only=True):
         )
 
     def slides(self, layer: int, *, unless_listed: bool) -> bool:
-        """Newer configs list each layer's type. Older ones leave it to the architecture's rule."""
+        """Return whether a layer uses sliding-window attention.
+
+        Newer configs list each layer's type. Older ones leave it to the architecture's rule, whose
+        answer is `unless_listed`.
+        """
         return self.layer_types[layer] == "sliding_attention" if self.layer_types else unless_listed
 
-    def table_and_head(self, prefix: str = "") -> tuple[Matrix, Matrix]:
+    def embedding_and_head(self, prefix: str = "") -> tuple[Matrix, Matrix]:
+        """Return the embedding table and the output head, which are one matrix if tied."""
         table, head = (
             Matrix(((prefix + name, self.vocab_size),), self.hidden_size, sensitive=True)
             for name in ("model.embed_tokens", "lm_head")
         )
         return table, table if self.tie_word_embeddings else head
 
-    def qkv(self, attention: str) -> dict[str, int]:
+    def qkv_modules(self, attention: str) -> dict[str, int]:
+        """Return the names and output widths of a layer's query, key and value projections."""
         heads = self.heads
         counts = {"q": heads.queries, "k": heads.kv, "v": heads.kv}
         return {f"{attention}.{name}_proj": count * heads.dim for name, count in counts.items()}
 
-    def gate_up(self, mlp: str) -> dict[str, int]:
+    def gate_up_modules(self, mlp: str) -> dict[str, int]:
+        """Return the names and output widths of an MLP's gate and up projections."""
         return {f"{mlp}.{name}_proj": self.intermediate_size for name in ("gate", "up")}

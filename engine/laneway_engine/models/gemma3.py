@@ -1,4 +1,4 @@
-"""Gemma 3's text model. Most layers slide, and those turn by a rope of their own."""
+"""Gemma 3's text model has a sliding window in most layers, with a separate rope for those."""
 
 from typing import Annotated, Literal
 
@@ -6,10 +6,12 @@ from msgspec import Meta, Struct
 
 from laneway_engine.models.decoder import DecoderConfig, LayerType, Size
 from laneway_engine.models.graph import Graph
-from laneway_engine.models.rope import Positive, Scaling, frequencies
+from laneway_engine.models.rope import Positive, RopeScaling, frequencies
 
 
 class Config(DecoderConfig, kw_only=True):
+    """Gemma 3's text config has these fields, with transformers' defaults."""
+
     vocab_size: Size = 262208
     num_attention_heads: Size = 8
     num_key_value_heads: Size | None = 4
@@ -23,26 +25,31 @@ class Config(DecoderConfig, kw_only=True):
     sliding_window_pattern: Annotated[int, Meta(gt=0)] = 6
     rope_theta: Positive = 1e6
     rope_local_base_freq: Positive = 1e4
-    rope_scaling: Scaling | None = None
-    rope_parameters: dict[LayerType, Scaling] | None = None
+    rope_scaling: RopeScaling | None = None
+    rope_parameters: dict[LayerType, RopeScaling] | None = None
     attn_logit_softcapping: None = None
     final_logit_softcapping: None = None
     use_bidirectional_attention: Literal[False] | None = None
 
 
 class VisionConfig(Struct):
-    """The larger checkpoints also hold an image encoder, which is left unread."""
+    """A multimodal Gemma 3 config nests the text model's config.
+
+    The larger checkpoints have this form. They also hold an image encoder, which is left unread.
+    """
 
     text_config: Config
 
 
-def forward_of_text(c: VisionConfig) -> Graph:
+def forward_text_only(c: VisionConfig) -> Graph:
+    """Build the graph of the text model inside a multimodal Gemma 3 checkpoint."""
     return forward(c.text_config, "language_model.")
 
 
 def forward(c: Config, prefix: str = "") -> Graph:
+    """Build the graph of Gemma 3's forward pass. Every tensor's name starts with `prefix`."""
     width, heads, ropes = c.hidden_size, c.heads, c.rope_parameters or {}
-    table, head = c.table_and_head(prefix)
+    table, head = c.embedding_and_head(prefix)
 
     g = Graph(c.max_position_embeddings, norm_epsilon=c.rms_norm_eps, norm_offset=1.0)
     x = g.embed(table, scale=width**0.5)
@@ -55,7 +62,9 @@ def forward(c: Config, prefix: str = "") -> Graph:
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
         slides = c.slides(index, unless_listed=(index + 1) % c.sliding_window_pattern > 0)
 
-        qkv = g.matmul(g.norm(x, f"{layer}.input_layernorm"), c.qkv(attn), bias=c.attention_bias)
+        qkv = g.matmul(
+            g.norm(x, f"{layer}.input_layernorm"), c.qkv_modules(attn), bias=c.attention_bias
+        )
         g.norm_heads(qkv, heads, f"{attn}.q_norm", f"{attn}.k_norm")
         g.rope(qkv, near if slides else far, heads)
         window = c.sliding_window if slides else None
@@ -63,7 +72,7 @@ def forward(c: Config, prefix: str = "") -> Graph:
         h = g.matmul(h, {f"{attn}.o_proj": width}, bias=c.attention_bias)
         g.norm(h, f"{layer}.post_attention_layernorm", add_to=x)
 
-        h = g.matmul(g.norm(x, f"{layer}.pre_feedforward_layernorm"), c.gate_up(mlp))
+        h = g.matmul(g.norm(x, f"{layer}.pre_feedforward_layernorm"), c.gate_up_modules(mlp))
         h = g.matmul(g.gated_gelu(h), {f"{mlp}.down_proj": width})
         g.norm(h, f"{layer}.post_feedforward_layernorm", add_to=x)
     g.logits(g.norm(x, f"{prefix}model.norm"), head)

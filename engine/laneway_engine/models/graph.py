@@ -1,6 +1,6 @@
-"""The vocabulary in which a model lays out its forward pass.
+"""An architecture lays out its forward pass as a graph of operations.
 
-A graph holds no numbers. The packer reads from it which tensors to convert, and the native engine
+A graph holds no weights. The packer reads from it which tensors to convert, and the native engine
 which operations to run.
 """
 
@@ -14,14 +14,14 @@ from laneway_engine.kernels.binding import BLOCK, MAX_HEAD_DIM, PANEL, OpKind
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """One float32 row for each token of a step."""
+    """Rows stand for the activations between operations: a float32 row for each token of a step."""
 
     width: int
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """Checkpoint modules whose weights are stacked, so that one pass computes them all."""
+    """A matrix stacks the weights of checkpoint modules, so that one product computes them all."""
 
     parts: tuple[tuple[str, int], ...]  # a module's name, and its rows
     columns: int
@@ -30,16 +30,18 @@ class Matrix:
 
     @property
     def name(self) -> str:
+        """Return the first module's name, under which the whole matrix is packed."""
         return self.parts[0][0]
 
     @property
     def rows(self) -> int:
+        """Return the number of outputs of all the stacked modules together."""
         return sum(rows for _, rows in self.parts)
 
 
 @dataclass(frozen=True)
 class Vector:
-    """A checkpoint tensor of one dimension."""
+    """A vector names a checkpoint tensor of one dimension, such as a norm's weight."""
 
     name: str
     width: int
@@ -48,6 +50,8 @@ class Vector:
 
 @dataclass(frozen=True)
 class Heads:
+    """An attention layer has `queries` query heads and `kv` key-value heads, each of size `dim`."""
+
     queries: int
     kv: int
     dim: int
@@ -65,6 +69,8 @@ class Heads:
 
 @dataclass(frozen=True)
 class Op:
+    """An op is one operation of a graph. Its kind decides which of the other fields apply."""
+
     kind: OpKind
     out: Rows
     input: Rows | None = None
@@ -75,36 +81,50 @@ class Op:
     heads: Heads | None = None
     columns: range | None = None  # a norm's: where each of its pieces starts
     window: int | None = None
-    wanted_only: bool = False
+    wanted_only: bool = False  # attention: skip the rows whose logits are not wanted
 
 
 class Graph:
+    """A graph is a model's forward pass, as a list of operations that its methods append to."""
+
     def __init__(self, context: int, *, norm_epsilon: float, norm_offset: float = 0.0) -> None:
-        """Every norm multiplies by `norm_offset` plus its stored weight."""
+        """Start an empty graph for a model that was trained on `context` positions.
+
+        Every norm multiplies by `norm_offset` plus its stored weight.
+        """
         self.context = context
         self._norm_epsilon, self._norm_offset = norm_epsilon, norm_offset
         self.ops: list[Op] = []
 
     @property
     def vocabulary(self) -> int:
+        """Return the number of tokens in the vocabulary, which is the width of the logits."""
         return self.ops[-1].out.width
 
     @property
     def matrices(self) -> list[Matrix]:
-        """In the order of their last use, which is the order in which a step streams them."""
+        """Return every weight matrix once, in the order of their last use.
+
+        That is the order in which a step reads them from memory.
+        """
         return list(dict.fromkeys(op.matrix for op in reversed(self.ops) if op.matrix))[::-1]
 
     @property
     def multiplied(self) -> list[Matrix]:
-        """Those that every step reads whole. Any other is only looked up."""
+        """Return the matrices that are multiplied by, and so are read whole at every step.
+
+        Any other matrix is an embedding table, in which rows are only looked up.
+        """
         return [op.matrix for op in self.ops if op.kind == OpKind.MATMUL and op.matrix]
 
     @property
     def vectors(self) -> list[Vector]:
+        """Return the one-dimensional checkpoint tensors that the operations use."""
         return [op.vector for op in self.ops if isinstance(op.vector, Vector)]
 
     @property
     def attention_layers(self) -> list[Heads]:
+        """Return the heads of each attention layer, in order."""
         return [op.heads for op in self.ops if op.kind == OpKind.ATTENTION and op.heads]
 
     def digest(self) -> str:
@@ -120,6 +140,7 @@ class Graph:
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def _add(self, op: Op) -> Rows:
+        """Append an operation and return its output. Refuse a matrix that is not whole blocks."""
         if op.matrix and op.matrix.columns % BLOCK:
             raise LoadError(
                 f"{op.matrix.name} has {op.matrix.columns} inputs, not a multiple of {BLOCK}"
@@ -128,26 +149,30 @@ class Graph:
         return op.out
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
+        """Add a lookup of each token's row in an embedding table, multiplied by `scale`."""
         return self._add(Op(OpKind.EMBED, Rows(table.columns), matrix=table, scalar=scale))
 
     def angles(self, frequencies: tuple[float, ...]) -> Rows:
-        """The cosines and sines of each token's position, for `rope`."""
+        """Add an operation that gives the cosines and sines of each position, for `rope`."""
         return self._add(Op(OpKind.ANGLES, Rows(2 * len(frequencies)), vector=frequencies))
 
     def norm(self, x: Rows, module: str, *, add_to: Rows | None = None) -> Rows:
-        """RMS norm."""
+        """Add an RMS norm of each row. Its result goes to new rows, or is added to `add_to`."""
         out = add_to or Rows(x.width)
-        return self._norm(out, x, module, range(0, x.width, x.width), accumulate=bool(add_to))
+        return self._add_norm(out, x, module, range(0, x.width, x.width), accumulate=bool(add_to))
 
     def norm_heads(self, qkv: Rows, heads: Heads, query_module: str, key_module: str) -> None:
-        """RMS norm of each query and each key, in place."""
+        """Add an RMS norm of each query head and each key head, in place."""
         keys_at = heads.queries * heads.dim
-        self._norm(qkv, qkv, query_module, range(0, keys_at, heads.dim))
-        self._norm(qkv, qkv, key_module, range(keys_at, keys_at + heads.kv * heads.dim, heads.dim))
+        self._add_norm(qkv, qkv, query_module, range(0, keys_at, heads.dim))
+        self._add_norm(
+            qkv, qkv, key_module, range(keys_at, keys_at + heads.kv * heads.dim, heads.dim)
+        )
 
-    def _norm(
+    def _add_norm(
         self, out: Rows, x: Rows, module: str, columns: range, *, accumulate: bool = False
     ) -> Rows:
+        """Add an RMS norm of each piece of a row that starts at one of `columns`."""
         weight = Vector(f"{module}.weight", columns.step, self._norm_offset)
         return self._add(
             Op(
@@ -164,20 +189,24 @@ class Graph:
     def matmul(
         self, x: Rows, modules: dict[str, int], *, bias: bool = False, add_to: Rows | None = None
     ) -> Rows:
-        """The modules' outputs side by side."""
+        """Add a product with the weights of `modules`, whose outputs lie side by side.
+
+        `modules` maps each name to its output width. The result goes to new rows, or is added to
+        `add_to`.
+        """
         matrix = Matrix(tuple(modules.items()), x.width, bias)
         return self._add(
             Op(OpKind.MATMUL, add_to or Rows(matrix.rows), x, matrix, accumulate=bool(add_to))
         )
 
     def rope(self, qkv: Rows, angles: Rows, heads: Heads) -> None:
-        """Turns the queries and keys in place."""
+        """Add rotary position embedding, which rotates the queries and keys in place."""
         self._add(Op(OpKind.ROPE, qkv, angles, heads=heads))
 
     def attention(
         self, qkv: Rows, heads: Heads, *, window: int | None = None, scale: float | None = None
     ) -> Rows:
-        """Stores the keys and values in a layer of the cache, and attends causally.
+        """Add a layer of causal attention, which also stores its keys and values in the cache.
 
         With a `window`, a query sees that many positions, its own included.
         """
@@ -185,16 +214,21 @@ class Graph:
         return self._add(Op(OpKind.ATTENTION, out, qkv, scalar=scale, heads=heads, window=window))
 
     def gated_silu(self, gate_up: Rows) -> Rows:
+        """Add an operation that multiplies the SiLU of a row's first half by its second half."""
         return self._add(Op(OpKind.SILU, Rows(gate_up.width // 2), gate_up))
 
     def gated_gelu(self, gate_up: Rows) -> Rows:
-        """With GELU's tanh approximation."""
+        """Add an operation that multiplies the GELU of a row's first half by its second half.
+
+        It uses GELU's tanh approximation.
+        """
         return self._add(Op(OpKind.GELU, Rows(gate_up.width // 2), gate_up))
 
     def logits(self, x: Rows, head: Matrix) -> None:
-        """The last operation.
+        """Finish the graph with the product that gives the logits.
 
         Once the last layer's keys and values are stored, only rows whose logits are wanted matter.
+        So this also inserts operations there that discard the other rows.
         """
         self._add(Op(OpKind.MATMUL, Rows(head.rows), x, head))
         last = max(i for i, op in enumerate(self.ops) if op.kind == OpKind.ATTENTION)

@@ -1,20 +1,22 @@
-"""Llama's forward pass, which several other architectures vary. Names mirror the checkpoint's."""
+"""Llama's forward pass is the base of several architectures. Names mirror the checkpoint's."""
 
 from collections.abc import Callable
 from typing import Literal
 
 from laneway_engine.models.decoder import DecoderConfig
 from laneway_engine.models.graph import Graph
-from laneway_engine.models.rope import Positive, Scaling, frequencies
+from laneway_engine.models.rope import Positive, RopeScaling, frequencies
 
 
 class Config(DecoderConfig, kw_only=True):
+    """Llama's config.json has these fields, with transformers' defaults."""
+
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
     rope_theta: Positive = 10000.0
-    rope_scaling: Scaling | None = None
-    rope_parameters: Scaling | None = None
+    rope_scaling: RopeScaling | None = None
+    rope_parameters: RopeScaling | None = None
 
 
 def forward(
@@ -25,8 +27,13 @@ def forward(
     qkv_bias: bool = False,
     qk_norm: bool = False,
 ) -> Graph:
+    """Build the graph of Llama's forward pass, with any variations of a related architecture.
+
+    `window` and `has_rope` take a layer's index. `qkv_bias` adds biases to queries, keys and
+    values, and `qk_norm` adds an RMS norm of each query and key.
+    """
     width, heads = c.hidden_size, c.heads
-    table, head = c.table_and_head()
+    table, head = c.embedding_and_head()
 
     g = Graph(c.max_position_embeddings, norm_epsilon=c.rms_norm_eps)
     x = g.embed(table)
@@ -36,7 +43,7 @@ def forward(
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
 
         h = g.norm(x, f"{layer}.input_layernorm")
-        qkv = g.matmul(h, c.qkv(attn), bias=c.attention_bias or qkv_bias)
+        qkv = g.matmul(h, c.qkv_modules(attn), bias=c.attention_bias or qkv_bias)
         if qk_norm:
             g.norm_heads(qkv, heads, f"{attn}.q_norm", f"{attn}.k_norm")
         if has_rope(index):
@@ -45,7 +52,7 @@ def forward(
         g.matmul(h, {f"{attn}.o_proj": width}, bias=c.attention_bias, add_to=x)
 
         h = g.norm(x, f"{layer}.post_attention_layernorm")
-        h = g.gated_silu(g.matmul(h, c.gate_up(mlp), bias=c.mlp_bias))
+        h = g.gated_silu(g.matmul(h, c.gate_up_modules(mlp), bias=c.mlp_bias))
         g.matmul(h, {f"{mlp}.down_proj": width}, bias=c.mlp_bias, add_to=x)
     g.logits(g.norm(x, "model.norm"), head)
     return g

@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral is Llama with a sliding window."""
 
 from laneway_engine.models import llama
 from laneway_engine.models.decoder import Size
@@ -6,12 +6,15 @@ from laneway_engine.models.graph import Graph
 
 
 class Config(llama.Config, kw_only=True):
+    """Mistral's config.json has these fields and defaults beyond Llama's."""
+
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
     sliding_window: Size | None = 4096
 
 
 def forward(c: Config) -> Graph:
+    """Build the graph of Mistral's forward pass."""
     return llama.forward(
         c, window=lambda layer: c.sliding_window if c.slides(layer, unless_listed=True) else None
     )

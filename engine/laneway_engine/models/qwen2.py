@@ -1,4 +1,7 @@
-"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values. Upper layers may slide."""
+"""Qwen2 and Qwen2.5 are Llama with biases on queries, keys and values.
+
+Their upper layers may have a sliding window.
+"""
 
 from laneway_engine.models import llama
 from laneway_engine.models.decoder import Size
@@ -6,15 +9,19 @@ from laneway_engine.models.graph import Graph
 
 
 class Config(llama.Config, kw_only=True):
+    """Qwen2's config.json has these fields and defaults beyond Llama's."""
+
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False
     sliding_window: Size | None = 4096
     max_window_layers: int = 28
 
     def window(self, layer: int) -> int | None:
+        """Return the size of a layer's sliding window, or None if it sees every position."""
         slides = self.slides(layer, unless_listed=layer >= self.max_window_layers)
         return self.sliding_window if self.use_sliding_window and slides else None
 
 
 def forward(c: Config) -> Graph:
+    """Build the graph of Qwen2's forward pass."""
     return llama.forward(c, window=c.window, qkv_bias=True)

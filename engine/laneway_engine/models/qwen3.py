@@ -1,4 +1,4 @@
-"""Qwen3, the dense models: Qwen2 with a norm on each query and key in place of their biases."""
+"""Dense Qwen3 is Qwen2 with a norm on each query and key in place of the biases."""
 
 from laneway_engine.models import llama, qwen2
 from laneway_engine.models.decoder import Size
@@ -6,8 +6,11 @@ from laneway_engine.models.graph import Graph
 
 
 class Config(qwen2.Config, kw_only=True):
+    """Qwen3's config.json is Qwen2's, with a default size for attention heads."""
+
     head_dim: Size | None = 128
 
 
 def forward(c: Config) -> Graph:
+    """Build the graph of Qwen3's forward pass."""
     return llama.forward(c, window=c.window, qk_norm=True)

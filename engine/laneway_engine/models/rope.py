@@ -1,4 +1,4 @@
-"""Rotary position frequencies, from any of the spellings that configs use."""
+"""Rotary position embedding (rope) takes its frequencies from a config, in any of its forms."""
 
 import math
 from typing import Annotated
@@ -10,7 +10,9 @@ from laneway_engine.contract import LoadError
 Positive = Annotated[float, Meta(gt=0)]
 
 
-class Scaling(Struct, frozen=True):
+class RopeScaling(Struct, frozen=True):
+    """A config's `rope_scaling` or `rope_parameters` says how to adjust rope's frequencies."""
+
     rope_type: str | None = None
     type: str = "default"
     rope_theta: Positive | None = None
@@ -20,8 +22,9 @@ class Scaling(Struct, frozen=True):
     original_max_position_embeddings: int = 8192
 
 
-def frequencies(head_dim: int, theta: float, scaling: Scaling | None) -> tuple[float, ...]:
-    scaling = scaling or Scaling()
+def frequencies(head_dim: int, theta: float, scaling: RopeScaling | None) -> tuple[float, ...]:
+    """Return the angle per position, in radians, for each pair of a head's dimensions."""
+    scaling = scaling or RopeScaling()
     plain = [(scaling.rope_theta or theta) ** (-i / head_dim) for i in range(0, head_dim, 2)]
     match scaling.rope_type or scaling.type:
         case "default":
@@ -29,15 +32,18 @@ def frequencies(head_dim: int, theta: float, scaling: Scaling | None) -> tuple[f
         case "linear":
             return tuple(frequency / scaling.factor for frequency in plain)
         case "llama3":
-            return tuple(_llama3(frequency, scaling) for frequency in plain)
+            return tuple(_scale_as_llama3(frequency, scaling) for frequency in plain)
         case kind:
             raise LoadError(
                 f"rope scaling {kind!r} is not supported; default, linear and llama3 are"
             )
 
 
-def _llama3(frequency: float, s: Scaling) -> float:
-    """Slow dimensions are stretched, fast ones stay, and those between are blended."""
+def _scale_as_llama3(frequency: float, s: RopeScaling) -> float:
+    """Apply Llama 3's rope scaling to one frequency.
+
+    A low frequency is divided by the factor, a high one stays, and those between are blended.
+    """
     turns = s.original_max_position_embeddings * frequency / math.tau
     if turns >= s.high_freq_factor:
         return frequency

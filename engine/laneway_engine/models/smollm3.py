@@ -1,4 +1,4 @@
-"""SmolLM3: Llama with some layers that have no rope. Those may slide."""
+"""SmolLM3 is Llama with some layers that have no rope. Those may have a sliding window."""
 
 from laneway_engine.contract import LoadError
 from laneway_engine.models import llama
@@ -8,6 +8,8 @@ from laneway_engine.models.rope import Positive
 
 
 class Config(llama.Config, kw_only=True):
+    """SmolLM3's config.json has these fields and defaults beyond Llama's."""
+
     num_key_value_heads: Size | None = 4
     max_position_embeddings: Size = 32768
     tie_word_embeddings: bool = True
@@ -26,13 +28,16 @@ class Config(llama.Config, kw_only=True):
             )
 
     def has_rope(self, layer: int) -> bool:
+        """Return whether a layer applies rotary position embedding to its queries and keys."""
         listed = self.no_rope_layers
         return bool(listed[layer] if listed else (layer + 1) % self.no_rope_layer_interval)
 
     def window(self, layer: int) -> int | None:
+        """Return the size of a layer's sliding window, or None if it sees every position."""
         by_rule = self.use_sliding_window and not self.has_rope(layer)
         return self.sliding_window if self.slides(layer, unless_listed=by_rule) else None
 
 
 def forward(c: Config) -> Graph:
+    """Build the graph of SmolLM3's forward pass."""
     return llama.forward(c, window=c.window, has_rope=c.has_rope)
