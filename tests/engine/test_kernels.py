@@ -14,12 +14,12 @@ from laneway_engine.kernels.binding import (
     COp,
     CSpan,
     CStep,
+    ForwardStatus,
     OpKind,
-    Outcome,
     library,
 )
 from laneway_engine.kernels.packing import pack_rows
-from laneway_engine.sampling.vocabulary import softmax
+from laneway_engine.sampling.logits import softmax
 from tests.support import oracle, tiny
 
 WEIGHT_TYPES = ["q8", "q4", "bf16"]
@@ -42,7 +42,7 @@ def run(family, op, rows, *, position=0, pages=None, tokens=None, threads=2):
     span = CSpan(None if pages is None else pages.ctypes.data, position, rows, rows)
     step = CStep(ctypes.pointer(span), None if tokens is None else tokens.ctypes.data, 1, threads)
     runner = library().lw_runner_create(family.address, threads)
-    assert library().lw_forward(runner, op, 1, step) == Outcome.DONE
+    assert library().lw_forward(runner, op, 1, step) == ForwardStatus.DONE
     library().lw_runner_destroy(runner)
 
 

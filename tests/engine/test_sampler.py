@@ -7,8 +7,13 @@ import pytest
 from laneway_abi.processes.plans import LaneSettings
 from laneway_abi.protocol import options as o
 from laneway_engine.kernels.binding import KernelFamily
-from laneway_engine.sampling.sampler import Sampler, uniform
-from laneway_engine.sampling.vocabulary import largest, nucleus, score_words, softmax
+from laneway_engine.sampling.logits import (
+    encode_logprobs,
+    largest_indices,
+    nucleus_indices,
+    softmax,
+)
+from laneway_engine.sampling.sampler import Sampler, seeded_uniform
 from tests.support.oracle import log_softmax
 
 GREEDY = o.Temperature(0)
@@ -84,8 +89,8 @@ def test_a_lane_that_moves_draws_as_one_that_stayed():
 
 
 def test_a_draw_depends_on_its_seed_branch_and_number():
-    assert uniform(0, 0, 0) == 0.156742553465558  # a stored seed must keep its reply
-    assert len({uniform(*key) for key in [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]}) == 4
+    assert seeded_uniform(0, 0, 0) == 0.156742553465558  # a stored seed must keep its reply
+    assert len({seeded_uniform(*key) for key in [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]}) == 4
 
 
 @pytest.mark.parametrize(
@@ -120,7 +125,7 @@ def test_a_mask_comes_before_the_chain():
 @pytest.mark.parametrize("k", [1, 2, 40, 999, 5000])
 def test_largest_is_a_stable_sort_cut_short(k):
     values = np.random.default_rng(k).integers(-200, 200, 999).astype(np.float32)
-    assert largest(values, k).tolist() == np.argsort(-values, kind="stable")[:k].tolist()
+    assert largest_indices(values, k).tolist() == np.argsort(-values, kind="stable")[:k].tolist()
 
 
 @pytest.mark.parametrize("spread", [0, 0.01, 1, 8])
@@ -130,12 +135,12 @@ def test_the_nucleus_is_what_a_full_sort_gives(spread, p):
     weights = softmax(KernelFamily(), logits)
     order = np.argsort(-weights.weights, kind="stable")
     count = np.searchsorted(weights.weights[order].cumsum(dtype=np.float64), p * weights.total) + 1
-    assert sorted(nucleus(weights, p)) == sorted(order[:count])
+    assert sorted(nucleus_indices(weights, p)) == sorted(order[:count])
 
 
 def test_log_probabilities_are_finite_even_for_a_hopeless_token():
     logits = np.array([0, 5, -300, 4], np.float32)
-    words = np.array(score_words(KernelFamily(), logits, 2, 2), np.uint32)
+    words = np.array(encode_logprobs(KernelFamily(), logits, 2, 2), np.uint32)
     np.testing.assert_allclose(
         words[:3].view(np.float32), log_softmax(logits)[[2, 1, 3]], rtol=1e-6
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from laneway_abi.processes.plans import AllowDraw, AttachMasks
 from laneway_abi.shared_memory.regions import Region
-from laneway_engine.sampling.vocabulary import Mask
+from laneway_engine.sampling.logits import Mask
 
 
 class Proposal(NamedTuple):

@@ -6,7 +6,7 @@ from laneway_abi.processes.plans import AllowDraw, AttachMasks
 from laneway_abi.shared_memory.regions import Region
 from laneway_abi.shared_memory.rings import RingError, RingReader
 from laneway_engine.hooks.base import Hook
-from laneway_engine.sampling.vocabulary import Mask
+from laneway_engine.sampling.logits import Mask
 
 
 class ControllerHook(Hook):

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from laneway_abi.processes.plans import Spellings
 from laneway_engine.hooks.base import Hook, Proposal
 from laneway_engine.hooks.forced_text import ForcedTextTokenizer
-from laneway_engine.sampling.vocabulary import Mask
+from laneway_engine.sampling.logits import Mask
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the reply
 

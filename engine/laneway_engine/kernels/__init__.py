@@ -1,1 +1,1 @@
-"""The C kernels and their binding."""
+"""The C kernels do the native engine's arithmetic, and Python calls them through ctypes."""

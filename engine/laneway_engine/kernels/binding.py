@@ -1,4 +1,4 @@
-"""The kernel library through ctypes. The structures mirror kernels.h and pass.h."""
+"""The kernel library is loaded through ctypes, with structures that mirror kernels.h and pass.h."""
 
 import ctypes
 import functools
@@ -33,10 +33,12 @@ KV_CODES = {"f16": 0, "f32": 1, "q8": 2}
 BLOCK_LINES = {"q8": 8, "q4": 4, "bf16": 16}
 
 OpKind = IntEnum("OpKind", "EMBED ANGLES NORM ROPE SILU GELU MATMUL ATTENTION SELECT", start=0)
-Outcome = IntEnum("Outcome", "DONE DROPPED NO_MEMORY", start=0)
+ForwardStatus = IntEnum("ForwardStatus", "DONE DROPPED NO_MEMORY", start=0)
 
 
 class CMatrix(Structure):
+    """C's `matrix` gives the type, shape and addresses of a packed weight matrix."""
+
     _fields_ = (
         ("type", c_int32),
         ("rows", c_int32),
@@ -49,10 +51,14 @@ class CMatrix(Structure):
 
 
 class CBuffer(Structure):
+    """C's `buffer` holds activations, with one float32 row for each token of a step."""
+
     _fields_ = (("data", c_void_p), ("width", c_int32), ("stride", c_int32))
 
 
 class COp(Structure):
+    """C's `op` is one operation of a graph, with the addresses of the memory that it uses."""
+
     _fields_ = (
         ("kind", c_int32),
         ("out", CBuffer),
@@ -73,10 +79,14 @@ class COp(Structure):
 
 
 class CSpan(Structure):
+    """C's `span` is consecutive tokens of one sequence, with that sequence's KV pages."""
+
     _fields_ = (("pages", c_void_p), ("position", c_int32), ("count", c_int32), ("wanted", c_int32))
 
 
 class CStep(Structure):
+    """C's `step` is the input of one forward pass: the spans, their tokens and the thread count."""
+
     _fields_ = (
         ("spans", POINTER(CSpan)),
         ("tokens", c_void_p),
@@ -101,11 +111,12 @@ _SIGNATURES = {
 
 
 def padded(rows: int) -> int:
+    """Round a matrix's row count up to whole strips, the unit in which the kernels multiply."""
     return -(-rows // STRIP) * STRIP
 
 
 def packed_sizes(rows: int, columns: int, weight_type: WeightType) -> tuple[int, int]:
-    """How many words and how many scales."""
+    """Return how many 32-bit words and how many scales a packed matrix of this shape has."""
     blocks = rows * columns // BLOCK
     return blocks * BLOCK_LINES[weight_type], 0 if weight_type == "bf16" else blocks
 
@@ -116,6 +127,7 @@ def _library_path() -> Path:
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """Return the C kernel library, which the first call loads and gives its signatures."""
     loaded = ctypes.CDLL(str(_library_path()))
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
@@ -124,18 +136,20 @@ def library() -> ctypes.CDLL:
 
 
 def build_digest() -> str:
+    """Return a hash of the kernel library's file, which identifies this build in a fingerprint."""
     return hashlib.sha256(_library_path().read_bytes()).hexdigest()
 
 
 def runnable_families() -> list[KernelFamilyName]:
-    """Fastest first."""
+    """Return the names of the kernel families that this CPU can run, fastest first."""
     return [name for name in get_args(KernelFamilyName) if library().lw_family(name.encode())]
 
 
 class KernelFamily:
-    """The kernels for one instruction set: the named one, or else the fastest."""
+    """A kernel family is the kernels for one instruction set, such as AVX2."""
 
     def __init__(self, name: KernelFamilyName | None = None) -> None:
+        """Choose the named family, or else the fastest that this CPU can run."""
         runnable = runnable_families()
         self.name = name or runnable[0]
         if self.name not in runnable:

@@ -1,4 +1,4 @@
-"""Turns float32 rows into the packed layout that kernels.h describes."""
+"""Packing turns float32 rows of weights into the layout that kernels.h describes."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -17,16 +17,20 @@ from laneway_engine.kernels.binding import (
 
 
 class PackedRows(NamedTuple):
+    """Packed rows are a matrix's weights in the kernels' layout, with a scale for each block."""
+
     words: NDArray[np.uint32]
     scales: NDArray[np.float16]  # empty for bf16
 
 
 def column_gains(parts: Iterable[Iterable[NDArray[np.float32]]]) -> NDArray[np.float32]:
-    """Each column's size relative to the others, from the rows of a matrix's parts, in pieces.
+    """Return the typical size of each column of a matrix, relative to its other columns.
 
-    Columns are divided by it before they are quantised, so that a large one does not coarsen the 31
-    that share its scales. It needs no calibration text. Every row has an equal say within its part,
-    and every part within the matrix.
+    Each of `parts` is one of the stacked modules, and yields its rows a piece at a time.
+
+    Columns are divided by their gains before they are quantised, so that a large one does not
+    coarsen the 31 that share its scales. This needs no calibration text. Every row has an equal say
+    within its part, and every part within the matrix.
     """
     sizes = []
     for pieces in parts:
@@ -38,7 +42,10 @@ def column_gains(parts: Iterable[Iterable[NDArray[np.float32]]]) -> NDArray[np.f
 
 
 def pack_rows(source: NDArray[np.float32], weight_type: WeightType) -> PackedRows:
-    """Whole panels, so the results for consecutive rows can be laid end to end."""
+    """Convert float32 rows to `weight_type`, in the packed layout.
+
+    The rows must be whole panels, so the results for consecutive rows can be laid end to end.
+    """
     rows, columns = source.shape
     if rows % PANEL or columns % BLOCK:
         raise ValueError(f"cannot pack {rows} x {columns}: it is not whole panels and blocks")

@@ -1,1 +1,1 @@
-"""The engine that runs a graph on Laneway's own kernels."""
+"""The native engine runs a model's graph on Laneway's own kernels."""

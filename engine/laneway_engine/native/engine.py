@@ -1,4 +1,4 @@
-"""The native engine: sequences in shared pages, and one call into C for each step."""
+"""The native engine keeps sequences in shared KV pages, and calls C once for each step."""
 
 import hashlib
 import os
@@ -9,15 +9,17 @@ from laneway_abi.processes.plans import EngineInfo
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import Logits, Span
 from laneway_engine.kernels.binding import PAGE_TOKENS, CSpan, CStep, KernelFamily, build_digest
+from laneway_engine.native.bound_graph import BoundGraph
 from laneway_engine.native.kv import KVStore
 from laneway_engine.native.pages import PagePool
-from laneway_engine.native.program import Program
 
 _CACHED_SEQUENCES = 256  # beyond the lanes' own; the daemon searches them all for each request
 _ATTENTION_SLOWDOWN = 3  # a float multiply-add costs about this many 8-bit ones
 
 
 class NativeEngine:
+    """The native engine implements the `Engine` contract with packed weights and C kernels."""
+
     def __init__(
         self,
         weights: PackedWeights,
@@ -33,7 +35,7 @@ class NativeEngine:
         graph = weights.layout.graph
         self._threads, self._decode_threads = threads, decode_threads
         self._max_rows, self._cpus = max_rows, len(os.sched_getaffinity(0))
-        self._program = Program(weights, kv, family, max(threads, decode_threads), max_rows)
+        self._bound_graph = BoundGraph(weights, kv, family, max(threads, decode_threads), max_rows)
         self._pool = PagePool(kv.pages, PAGE_TOKENS, kv.copy_page)
         self.length, self.audit = self._pool.length, self._pool.audit
         self.fork, self.cut, self.drop = self._pool.fork, self._pool.cut, self._pool.drop
@@ -60,14 +62,19 @@ class NativeEngine:
 
     @property
     def pages_used(self) -> int:
+        """Return the number of KV pages that sequences hold."""
         return self._pool.used
 
     def focus(self, sequences: Collection[int]) -> None:
-        """A step reads only its own sequences' pages, so no other is in the way."""
+        """Do nothing: a step reads only its own sequences' pages, so no other is in the way."""
 
     def step(
         self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0
     ) -> "Logits | None":
+        """Run one forward pass, and return the wanted logits, as `Engine.step` describes.
+
+        If the pass is interrupted, cut every sequence back to where it was and return None.
+        """
         tokens, wanted = array("I"), 0
         for span in spans:
             tokens.extend(span.tokens)
@@ -87,8 +94,8 @@ class NativeEngine:
         step = CStep(
             c_spans, tokens.buffer_info()[0], len(spans), threads, interrupt_address, spare_ns
         )
-        if self._program.run(step):
-            return self._program.logits[:wanted]
+        if self._bound_graph.run(step):
+            return self._bound_graph.logits[:wanted]
         for span, c_span in zip(spans, c_spans, strict=True):
             self._pool.cut(span.sequence, c_span.position)
         return None

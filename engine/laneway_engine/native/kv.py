@@ -1,4 +1,4 @@
-"""The memory of the KV cache."""
+"""The KV cache keeps its keys and values in one anonymous memory mapping."""
 
 import mmap
 from contextlib import suppress
@@ -10,6 +10,8 @@ from laneway_engine.models.graph import Graph
 
 
 def kv_bytes_per_token(graph: Graph, kv_type: str) -> int:
+    """Return the size of one token's keys and values over all the layers, with any scales."""
+
     def head_bytes(dim: int) -> int:
         return {"f32": 4 * dim, "f16": 2 * dim, "q8": dim + 4 * -(-dim // BLOCK)}[kv_type]
 
@@ -17,9 +19,10 @@ def kv_bytes_per_token(graph: Graph, kv_type: str) -> int:
 
 
 class KVStore:
-    """[layer][KV head][page], so that a head's consecutive pages are one stream to read.
+    """A KV store is the memory of all the KV pages. `PagePool` tracks who holds each page.
 
-    The kernel provides each piece when it is first written.
+    The layout is [layer][KV head][page], so that a head's consecutive pages are one stream to read.
+    Linux provides each piece of the memory when it is first written.
     """
 
     def __init__(self, graph: Graph, pages: int, kv_type: str) -> None:
@@ -32,7 +35,9 @@ class KVStore:
         self._bytes = np.frombuffer(memory, np.uint8).reshape(len(layers), layers[0].kv, pages, -1)
 
     def layer_address(self, layer: int) -> int:
+        """Return the memory address at which one layer's keys and values start."""
         return int(self._bytes[layer].ctypes.data)
 
     def copy_page(self, source: int, target: int) -> None:
+        """Copy the keys and values of one page to another, in every layer and head."""
         self._bytes[:, :, target] = self._bytes[:, :, source]

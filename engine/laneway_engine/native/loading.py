@@ -1,4 +1,4 @@
-"""Builds the native engine that a daemon asked for."""
+"""A worker builds its native engine here, from the daemon's `Load` message."""
 
 import logging
 
@@ -18,7 +18,7 @@ _SMALLEST_DEFAULT_PAGES = 16
 def load_engine(
     weights: PackedWeights, load: Load, family: KernelFamily
 ) -> tuple[NativeEngine, str]:
-    """The engine, and its description for the log."""
+    """Build the native engine and its KV pool, and return it with a description for the log."""
     if load.model.kv not in KV_CODES:
         raise LoadError(
             f"--kv {load.model.kv} is for GGUF models; this one takes {', '.join(KV_CODES)}"
@@ -47,7 +47,11 @@ def load_engine(
 
 
 def _reserve_kv(graph: Graph, load: Load, context: int) -> KVStore:
-    """A size that was asked for is had or refused. A default steps down."""
+    """Map the memory of the KV pool, or raise LoadError if it does not fit.
+
+    A size that the operator set is never reduced. The default is every lane's whole context, within
+    the memory budget, and is halved until it can be mapped.
+    """
     page_bytes = PAGE_TOKENS * kv_bytes_per_token(graph, load.model.kv)
     if load.model.kv_tokens is not None:
         wanted = least = pages = -(-load.model.kv_tokens // PAGE_TOKENS)

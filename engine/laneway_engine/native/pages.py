@@ -1,4 +1,4 @@
-"""Which KV pages belong to which sequence. It holds no keys or values itself."""
+"""The page pool tracks which KV pages belong to which sequence. It holds no keys or values."""
 
 from array import array
 from collections import Counter
@@ -12,12 +12,17 @@ class PoolExhausted(Exception):
 
 @dataclass
 class PageTable:
+    """A page table lists one sequence's KV pages in order, with its length in tokens."""
+
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     length: int = 0
 
 
 class PagePool:
-    """Only full pages are shared, so appending never writes to another sequence's page."""
+    """A page pool gives KV pages to sequences, and counts how many sequences share each.
+
+    Only full pages are shared, so appending never writes to another sequence's page.
+    """
 
     def __init__(self, pages: int, page_tokens: int, copy_page: Callable[[int, int], None]) -> None:
         self._capacity = pages
@@ -29,43 +34,55 @@ class PagePool:
 
     @property
     def used(self) -> int:
+        """Return the number of pages that at least one sequence holds."""
         return len(self._owners) - len(self._free)
 
     def length(self, sequence: int) -> int:
+        """Return the number of tokens in a sequence, or 0 if it does not exist."""
         return self._tables[sequence].length if sequence in self._tables else 0
 
     def extend(self, sequence: int, tokens: int) -> PageTable:
+        """Lengthen a sequence by `tokens`, creating it if it is new, and return its table."""
         table = self._tables.setdefault(sequence, PageTable())
         while len(table.pages) * self._page_tokens < table.length + tokens:
-            table.pages.append(self._take())
+            table.pages.append(self._allocate_page())
         table.length += tokens
         return table
 
     def fork(self, source: int, target: int, length: int) -> None:
+        """Create the sequence `target` from the first `length` tokens of `source`.
+
+        The two share their full pages, and a partly filled last page is copied.
+        """
         if target in self._tables or length > self.length(source):
             raise ValueError(f"cannot fork {length} tokens of sequence {source} into {target}")
         pages = self._tables[source].pages[: -(-length // self._page_tokens)]
         for page in pages:
             self._owners[page] += 1
         self._tables[target] = PageTable(pages, length)
-        self._own_last_page(self._tables[target])
+        self._unshare_last_page(self._tables[target])
 
     def cut(self, sequence: int, length: int) -> None:
+        """Shorten a sequence to `length` tokens, and release the pages beyond that."""
         table = self._tables[sequence]
         if length > table.length:
             raise ValueError(f"cannot cut sequence {sequence} of {table.length} tokens to {length}")
         while len(table.pages) > -(-length // self._page_tokens):
-            self._release(table.pages.pop())
+            self._release_page(table.pages.pop())
         table.length = length
-        self._own_last_page(table)
+        self._unshare_last_page(table)
 
     def drop(self, sequence: int) -> None:
+        """Delete a sequence, if it exists, and release its pages."""
         if sequence in self._tables:
             self.cut(sequence, 0)
             del self._tables[sequence]
 
     def audit(self) -> None:
-        """Checks each page's owners, since totals can be right while owners are wrong."""
+        """Raise AssertionError if the owner counts, free list and page tables disagree.
+
+        Each page is checked, since totals can be right while owners are wrong.
+        """
         held = Counter(page for table in self._tables.values() for page in table.pages)
         if held != {page: owners for page, owners in enumerate(self._owners) if owners}:
             raise AssertionError("the KV pages' owner counts differ from the page tables")
@@ -75,13 +92,15 @@ class PagePool:
             if table.length % self._page_tokens and held[table.pages[-1]] > 1:
                 raise AssertionError(f"sequence {sequence} shares the page that it appends to")
 
-    def _own_last_page(self, table: PageTable) -> None:
+    def _unshare_last_page(self, table: PageTable) -> None:
+        """Replace a sequence's last page with a private copy, if it is shared and not full."""
         if table.length % self._page_tokens and self._owners[table.pages[-1]] > 1:
-            shared, table.pages[-1] = table.pages[-1], self._take()
+            shared, table.pages[-1] = table.pages[-1], self._allocate_page()
             self._copy_page(shared, table.pages[-1])
-            self._release(shared)
+            self._release_page(shared)
 
-    def _take(self) -> int:
+    def _allocate_page(self) -> int:
+        """Return a free page, with one owner. Raise PoolExhausted if there is none."""
         if not self._free:
             if len(self._owners) == self._capacity:
                 raise PoolExhausted(f"all {self._capacity} KV pages are in use")
@@ -91,7 +110,8 @@ class PagePool:
         self._owners[page] = 1
         return page
 
-    def _release(self, page: int) -> None:
+    def _release_page(self, page: int) -> None:
+        """Remove one owner from a page, and free the page if that was its last."""
         self._owners[page] -= 1
         if not self._owners[page]:
             self._free.append(page)

@@ -1,1 +1,1 @@
-"""Turns a row of logits into a token, and into log-probabilities."""
+"""Sampling turns a row of logits into a token, and into log-probabilities."""

@@ -1,4 +1,4 @@
-"""The sampler chain: a pure function of the logits, the tokens so far and the settings."""
+"""The sampler's choice is a pure function of the logits, the tokens so far and the settings."""
 
 import hashlib
 import struct
@@ -11,32 +11,36 @@ from laneway_abi.processes.plans import LaneSettings
 from laneway_abi.protocol import options
 from laneway_engine.contract import Logits
 from laneway_engine.kernels.binding import KernelFamily
-from laneway_engine.sampling.vocabulary import (
+from laneway_engine.sampling.logits import (
     Indices,
     Mask,
     Softmax,
-    draw,
-    largest,
-    masked,
-    nucleus,
+    apply_mask,
+    draw_index,
+    largest_indices,
+    nucleus_indices,
     softmax,
 )
 
 GREEDY_BELOW = 1e-5
-_HOTTEST = 1e6
+_MAX_TEMPERATURE = 1e6
 _BANNED = -1e30  # for a bias of minus infinity: finite, so a row of nothing else still has a peak
 
 
-def uniform(seed: int, branch: int, number: int) -> float:
-    """Draw `number` of a request, in [0, 1). It has no state, so a lane can go on anywhere."""
+def seeded_uniform(seed: int, branch: int, number: int) -> float:
+    """Return the random number in [0, 1) for a request's draw of this `number`.
+
+    It is a hash and has no state, so a request gets the same numbers in any lane or worker.
+    """
     digest = hashlib.blake2b(struct.pack("<3Q", seed, branch, number), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
 class _Candidates:
-    """The tokens still in the running. Their logits are `logits / temperature`.
+    """The candidates are the tokens that the sampler's stages have not yet ruled out.
 
-    The division is never carried out, so it costs nothing and cannot overflow.
+    Their effective logits are `logits / temperature`. The division is never carried out, so it
+    costs nothing and cannot overflow.
     """
 
     def __init__(self, family: KernelFamily, row: Logits) -> None:
@@ -47,14 +51,20 @@ class _Candidates:
         self.temperature = 1.0
 
     def keep(self, indices: Indices) -> None:
+        """Discard every candidate except those at `indices`."""
         self.logits = self.logits[indices]
         self.ids = indices if self.ids is None else self.ids[indices]
 
     def softmax(self) -> Softmax:
+        """Return the candidates' softmax at the current temperature."""
         return softmax(self._family, self.logits, 1 / self.temperature)
 
-    def find(self, tokens: Indices) -> tuple[Indices, Indices | slice]:
-        """Where those of `tokens` that remain are, here and in `tokens`, so as to change them."""
+    def locate_for_update(self, tokens: Indices) -> tuple[Indices, Indices | slice]:
+        """Find which of `tokens` are still candidates, so that their logits can be changed.
+
+        Return their indices among the candidates, and their indices in `tokens`. The logits are
+        copied first if they are still the caller's row.
+        """
         if self.logits is self._row:
             self.logits = self._row.copy()
         if self.ids is None:
@@ -62,16 +72,18 @@ class _Candidates:
         _, here, there = np.intersect1d(self.ids, tokens, assume_unique=True, return_indices=True)
         return here, there
 
-    def add(self, tokens: Indices, amounts: NDArray[np.float32]) -> None:
-        here, there = self.find(tokens)
+    def add_to_logits(self, tokens: Indices, amounts: NDArray[np.float32]) -> None:
+        """Add each amount to the effective logit of its token, if that is still a candidate."""
+        here, there = self.locate_for_update(tokens)
         self.logits[here] += amounts[there] * np.float32(self.temperature)
 
-    def token(self, index: int) -> int:
+    def token_at(self, index: int) -> int:
+        """Return the token id of the candidate at `index`."""
         return index if self.ids is None else int(self.ids[index])
 
 
-class _Tally:
-    """How often each token occurs in a list that only grows, from index `start`."""
+class _TokenCounter:
+    """A token counter counts each token of a list that only grows, from index `start` on."""
 
     def __init__(self, start: int) -> None:
         self._seen = start
@@ -80,6 +92,7 @@ class _Tally:
         self._counts = np.empty(0, np.float32)
 
     def update(self, tokens: Sequence[int]) -> tuple[Indices, NDArray[np.float32]]:
+        """Count the tokens added since the last call, and return the distinct ids and counts."""
         places = [self._places.setdefault(t, len(self._places)) for t in tokens[self._seen :]]
         if len(self._places) > len(self._tokens):
             room = (0, len(self._places))
@@ -92,14 +105,16 @@ class _Tally:
 
 
 class Sampler:
+    """A sampler draws one lane's tokens, through the chain of stages that its request chose."""
+
     def __init__(self, family: KernelFamily, settings: LaneSettings) -> None:
         self._family = family
         self._settings = settings
         self._stages, self._top = settings.chain, 0
         if self._stages and isinstance(last := self._stages[-1], options.TopK):
-            self._stages, self._top = self._stages[:-1], last.k  # the draw itself does that
-        self._in_sequence = _Tally(0)
-        self._in_reply = _Tally(settings.prompt_tokens)
+            self._stages, self._top = self._stages[:-1], last.k  # draw_index does a final top-k
+        self._in_sequence = _TokenCounter(0)
+        self._in_reply = _TokenCounter(settings.prompt_tokens)
         self._biases = {
             id(stage): (
                 np.array(list(stage.bias), np.int32),
@@ -116,44 +131,49 @@ class Sampler:
         mask: Mask | None = None,
         number: int | None = None,
     ) -> int:
-        """The token to follow `tokens`, the prompt and the reply. `row` is not changed."""
+        """Draw the token to follow `tokens`, the prompt and reply so far, from a row of logits.
+
+        `row` is not changed. `number` selects the random number, and is by default the new token's
+        index in the reply.
+        """
         candidates = _Candidates(self._family, row)
         if mask is not None:
-            candidates.logits = masked(row, mask)
+            candidates.logits = apply_mask(row, mask)
         for stage in self._stages:
-            self._apply(stage, candidates, tokens)
+            self._apply_stage(stage, candidates, tokens)
         if len(candidates.logits) == 1:
-            return candidates.token(0)
+            return candidates.token_at(0)
         s = self._settings
-        chance = uniform(
+        chance = seeded_uniform(
             s.seed, s.branch, len(tokens) - s.prompt_tokens if number is None else number
         )
         logits, scale = candidates.logits, 1 / candidates.temperature
         top = self._top if self._top < len(logits) else 0
-        return candidates.token(draw(self._family, logits, top, scale, chance))
+        return candidates.token_at(draw_index(self._family, logits, top, scale, chance))
 
-    def _apply(self, stage: options.Stage, c: _Candidates, tokens: Sequence[int]) -> None:
+    def _apply_stage(self, stage: options.Stage, c: _Candidates, tokens: Sequence[int]) -> None:
+        """Apply one stage of the chain, such as top-k or a penalty, to the candidates."""
         match stage:
             case options.Temperature(t) if t * c.temperature < GREEDY_BELOW:
-                c.keep(largest(c.logits, 1))
+                c.keep(largest_indices(c.logits, 1))
             case options.Temperature(t):
-                c.temperature = min(t * c.temperature, _HOTTEST)
+                c.temperature = min(t * c.temperature, _MAX_TEMPERATURE)
             case options.TopK(k) if 0 < k < len(c.logits):
-                c.keep(largest(c.logits, k))
+                c.keep(largest_indices(c.logits, k))
             case options.TopP(p) if p < 1:
-                c.keep(nucleus(c.softmax(), p))
+                c.keep(nucleus_indices(c.softmax(), p))
             case options.MinP(p) if p > 0:
                 c.keep(np.flatnonzero(c.softmax().weights >= p))
             case options.LogitBias():
-                c.add(*self._biases[id(stage)])
+                c.add_to_logits(*self._biases[id(stage)])
             case options.RepetitionPenalty(penalty):
-                here, _ = c.find(self._in_sequence.update(tokens)[0])
+                here, _ = c.locate_for_update(self._in_sequence.update(tokens)[0])
                 seen = c.logits[here].astype(np.float64)
                 changed = np.where(seen > 0, seen / penalty, seen * penalty).clip(_BANNED, -_BANNED)
                 c.logits[here] = np.where(np.isinf(seen), seen, changed)  # what is masked stays so
             case options.PresencePenalty(penalty):
                 seen_tokens, counts = self._in_reply.update(tokens)
-                c.add(seen_tokens, np.full_like(counts, -penalty))
+                c.add_to_logits(seen_tokens, np.full_like(counts, -penalty))
             case options.FrequencyPenalty(penalty):
                 seen_tokens, counts = self._in_reply.update(tokens)
-                c.add(seen_tokens, counts * np.float32(-penalty))
+                c.add_to_logits(seen_tokens, counts * np.float32(-penalty))

@@ -7,8 +7,8 @@ from laneway_abi.shared_memory.rings import RingWriter
 from laneway_engine.contract import Logits, Span
 from laneway_engine.hooks.base import Hook, Proposal
 from laneway_engine.kernels.binding import KernelFamily
+from laneway_engine.sampling.logits import encode_logprobs
 from laneway_engine.sampling.sampler import Sampler
-from laneway_engine.sampling.vocabulary import score_words
 
 
 class Lane:
@@ -134,4 +134,4 @@ class Lane:
         return "eos" if token in self._settings.eos_tokens else None
 
     def _scores(self, row: Logits, token: int) -> list[int]:
-        return score_words(self._family, row, token, self._settings.logprobs or 0)
+        return encode_logprobs(self._family, row, token, self._settings.logprobs or 0)

@@ -1,4 +1,4 @@
-"""Passes over a whole row of logits. None of them sorts it."""
+"""These functions each pass over a whole row of logits, without sorting it."""
 
 import math
 from ctypes import addressof, c_float
@@ -15,7 +15,10 @@ Indices = NDArray[np.int32] | NDArray[np.intp]
 
 
 class Softmax(NamedTuple):
-    """Probabilities before division by `total`: the likeliest has weight 1."""
+    """A softmax holds probabilities before division by `total`, so the likeliest has weight 1.
+
+    `peak` is the largest logit.
+    """
 
     weights: NDArray[np.float32]
     total: float
@@ -23,15 +26,20 @@ class Softmax(NamedTuple):
 
     @property
     def log_normaliser(self) -> float:
+        """Return what to subtract from a logit to get its log-probability, at a scale of 1."""
         return self.peak + math.log(self.total)
 
 
 def _address(values: Logits) -> int:
-    """Far quicker than NumPy's `ctypes`, when a step has just emptied the CPU's caches."""
+    """Return the memory address of an array's first value.
+
+    This is far quicker than NumPy's `ctypes`, when a step has just emptied the CPU's caches.
+    """
     return addressof(c_float.from_buffer(values.data))
 
 
-def masked(logits: Logits, mask: Mask) -> Logits:
+def apply_mask(logits: Logits, mask: Mask) -> Logits:
+    """Return a copy of the logits, with minus infinity for each token that the mask forbids."""
     if 8 * len(mask) < len(logits):
         raise ValueError(f"a mask of {len(mask)} bytes is too short for {len(logits)} tokens")
     out = np.empty_like(logits)
@@ -40,6 +48,7 @@ def masked(logits: Logits, mask: Mask) -> Logits:
 
 
 def softmax(family: KernelFamily, logits: Logits, scale: float = 1.0) -> Softmax:
+    """Return the softmax of the logits times `scale`, as weights and their total."""
     weights, peak = np.empty(len(logits), np.float32), c_float()
     total = library().lw_exponentiate(
         family.address, _address(weights), _address(logits), len(logits), scale, peak
@@ -47,16 +56,16 @@ def softmax(family: KernelFamily, logits: Logits, scale: float = 1.0) -> Softmax
     return Softmax(weights, total, peak.value)
 
 
-def largest(values: Logits, k: int) -> Indices:
-    """Largest first. Of equal values, the earlier wins."""
+def largest_indices(values: Logits, k: int) -> Indices:
+    """Return the indices of the `k` largest values, largest first. The earlier wins a tie."""
     indices = np.empty(min(k, len(values)), np.int32)
     if len(indices):
         library().lw_largest(_address(values), len(values), len(indices), indices.ctypes.data)
     return indices
 
 
-def nucleus(distribution: Softmax, p: float) -> Indices:
-    """The fewest of the likeliest whose probabilities add up to `p`.
+def nucleus_indices(distribution: Softmax, p: float) -> Indices:
+    """Return the indices that top-p keeps: the fewest whose probabilities add up to `p`.
 
     A float's top bits put it in a narrow band. Bands are taken whole from the top, and only the one
     in which the sum passes `p` is sorted.
@@ -75,8 +84,11 @@ def nucleus(distribution: Softmax, p: float) -> Indices:
     return np.concatenate([indices[bands < last], indices[taken]])
 
 
-def draw(family: KernelFamily, logits: Logits, top: int, scale: float, uniform: float) -> int:
-    """From the softmax of the `top` largest, or of all for 0."""
+def draw_index(family: KernelFamily, logits: Logits, top: int, scale: float, uniform: float) -> int:
+    """Draw an index from the softmax of the `top` largest logits times `scale`.
+
+    If `top` is 0, all the logits take part. `uniform` is the random number, in [0, 1).
+    """
     scratch = (c_float * (2 * top or len(logits)))()
     return int(
         library().lw_draw(
@@ -85,8 +97,11 @@ def draw(family: KernelFamily, logits: Logits, top: int, scale: float, uniform: 
     )
 
 
-def score_words(family: KernelFamily, logits: Logits, token: int, top: int) -> list[int]:
-    """A token's log-probability and the likeliest `top`, laid out as a LaneStep's scores slot."""
-    ids = largest(logits, top)
+def encode_logprobs(family: KernelFamily, logits: Logits, token: int, top: int) -> list[int]:
+    """Return the log-probabilities of `token` and the `top` likeliest tokens, as 32-bit words.
+
+    The layout is that of a LaneStep's scores slot: the floats' bits, and then the top tokens' ids.
+    """
+    ids = largest_indices(logits, top)
     logprobs = logits[[token, *ids]] - np.float64(softmax(family, logits).log_normaliser)
     return [*logprobs.astype(np.float32).view(np.uint32).tolist(), *ids.tolist()]

@@ -1,4 +1,4 @@
-"""Binds a graph to weights, a KV store and row buffers, as the list of operations that C runs."""
+"""A graph is bound to weights, a KV store and row buffers, to give the operations that C runs."""
 
 import mmap
 import weakref
@@ -17,9 +17,9 @@ from laneway_engine.kernels.binding import (
     CMatrix,
     COp,
     CStep,
+    ForwardStatus,
     KernelFamily,
     OpKind,
-    Outcome,
     library,
     padded,
 )
@@ -30,9 +30,10 @@ Buffer = NDArray[np.float32]
 
 
 def _new_buffer(rows: int, width: int) -> Buffer:
-    """Mapped, so it is aligned and costs only the rows in use.
+    """Allocate a float32 buffer of activations, with padding after each row.
 
-    The spare cache line keeps rows of a power-of-two width out of each other's cache sets.
+    The memory is mapped, so it is aligned and costs only the rows in use. The spare cache line
+    keeps rows of a power-of-two width out of each other's cache sets.
     """
     stride = padded(width) + 16
     memory = mmap.mmap(-1, rows * stride * 4, mmap.MAP_PRIVATE)
@@ -40,7 +41,10 @@ def _new_buffer(rows: int, width: int) -> Buffer:
 
 
 def _assign_buffers(ops: list[Op], max_rows: int) -> dict[Rows, Buffer]:
-    """Every layer reuses the same few buffers."""
+    """Choose a buffer for each operation's output, reusing those that are no longer read.
+
+    Every layer therefore uses the same few buffers.
+    """
     last_use = {rows: index for index, op in enumerate(ops) for rows in (op.input, op.out)}
     spare: defaultdict[int, list[Buffer]] = defaultdict(list)
     buffers: dict[Rows, Buffer] = {}
@@ -53,7 +57,9 @@ def _assign_buffers(ops: list[Op], max_rows: int) -> dict[Rows, Buffer]:
     return buffers
 
 
-class Program:
+class BoundGraph:
+    """A bound graph is a model's operations with their memory and threads, ready for C to run."""
+
     def __init__(
         self, weights: PackedWeights, kv: KVStore, family: KernelFamily, threads: int, max_rows: int
     ) -> None:
@@ -62,7 +68,7 @@ class Program:
         self._buffers = _assign_buffers(ops, max_rows)
         self._constants: list[Buffer] = []
         self._layers_bound = 0
-        self._ops: Array[COp] = (COp * len(ops))(*map(self._bind, ops))
+        self._ops: Array[COp] = (COp * len(ops))(*map(self._bind_op, ops))
         self.logits = self._buffers[ops[-1].out]
         self._runner = library().lw_runner_create(family.address, threads)
         if not self._runner:
@@ -70,21 +76,28 @@ class Program:
         weakref.finalize(self, library().lw_runner_destroy, self._runner)
 
     def run(self, step: CStep) -> bool:
-        """False if the step was interrupted."""
+        """Run the forward pass on one step, and return False if it was interrupted."""
         outcome: int = library().lw_forward(self._runner, self._ops, len(self._ops), step)
-        if outcome == Outcome.NO_MEMORY:
+        if outcome == ForwardStatus.NO_MEMORY:
             raise MemoryError("no memory for a step's scratch space")
-        return outcome == Outcome.DONE
+        return outcome == ForwardStatus.DONE
 
-    def _bind(self, op: Op) -> COp:
+    def _bind_op(self, op: Op) -> COp:
+        """Convert an operation to its C structure, with the addresses of all that it uses.
+
+        Operations must be bound in order, because each attention takes the KV store's next layer.
+        """
         first_column = op.columns.start if op.columns else 0
         bound = COp(
-            op.kind, self._buffer(op.out, first_column), scalar=op.scalar, accumulate=op.accumulate
+            op.kind,
+            self._bind_buffer(op.out, first_column),
+            scalar=op.scalar,
+            accumulate=op.accumulate,
         )
         if op.input:
-            bound.input = self._buffer(op.input, first_column)
+            bound.input = self._bind_buffer(op.input, first_column)
         if op.matrix:
-            bound.weights = self._matrix(op.matrix)
+            bound.weights = self._bind_matrix(op.matrix)
         if isinstance(op.vector, Vector):
             bound.vector = self._weights.address(op.vector.name, "values")
         elif op.vector:
@@ -101,11 +114,13 @@ class Program:
             self._layers_bound += 1
         return bound
 
-    def _buffer(self, rows: Rows, first_column: int) -> CBuffer:
+    def _bind_buffer(self, rows: Rows, first_column: int) -> CBuffer:
+        """Return the C structure for the buffer that holds `rows`, from `first_column` on."""
         buffer = self._buffers[rows][:, first_column:]
         return CBuffer(buffer.ctypes.data, buffer.shape[1], buffer.strides[0] // buffer.itemsize)
 
-    def _matrix(self, matrix: Matrix) -> CMatrix:
+    def _bind_matrix(self, matrix: Matrix) -> CMatrix:
+        """Return the C structure that points to a matrix's packed weights."""
         addresses = (
             self._weights.address(matrix.name, part)
             for part in ("words", "scales", "gains", "bias")
