@@ -37,8 +37,8 @@ def generate(tiny_model, cache_dir):
         settings = LaneSettings(len(prompt), max_tokens, [Temperature(temperature)], **settings)
         lane = Lane(1, list(prompt), 0, settings, KernelFamily(), hook=hook)
         lane.until, steps = len(prompt) + max_tokens - 1, 0
-        while lane.owed:
-            span, _ = lane.span(lane.owed, EXTRA_ROWS, EXTRA_ROWS)
+        while lane.tokens_owed:
+            span, _ = lane.next_span(lane.tokens_owed, EXTRA_ROWS, EXTRA_ROWS)
             report = lane.commit(span, engine.step([span]), out)
             engine.cut(1, report.computed)
             steps += 1

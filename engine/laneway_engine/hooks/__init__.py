@@ -1,1 +1,1 @@
-"""Hooks give a lane masks, forced tokens and drafts, for grammars, controllers and speculation."""
+"""Hooks give a lane masks, forced tokens and drafts, which shape or speed up its reply."""

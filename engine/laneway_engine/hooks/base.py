@@ -1,4 +1,4 @@
-"""The one place where something other than the sampler has a say in a lane's next tokens."""
+"""A hook is the one way in which anything but the sampler affects a lane's next tokens."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,21 +9,28 @@ from laneway_engine.sampling.logits import Mask
 
 
 class Proposal(NamedTuple):
-    """Tokens for the coming step, after the lane's own. The step may take only the first few."""
+    """A proposal is the tokens that a hook offers for the coming step, after the lane's own.
+
+    The step may take only the first few.
+    """
 
     forced: Sequence[int] = ()  # appended without a draw
     draft: Sequence[int] = ()  # then each kept only if it is the very token that is drawn
 
 
 class Hook:
-    """This one says nothing. Masks and forced tokens depend on `tokens` alone: a lane may move."""
+    """A hook gives a lane masks, forced tokens and drafts. The base hook gives none of them.
 
-    failure = ""  # once it is set, the lane ends
+    Masks and forced tokens must depend on `tokens` alone, because a request may move to another
+    lane or worker.
+    """
+
+    failure = ""  # why the hook cannot go on; once it is set, the lane ends
     draw_number: int | None = None  # of the coming draw, if it is not the index in the reply
-    undecided = False  # the next mask is still to come, so the lane keeps its logits and waits
+    awaiting_mask = False  # the next mask is yet to come: the lane keeps its logits and waits
 
     def ready(self, wait_s: float = 0.0) -> bool:
-        """Until it is, the lane sits steps out."""
+        """Return whether the lane may take steps, after waiting up to `wait_s` for that."""
         return True
 
     def receive(
@@ -33,8 +40,9 @@ class Hook:
         raise AssertionError(f"{type(self).__name__} takes no masks from another process")
 
     def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal:
+        """Return the forced tokens, and a draft of up to `draft_limit`, to follow `tokens`."""
         return Proposal()
 
     def mask(self, tokens: Sequence[int]) -> Mask | None:
-        """Which tokens may be drawn next. None allows all."""
+        """Return the mask of the tokens that may be drawn after `tokens`, or None to allow all."""
         return None

@@ -1,4 +1,4 @@
-"""The hook of a lane under a controller, whose masks come from another process."""
+"""A lane with external masks gets each of its masks from another process."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,25 +9,29 @@ from laneway_engine.hooks.base import Hook
 from laneway_engine.sampling.logits import Mask
 
 
-class ControllerHook(Hook):
-    """It only ever draws. For any other change, the daemon puts a new lane in this one's place."""
+class ExternalMaskHook(Hook):
+    """This hook makes each draw wait for a mask that another process writes to a ring.
 
-    undecided = True
+    The lane only ever grows by draws. For any other change, the daemon replaces the lane.
+    """
+
+    awaiting_mask = True
     _masks: RingReader
 
     def receive(
         self, order: AttachMasks | AllowDraw, next_region: Callable[[bool], Region]
     ) -> None:
-        """Map the controller's ring of masks, or read from it the mask for the next draw."""
+        """Map the ring of external masks, or read from it the mask for the next draw."""
         if isinstance(order, AttachMasks):
             self._masks = RingReader(order.shape, next_region(False))
             return
-        self.draw_number, self.undecided = order.draw, False
+        self.draw_number, self.awaiting_mask = order.draw, False
         try:
             self._mask = self._masks.read_slot(order.mask)
-        except RingError as error:  # the controller's process writes this ring, so it is to blame
+        except RingError as error:  # another process writes this ring, so fail only this lane
             self._mask, self.failure = b"", str(error)
 
     def mask(self, tokens: Sequence[int]) -> Mask | None:
-        self.undecided = True
+        """Return the mask that was last received, and make the next draw wait for a new one."""
+        self.awaiting_mask = True
         return self._mask

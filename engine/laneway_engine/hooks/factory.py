@@ -1,27 +1,32 @@
-"""Makes each lane's hook."""
+"""A worker makes each lane's hook from the lane's settings."""
 
 from collections.abc import Sequence
 
 from laneway_abi.processes.plans import LaneSettings, Spellings
 from laneway_engine.hooks.base import Hook
-from laneway_engine.hooks.controller import ControllerHook
+from laneway_engine.hooks.controller import ExternalMaskHook
 from laneway_engine.hooks.speculation import SpeculationHook
 
 
 class HookFactory:
-    """llguidance is imported with the first grammar, so that a restart does not wait for it."""
+    """The hook factory chooses and builds the hook for each new lane.
+
+    llguidance is imported with the first grammar, so that a restart does not wait for it.
+    """
 
     def __init__(self, vocabulary: int, *, speculate: bool) -> None:
         self._vocabulary, self._speculate = vocabulary, speculate
 
-    def learn(self, spellings: Spellings) -> None:
+    def load_spellings(self, spellings: Spellings) -> None:
+        """Build the tokenizer that all of this worker's grammars share, from each token's bytes."""
         from laneway_engine.hooks.grammar import grammar_tokenizer
 
         self._tokenizer = grammar_tokenizer(spellings, self._vocabulary)
 
-    def new(self, settings: LaneSettings, tokens: Sequence[int]) -> Hook:
+    def create(self, settings: LaneSettings, tokens: Sequence[int]) -> Hook:
+        """Return a new lane's hook: for external masks, a grammar, speculation or nothing."""
         if settings.external_masks:
-            return ControllerHook()
+            return ExternalMaskHook()
         drafter = SpeculationHook() if self._speculate else Hook()
         if settings.grammar is None:
             return drafter

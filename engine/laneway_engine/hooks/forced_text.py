@@ -1,16 +1,18 @@
-"""Spells the text that a grammar forces, in the tokens that the model would expect."""
+"""Text that a grammar forces is split into the tokens that the model would expect."""
 
 import re
 from itertools import pairwise
 
 from laneway_abi.processes.plans import Spellings
 
-_WORD = re.compile(r".{1,64}?(?= [^ ]|\Z)|.{64}", re.DOTALL)  # merging is quadratic, so it is short
+_WORD = re.compile(r".{1,64}?(?= [^ ]|\Z)|.{64}", re.DOTALL)  # short, as merging is quadratic
 
 
 class ForcedTextTokenizer:
-    """A worker has no tokenizer. But ids follow the order in which a vocabulary's tokens were
-    learnt, so merging the neighbours with the lowest id first is very nearly what it would do.
+    """This tokenizer approximates the model's own, for the text that a grammar forces.
+
+    A worker has no real tokenizer. But ids follow the order in which a vocabulary's tokens were
+    learnt, so merging the neighbours with the lowest id first gives very nearly the same tokens.
 
     The attributes are those that llguidance asks of a tokenizer.
     """
@@ -22,20 +24,25 @@ class ForcedTextTokenizer:
         self.tokens = [piece or b"<[%d]>" % token for token, piece in enumerate(table)]
         self.special_token_ids = [token for token, piece in enumerate(table) if not piece]
         self.eos_token_id = spellings.eos_tokens[0]
-        self._ids = {piece: token for token, piece in enumerate(table)}  # a byte's fallback loses
+        # Of two tokens with the same bytes the later wins, so a byte-fallback token loses.
+        self._ids = {piece: token for token, piece in enumerate(table)}
         whole = sorted((table[t].decode(errors="replace") for t in spellings.whole_tokens), key=len)
         self._whole = re.compile(f"({'|'.join(map(re.escape, whole[::-1])) or '(?!)'})")
 
     def __call__(self, text: bytes) -> list[int]:
+        """Return the token ids for UTF-8 text. Tokens such as <tool_call> are matched whole."""
         pieces = []
         for index, part in enumerate(self._whole.split(text.decode())):
             if index % 2:
                 pieces.append(part.encode())
             else:
-                pieces += [piece for word in _WORD.findall(part) for piece in self._merge(word)]
+                pieces += [
+                    piece for word in _WORD.findall(part) for piece in self._merge_pairs(word)
+                ]
         return [self._ids[piece] for piece in pieces if piece in self._ids]
 
-    def _merge(self, word: str) -> list[bytes]:
+    def _merge_pairs(self, word: str) -> list[bytes]:
+        """Split a word into tokens' bytes, merging neighbours in order of lowest token id."""
         pieces: list[bytes] = []
         for character in map(str.encode, word):
             pieces += [character] if character in self._ids else [bytes([b]) for b in character]

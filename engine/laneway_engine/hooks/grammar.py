@@ -1,4 +1,4 @@
-"""The hook of a lane with a grammar."""
+"""A lane with a grammar draws only the tokens that llguidance's matcher allows."""
 
 import threading
 from collections import deque
@@ -15,16 +15,17 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the rep
 
 
 def grammar_tokenizer(spellings: Spellings, vocabulary: int) -> LLTokenizer:
-    """One serves all the grammars of a worker."""
+    """Build llguidance's view of the vocabulary, which all the grammars of a worker share."""
     return LLTokenizer(
         TokenizerWrapper(ForcedTextTokenizer(spellings, vocabulary)), eos_token=spellings.eos_tokens
     )
 
 
 class GrammarHook(Hook):
-    """Its state is rebuilt from the reply, a token at a time just as it was first made.
+    """The grammar hook masks the tokens that a grammar forbids, and forces those that it fixes.
 
-    So the forced tokens are the same wherever steps end, and on whichever worker.
+    Its state is rebuilt from the reply, a token at a time just as it was first made. So the forced
+    tokens are the same wherever steps end, and on whichever worker.
     """
 
     def __init__(
@@ -44,10 +45,12 @@ class GrammarHook(Hook):
         ).start()
 
     def ready(self, wait_s: float = 0.0) -> bool:
+        """Return whether the grammar has been compiled, after waiting up to `wait_s` for that."""
         return self._compiled.is_set() or self._compiled.wait(wait_s)
 
     def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal:
-        self._catch_up(tokens)
+        """Return the tokens that the grammar forces next, or a draft if it forces none."""
+        self._consume_new_tokens(tokens)
         return (
             Proposal(list(self._forced))
             if self._forced
@@ -55,24 +58,29 @@ class GrammarHook(Hook):
         )
 
     def mask(self, tokens: Sequence[int]) -> Mask | None:
-        self._catch_up(tokens)
+        """Return the mask of the tokens that the grammar allows next. Set `failure` on an error."""
+        self._consume_new_tokens(tokens)
         if self._forced:
             return (1 << self._forced[0]).to_bytes(-(-self._vocabulary // 8), "little")
         mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():  # it never raises
+        if self._matcher.is_error():  # the matcher reports errors this way, and never raises
             self.failure = self._matcher.get_error()[:500]
         return mask
 
     def _compile(self, tokenizer: LLTokenizer, grammar: str, tokens: list[int]) -> None:
-        """On a thread of its own. llguidance lets go of the GIL while it compiles."""
+        """Compile the grammar, advance it over the reply so far, and mark the hook as ready.
+
+        This runs on a thread of its own. llguidance lets go of the GIL while it compiles.
+        """
         try:
             self._matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
             self._forced.extend(self._matcher.compute_ff_tokens())
-            self._catch_up(tokens)
+            self._consume_new_tokens(tokens)
         finally:
             self._compiled.set()
 
-    def _catch_up(self, tokens: Sequence[int]) -> None:
+    def _consume_new_tokens(self, tokens: Sequence[int]) -> None:
+        """Feed the matcher the tokens that it has not yet seen, and update the forced tokens."""
         for token in tokens[self._seen :]:
             self._matcher.consume_token(token)
             if not self._forced or self._forced.popleft() != token or not self._forced:

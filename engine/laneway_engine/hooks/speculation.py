@@ -1,32 +1,37 @@
-"""Speculation: drafts the tokens that followed the last time the reply said what it is saying."""
+"""Speculation guesses a reply's next tokens from repeats, so that one step can check several."""
 
 from collections.abc import Sequence
 
 from laneway_engine.hooks.base import Hook, Proposal
 
-_GRAM = 3
+_NGRAM = 3
 _LONGEST_MATCH = 16  # a longer one tells no more
 
 
 class SpeculationHook(Hook):
+    """The speculation hook drafts tokens by looking up the last few in the prompt and reply."""
+
     def __init__(self) -> None:
         self._after: dict[tuple[int, ...], int] = {}  # where each n-gram last ended
-        self._indexed = _GRAM
+        self._indexed = _NGRAM
 
     def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal:
-        """The longer the match, the likelier it is to go on, so the longer the draft."""
+        """Draft the tokens that followed the latest earlier occurrence of the last three.
+
+        The longer the match, the likelier it is to go on, so the longer the draft.
+        """
         end = len(tokens)
-        if not draft_limit or end <= _GRAM:
+        if not draft_limit or end <= _NGRAM:
             return Proposal()
         grams = zip(
-            *(tokens[self._indexed - _GRAM + i : end - _GRAM + i] for i in range(_GRAM)),
+            *(tokens[self._indexed - _NGRAM + i : end - _NGRAM + i] for i in range(_NGRAM)),
             strict=True,
         )
         self._after.update(zip(grams, range(self._indexed, end), strict=True))
         self._indexed = end
-        if not (source := self._after.get(tuple(tokens[-_GRAM:]))):
+        if not (source := self._after.get(tuple(tokens[-_NGRAM:]))):
             return Proposal()
-        match = _GRAM
+        match = _NGRAM
         while (
             match < min(source, _LONGEST_MATCH)
             and tokens[source - match - 1] == tokens[end - match - 1]

@@ -1,1 +1,1 @@
-"""The worker process: it runs a daemon's plans on an engine."""
+"""The worker process runs a daemon's plans on an engine."""

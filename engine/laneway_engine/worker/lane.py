@@ -1,4 +1,4 @@
-"""A seated request: what it asks of each step, and what it makes of the logits."""
+"""A lane says which tokens each step computes for its job, and turns their logits into a reply."""
 
 from itertools import takewhile
 
@@ -12,6 +12,12 @@ from laneway_engine.sampling.sampler import Sampler
 
 
 class Lane:
+    """A lane is a job's place in a worker: its tokens so far, its sampler and its hook.
+
+    The engine holds the KV of the first `computed` tokens, in the sequence of the same `number`.
+    Each plan sets `until`, the length to which that sequence may grow, and `urgent`.
+    """
+
     def __init__(
         self,
         number: int,
@@ -37,19 +43,24 @@ class Lane:
         self._score_from = score_from
         self.hook = hook or Hook()
         self._forced = 0  # how many of the span's proposed tokens are forced
-        self._held: Logits | None = None  # the last token's logits, while the hook is undecided
+        self._held_logits: Logits | None = None  # the last token's, until its mask comes
 
     @property
-    def owed(self) -> int:
-        """Known tokens that this tick may yet compute. In decode there is one."""
+    def tokens_owed(self) -> int:
+        """Return how many known tokens this tick may yet compute. In decode there is one."""
         return 0 if self.ended else min(len(self.tokens), self.until) - self.computed
 
     @property
     def decoding(self) -> bool:
+        """Return whether only the last token is left to compute, so that prefill is over."""
         return self.computed == len(self.tokens) - 1
 
-    def span(self, count: int, spare_rows: int, draft_limit: int) -> tuple[Span, int]:
-        """Up to `count` owed tokens, and what the hook adds. Also the spare rows that takes."""
+    def next_span(self, count: int, spare_rows: int, draft_limit: int) -> tuple[Span, int]:
+        """Choose the coming step's tokens: up to `count` owed ones, and any from the hook.
+
+        Return the span, and how many of the step's `spare_rows` it uses. Each proposed token uses
+        one, and so does each row of logits beyond the first when the prompt is being scored.
+        """
         start, known = self.computed, len(self.tokens)
         first_row = known - 1
         if self._score_from is not None and start < self._settings.prompt_tokens - 1:
@@ -59,7 +70,7 @@ class Lane:
 
         self._forced = 0
         if end == known and not spent:
-            proposal = self._proposal(min(spare_rows, self.until - known), draft_limit)
+            proposal = self._take_proposal(min(spare_rows, self.until - known), draft_limit)
             self._forced = len(proposal.forced)
             tokens += [*proposal.forced, *proposal.draft]
             spent = start + len(tokens) - known
@@ -67,21 +78,26 @@ class Lane:
                 first_row += self._forced
         return Span(self.number, tokens, max(0, start + len(tokens) - first_row)), spent
 
-    def _proposal(self, room: int, draft_limit: int) -> Proposal:
+    def _take_proposal(self, room: int, draft_limit: int) -> Proposal:
+        """Return the hook's forced and drafted tokens, cut to at most `room` in all."""
         forced, draft = self.hook.propose(self.tokens, draft_limit)
         if forced:  # a token that ends the reply is left to a draw, so nothing is computed past it
-            forced = list(takewhile(lambda token: not self._end_at(token), forced))
+            forced = list(takewhile(lambda token: not self._end_reason(token), forced))
         return Proposal(forced[:room], draft[: max(0, min(draft_limit, room - len(forced)))])
 
     def commit(self, span: Span, rows: Logits, out: RingWriter) -> LaneStep:
-        """Afterwards `computed` may be short of the span's end, if a draft was wrong."""
+        """Turn a computed span's logits into new tokens and scores, and return a report.
+
+        The tokens and scores are written to the ring `out`. Afterwards `computed` may be short of
+        the span's end, if a draft was wrong or the reply ended.
+        """
         settings, start, known = self._settings, self.computed, len(self.tokens)
         end = start + len(span.tokens)
         first_row = end - span.logit_rows
         report = LaneStep(self.number, end)
 
         for position in range(first_row, min(end, known - 1)):
-            words = self._scores(rows[position - first_row], self.tokens[position + 1])
+            words = self._encode_logprobs(rows[position - first_row], self.tokens[position + 1])
             report.prompt_scores += out.write_tokens(words)
         if not settings.max_tokens and end >= known - 1:
             report.end = "length"
@@ -90,8 +106,8 @@ class Lane:
             proposed = span.tokens[position + 1 - start] if position + 1 < end else None
             if proposed is not None and position + 1 - known < self._forced:
                 token = proposed
-            elif self.hook.undecided:
-                self._held = rows[position - first_row :].copy()
+            elif self.hook.awaiting_mask:
+                self._held_logits = rows[position - first_row :].copy()
                 break
             else:
                 mask = self.hook.mask(self.tokens)
@@ -102,12 +118,14 @@ class Lane:
                 token = self._sampler.draw(
                     rows[position - first_row], self.tokens, mask, self.hook.draw_number
                 )
-            report.computed, report.end = position + 1, self._end_at(token)
+            report.computed, report.end = position + 1, self._end_reason(token)
             if report.end:
                 break
             self.tokens.append(token)
             if settings.logprobs is not None:
-                report.scores += out.write_tokens(self._scores(rows[position - first_row], token))
+                report.scores += out.write_tokens(
+                    self._encode_logprobs(rows[position - first_row], token)
+                )
             if self.logits_ring:
                 report.logits.append(self.logits_ring.write_row(rows[position - first_row]))
             if len(self.tokens) == settings.prompt_tokens + settings.max_tokens:
@@ -119,19 +137,27 @@ class Lane:
         self.computed, self.ended = report.computed, report.end is not None
         return report
 
-    def settle(self, out: RingWriter) -> LaneStep | None:
-        """Makes the draw that a late hook held up, which needs no forward pass."""
-        if self._held is None or self.hook.undecided:
+    def finish_waiting_draw(self, out: RingWriter) -> LaneStep | None:
+        """Make the draw that was waiting for an external mask, if that mask has arrived.
+
+        The lane kept its logits, so no forward pass is needed. Return None if there is no such
+        draw.
+        """
+        if self._held_logits is None or self.hook.awaiting_mask:
             return None
-        rows, self._held = self._held, None
+        rows, self._held_logits = self._held_logits, None
         self.computed -= 1
         return self.commit(Span(self.number, self.tokens[-1:], 1), rows, out)
 
-    def _end_at(self, token: int) -> LaneEnd | None:
-        """A token that ends the reply is no part of it."""
+    def _end_reason(self, token: int) -> LaneEnd | None:
+        """Return why this token would end the reply, or None if it would not.
+
+        A token that ends the reply is no part of it.
+        """
         if token in self._settings.stop_tokens:
             return "stop_token"
         return "eos" if token in self._settings.eos_tokens else None
 
-    def _scores(self, row: Logits, token: int) -> list[int]:
+    def _encode_logprobs(self, row: Logits, token: int) -> list[int]:
+        """Return the log-probabilities of `token` and the likeliest tokens, as a slot's words."""
         return encode_logprobs(self._family, row, token, self._settings.logprobs or 0)

@@ -1,7 +1,8 @@
-"""Chooses the tokens of each step, so that it takes about as long as it should.
+"""The pacer chooses the tokens of each step, so that the step takes about as long as it should.
 
 A step is taken to last a floor, the time to stream the weights once, plus a time for each unit of
-work. A unit is one token at depth 0; attention makes deeper tokens cost more. Both are measured.
+work. A unit is one token at depth 0; attention makes deeper tokens cost more. Both times are
+measured.
 """
 
 from collections.abc import Sequence
@@ -11,15 +12,17 @@ from laneway_engine.contract import Span
 from laneway_engine.worker.lane import Lane
 
 SHORT_STEP_FLOORS = 2.0  # the work that a short step adds to its floor, in floors
-LONG_STEP_S = 1.0  # or a big model would be slow to cancel, and look hung
+LONG_STEP_S = 1.0  # with longer steps, a big model would be slow to cancel and look hung
 _URGENT_PREFILL_FACTOR = 4  # nobody is watching tokens appear yet, and longer steps are faster
 _KV_READ_TOKENS = 2  # fetching a lane's keys and values costs about this many tokens' attention
-_DRAFTING_STEP_TOKENS = 12  # a step has little time to spare for more
+_DRAFTING_STEP_TOKENS = 12  # the most tokens in a step with drafts; more would slow it
 _MEASURABLE_UNITS = 4
 _SMOOTHING = 0.25
 
 
 class Pacer:
+    """The pacer fills each step to a time budget, and learns from how long steps really take."""
+
     def __init__(self, attention_parity: float, prefill_chunk: int, floor_s: float) -> None:
         self._parity = attention_parity
         self._chunk = prefill_chunk
@@ -30,41 +33,55 @@ class Pacer:
         self._turn = 0
 
     def compose(self, lanes: Sequence[Lane], *, short: bool) -> list[tuple[Lane, Span]]:
-        """`lanes` all owe tokens, and the most deserving comes first."""
+        """Choose the lanes of the next step, and each one's span of tokens.
+
+        Every lane in `lanes` must owe tokens, and the most deserving comes first. A long step has
+        every decoding lane, and then prefill. A `short` step has the urgent lanes, and the others
+        take turns in any room that is left, unless an urgent lane is in prefill.
+        """
         decoding = [lane for lane in lanes if lane.decoding]
         prefilling = [lane for lane in lanes if not lane.decoding]
         if not short:
             seconds = max(LONG_STEP_S, _URGENT_PREFILL_FACTOR * SHORT_STEP_FLOORS * self._floor_s)
-            return self._fill(decoding, prefilling, seconds)
+            return self._fill_step(decoding, prefilling, seconds)
 
         seconds = SHORT_STEP_FLOORS * self._floor_s
-        watched = [lane for lane in decoding if lane.urgent]
-        if awaited := [lane for lane in prefilling if lane.urgent]:
-            return self._fill(
-                watched, awaited, seconds * (1 if watched else _URGENT_PREFILL_FACTOR)
+        urgent_decoding = [lane for lane in decoding if lane.urgent]
+        if urgent_prefilling := [lane for lane in prefilling if lane.urgent]:
+            return self._fill_step(
+                urgent_decoding,
+                urgent_prefilling,
+                seconds * (1 if urgent_decoding else _URGENT_PREFILL_FACTOR),
             )
         others = [lane for lane in decoding if not lane.urgent] + prefilling[:1]
         others.sort(key=lambda lane: self._last_turn.get(lane.number, 0))
-        return self._fill(watched, others + prefilling[1:], seconds)
+        return self._fill_step(urgent_decoding, others + prefilling[1:], seconds)
 
     def record(self, seconds: float) -> None:
-        """The time that the composed step took. One stalled step moves the estimate only so far."""
+        """Update the estimates of cost with the time that the last composed step took.
+
+        One stalled step moves the estimate only so far.
+        """
         self._floor_s = min(self._floor_s, seconds)  # the machine may have been busy at the start
         if self._units >= _MEASURABLE_UNITS:
             unit_s = max(seconds - self._floor_s, seconds / 4) / self._units
             self._unit_s += _SMOOTHING * (min(unit_s, 3 * self._unit_s) - self._unit_s)
 
     def forget(self, lane: int) -> None:
+        """Discard the record of when a closed lane last had a turn."""
         self._last_turn.pop(lane, None)
 
-    def _fill(
-        self, certain: list[Lane], hopeful: list[Lane], seconds: float
+    def _fill_step(
+        self, required: list[Lane], optional: list[Lane], seconds: float
     ) -> list[tuple[Lane, Span]]:
-        """The first hopeful lane always gets a token, so everything advances in the end."""
+        """Build a step of all `required` lanes, and the `optional` ones that fit `seconds`.
+
+        The first optional lane always gets a token, so everything advances in the end.
+        """
         budget = seconds / self._unit_s
         step: list[tuple[Lane, Span]] = []
         self._units, spare_rows, chunk = 0.0, EXTRA_ROWS, self._chunk
-        lanes = certain + hopeful
+        lanes = required + optional
         # Drafts use the time that a step spends waiting for the memory, and a busy step has none.
         drafts = (
             max(0, _DRAFTING_STEP_TOKENS // len(lanes) - 1)
@@ -72,27 +89,28 @@ class Pacer:
             else 0
         )
         for index, lane in enumerate(lanes):
-            count = 1 if lane.decoding else min(lane.owed, chunk)
-            if index >= len(certain):
-                least = 1 if index == len(certain) else 0
+            count = 1 if lane.decoding else min(lane.tokens_owed, chunk)
+            if index >= len(required):
+                least = 1 if index == len(required) else 0
                 count = min(
-                    count, max(least, self._affordable(lane.computed, budget - self._units))
+                    count, max(least, self._affordable_tokens(lane.computed, budget - self._units))
                 )
             if not count:
                 break
-            span, spent = lane.span(count, spare_rows, drafts)
+            span, spent = lane.next_span(count, spare_rows, drafts)
             step.append((lane, span))
             spare_rows -= spent
             chunk -= 0 if lane.decoding else count
-            self._units += self._cost(lane.computed, len(span.tokens))
+            self._units += self._cost_units(lane.computed, len(span.tokens))
             self._last_turn[lane.number] = self._turn = self._turn + 1
         return step
 
-    def _cost(self, depth: int, tokens: int) -> float:
+    def _cost_units(self, depth: int, tokens: int) -> float:
+        """Return the units of work in computing `tokens` tokens after `depth` earlier ones."""
         return tokens + (tokens + _KV_READ_TOKENS) * (depth + tokens / 2) / self._parity
 
-    def _affordable(self, depth: int, units: float) -> int:
-        """Solves `_cost` for the tokens."""
+    def _affordable_tokens(self, depth: int, units: float) -> int:
+        """Return how many tokens after `depth` fit in `units` of work: `_cost_units` inverted."""
         linear = self._parity + depth + _KV_READ_TOKENS / 2
         spare = max(0.0, units * self._parity - _KV_READ_TOKENS * depth)
         return int((linear**2 + 2 * spare) ** 0.5 - linear)

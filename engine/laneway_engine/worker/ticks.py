@@ -1,4 +1,4 @@
-"""Runs plans: edit the lanes and sequences, then step until there is a reason to ask again."""
+"""A worker runs each plan as a tick: it edits lanes and sequences, and then takes steps."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -32,6 +32,8 @@ _QUICK_STEP_S = 0.025  # a delay that nobody sees
 
 
 class Worker:
+    """A worker carries out the daemon's plans on one engine, and reports what each step did."""
+
     def __init__(
         self,
         engine: Engine,
@@ -46,10 +48,11 @@ class Worker:
         listen: Callable[[], Iterable[AttachMasks | AllowDraw]] = tuple,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`next_region` maps the next descriptor from the daemon, for writing or not.
+        """Set up a worker that has no lanes yet.
 
-        `deliver` is called when the events given so far should reach the daemon, and `listen` gives
-        what the daemon has said since the plan.
+        `next_region` maps the next descriptor from the daemon, for writing or not. `deliver` is
+        called when the events yielded so far should reach the daemon, and `listen` returns the
+        messages that the daemon has sent since the plan.
         """
         self._engine, self._family, self._pacer, self._signals = engine, family, pacer, signals
         self._token_in, self._token_out = token_in, token_out
@@ -59,11 +62,17 @@ class Worker:
         self._lanes: dict[int, Lane] = {}
 
     def tick(self, plan: Plan) -> Iterator[Stepped | TickEnded]:
+        """Carry out one plan, yielding a `Stepped` for each step and then a `TickEnded`.
+
+        The tick ends when the daemon asks it to yield, a lane has nothing left to compute, a step
+        is interrupted, the token-out ring could not hold another step, or TICK_LIMIT_S has passed.
+        A plan may also ask for only one step.
+        """
         self._token_out.release()
         if plan.spellings:
-            self._hooks.learn(plan.spellings)
+            self._hooks.load_spellings(plan.spellings)
         for edit in plan.edits:
-            self._apply(edit)
+            self._apply_edit(edit)
         lanes = [self._lanes[run.lane] for run in plan.runs]
         for lane, run in zip(lanes, plan.runs, strict=True):
             lane.until, lane.urgent = run.until, run.urgent
@@ -71,9 +80,11 @@ class Worker:
                 lane.logits_ring.release(keep=run.held_rows)
         if lanes:
             self._engine.focus(self._lanes)
-        if settled := [step for lane in lanes if (step := lane.settle(self._token_out))]:
-            yield Stepped(settled, self._clock(), self._clock())
-            if not all(lane.owed for lane in lanes):
+        if late_draws := [
+            step for lane in lanes if (step := lane.finish_waiting_draw(self._token_out))
+        ]:
+            yield Stepped(late_draws, self._clock(), self._clock())
+            if not all(lane.tokens_owed for lane in lanes):
                 lanes = []
 
         deadline = self._clock() + TICK_LIMIT_S
@@ -81,14 +92,14 @@ class Worker:
             if not (ready := [lane for lane in lanes if lane.hook.ready()]):
                 self._deliver()
                 lanes[0].hook.ready(_HOOK_POLL_S)
-            elif stepped := self._step(ready):
+            elif stepped := self._run_step(ready):
                 yield stepped
             else:
                 break
             if (
                 (plan.one_step and ready)
                 or self._signals.yield_requested != plan.yield_requested
-                or not all(lane.owed for lane in lanes)
+                or not all(lane.tokens_owed for lane in lanes)
                 or self._token_out.free_slots < step_slots(len(lanes))
                 or self._clock() > deadline
             ):
@@ -101,7 +112,8 @@ class Worker:
         """Give a lane's hook a message that the daemon sent for it."""
         self._lanes[order.lane].hook.receive(order, self._next_region)
 
-    def _apply(self, edit: Fork | Cut | Drop | Open | Close) -> None:
+    def _apply_edit(self, edit: Fork | Cut | Drop | Open | Close) -> None:
+        """Apply one of a plan's edits: fork, cut or drop a sequence, or open or close a lane."""
         match edit:
             case Fork(source, target, length):
                 self._engine.fork(source, target, length)
@@ -119,20 +131,23 @@ class Worker:
                     self._family,
                     score_from=score_from,
                     logits_ring=RingWriter(logits, self._next_region(True)) if logits else None,
-                    hook=self._hooks.new(settings, tokens),
+                    hook=self._hooks.create(settings, tokens),
                 )
             case Close(number):
                 del self._lanes[number]
                 self._pacer.forget(number)
 
-    def _step(self, lanes: list[Lane]) -> Stepped | None:
-        """A long step is dropped as soon as latency is wanted. A short one always finishes.
+    def _run_step(self, lanes: list[Lane]) -> Stepped | None:
+        """Run one forward pass for these lanes, draw their tokens, and return the report.
+
+        A long step is dropped as soon as latency is wanted, and None is returned. A short one
+        always finishes.
 
         Between quick steps, a report waits until the next forward pass is done. The daemon and the
         client then work on a core that is idle while this samples, and not on one of the kernels'.
         But a process that makes a lane's masks must hear of its token at once, to work meanwhile.
         """
-        if awaits_mask := any(lane.hook.undecided for lane in lanes):
+        if awaits_mask := any(lane.hook.awaiting_mask for lane in lanes):
             self._deliver()
         short = self._signals.latency_wanted
         parts = self._pacer.compose(lanes, short=short)
@@ -164,7 +179,10 @@ class Worker:
 
 
 def measure_floor_s(engine: Engine) -> float:
-    """The time of a one-token step. The first also brings the weights into memory."""
+    """Return the time of a one-token step, as the best of a few tries.
+
+    The first try also brings the weights into memory.
+    """
     times = []
     for _ in range(4):
         began = time.monotonic()
