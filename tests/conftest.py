@@ -83,3 +83,8 @@ def tiny_gguf(ggufs, tmp_path_factory):
 @pytest.fixture(scope="session")
 def recurrent_gguf(ggufs, tmp_path_factory):
     return ggufs.write_mamba(tmp_path_factory.mktemp("gguf") / "mamba.gguf")
+
+
+@pytest.fixture(scope="session")
+def sliding_gguf(ggufs, tmp_path_factory):
+    return ggufs.write_gemma3(tmp_path_factory.mktemp("gguf") / "gemma3.gguf")

@@ -46,7 +46,7 @@ class Engine(Protocol):
         """Create the sequence `target` from the first `length` tokens of `source`."""
 
     def cut(self, sequence: int, length: int) -> None:
-        """Shorten a sequence to its first `length` tokens."""
+        """Shorten a sequence to its first `length` tokens, as far as `info` says that it can."""
 
     def drop(self, sequence: int) -> None:
         """Delete a sequence, if it exists, and free the pages that only it holds."""

@@ -47,7 +47,7 @@ def test_every_request_ends_once_with_the_tokens_that_it_gets_alone(seed):
         kept=pick([2, 16]),
         token_s=pick([0.0005, 0.2]),
         speculate=pick([False, True]),
-        state=pick(["paged", "paged", "copied", "recurrent"]),
+        state=pick(["paged", "paged", "copied", "sliding", "recurrent"]),
     )
     rng, openings, death_rate = world.rng, [world.words(150) for _ in range(2)], pick([0, 0.01])
     world.drop_rate = 0.05

@@ -23,6 +23,7 @@ ENGINES = {  # a model, and its context
     "llama.cpp, one pool": ("tiny_gguf", None),
     "llama.cpp, lanes apart": ("tiny_gguf", 256),
     "llama.cpp, recurrent": ("recurrent_gguf", None),
+    "llama.cpp, sliding window": ("sliding_gguf", None),
 }
 assert_close = partial(np.testing.assert_allclose, atol=0.03)
 
@@ -118,13 +119,24 @@ def test_an_interrupted_step_is_dropped_whole_or_else_finished(load, alone):
     engine.step([Span(1, tokens[:10], 0)])
     rest = [Span(1, tokens[10:], 1)]
     rows = engine.step(rest, ctypes.addressof(interrupt))
-    assert (rows is None) == engine.info.can_cut
+    assert (rows is None) == engine.info.can_undo
     if rows is None:
         assert engine.length(1) == 10
         engine.audit()
         interrupt.value = 0
         rows = engine.step(rest, ctypes.addressof(interrupt))
     assert_close(rows, alone(tokens)[-1:])
+
+
+def test_a_forks_latest_step_can_be_undone_unless_the_state_is_recurrent(load, alone, request):
+    engine, tokens = load(), words(random.Random(0), 70)
+    assert engine.info.can_undo == (request.node.callspec.id != "llama.cpp, recurrent")
+    engine.step([Span(1, tokens[:60], 0)])
+    engine.fork(1, 2, 60)
+    if engine.info.can_undo:
+        engine.step([Span(2, [5] * 40, 0)])
+        engine.cut(2, 60)
+    assert_close(engine.step([Span(2, tokens[60:], 10)]), alone(tokens)[60:])
 
 
 def test_the_whole_pool_can_be_used(load):

@@ -130,9 +130,16 @@ def write_mamba(path):
     return path
 
 
+def add_random_weights(writer, shapes):
+    rng = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        values = rng.normal("norm" in name, shape[-1] ** -0.5, shape).astype(np.float32)
+        writer.add_tensor(f"{name}.weight", values)
+
+
 def write_lfm2(path, kv_heads, *, width=256, kernel=3):
     """Write a hybrid model. A layer with 0 KV heads is a convolution, with a recurrent state."""
-    rng, writer = np.random.default_rng(0), gguf.GGUFWriter(path, "lfm2")
+    writer = gguf.GGUFWriter(path, "lfm2")
     heads, inner = 4, 64
     dim = width // heads
     shapes = {"token_embd": (301, width), "token_embd_norm": (width,)}
@@ -159,9 +166,7 @@ def write_lfm2(path, kv_heads, *, width=256, kernel=3):
         }
         own = common | (attention if count else convolution)
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
-    for name, shape in shapes.items():
-        values = rng.normal("norm" in name, shape[-1] ** -0.5, shape).astype(np.float32)
-        writer.add_tensor(f"{name}.weight", values)
+    add_random_weights(writer, shapes)
     add_tokenizer(writer, tiny.write_text_files(path.parent), 301)
     writer.add_head_count_kv(kv_heads)
     finish(
@@ -174,6 +179,35 @@ def write_lfm2(path, kv_heads, *, width=256, kernel=3):
             "attention.head_count": heads,
             "attention.layer_norm_rms_epsilon": 1e-5,
             "shortconv.l_cache": kernel,
+        },
+    )
+    return path
+
+
+def write_gemma3(path, *, width=128, dim=32, layers=6):
+    """Write a model whose first five layers attend to a sliding window of 16 positions."""
+    writer = gguf.GGUFWriter(path, "gemma3")
+    norms = ["attn", "post_attention", "ffn", "post_ffw"]
+    square = ["attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    own = {f"{name}_norm": (width,) for name in norms} | dict.fromkeys(square, (width, width))
+    own |= dict.fromkeys(["attn_k", "attn_v"], (dim, width))
+    own |= dict.fromkeys(["attn_q_norm", "attn_k_norm"], (dim,))
+    shapes = {
+        f"blk.{layer}.{name}": shape for layer in range(layers) for name, shape in own.items()
+    }
+    add_random_weights(writer, shapes | {"token_embd": (301, width), "output_norm": (width,)})
+    add_tokenizer(writer, tiny.write_text_files(path.parent), 301)
+    finish(
+        writer,
+        {
+            "block_count": layers,
+            "context_length": 4096,
+            "embedding_length": width,
+            "feed_forward_length": width,
+            "attention.head_count": width // dim,
+            "attention.head_count_kv": 1,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+            "attention.sliding_window": 16,
         },
     )
     return path

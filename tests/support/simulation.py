@@ -69,7 +69,8 @@ class FakeEngine:
             world.lanes + world.kept,
             0,
             200,
-            can_cut=world.state != "recurrent",
+            can_cut=world.state in ("paged", "copied"),
+            can_undo=world.state != "recurrent",
             forks_share=world.state == "paged",
         )
 
@@ -77,7 +78,7 @@ class FakeEngine:
         pass
 
     def cut(self, sequence, length):
-        assert self.info.can_cut
+        assert self.info.can_cut or (self.info.can_undo and length >= self._before_step[sequence])
         self.pool.cut(sequence, length)
 
     def fork(self, source, target, length):
@@ -94,6 +95,7 @@ class FakeEngine:
 
     def step(self, spans, interrupt_address=None, spare_core_s=0):
         world, size, rows = self._world, self._world.page_tokens, []
+        self._before_step = {span.sequence: self.length(span.sequence) for span in spans}
         if interrupt_address and world.rng.random() < world.drop_rate:
             return None
         world.now_s += 0.004 + world.token_s * sum(len(span.tokens) for span in spans)
@@ -173,7 +175,7 @@ class SimulatedWorker:
             RingReader(shapes[0], regions[0]),
             RingWriter(shapes[1], regions[1]),
             lambda writable: self.logits.popleft(),
-            HookFactory(VOCABULARY, speculate=world.speculate and self.engine.info.can_cut),
+            HookFactory(VOCABULARY, speculate=world.speculate and self.engine.info.can_undo),
             clock=lambda: world.now_s,
         )
         self.scheduler.worker_started(self.engine.info)
@@ -250,7 +252,7 @@ class World:
         kept=16,
         token_s=0.0005,
         speculate=False,
-        state="paged",  # or "copied", or "recurrent", which cannot be cut either
+        state="paged",  # or "copied"; or "sliding" and "recurrent", which cannot be cut either
     ):
         self.rng = random.Random(seed)
         self.lanes, self.pages, self.page_tokens, self.chunk, self.kept = (

@@ -59,6 +59,7 @@ class EngineInfo(Struct, frozen=True):
     kv_bytes: int  # when the pool is full
     attention_parity: float  # the depth at which a token's attention costs as much as the rest
     can_cut: bool = True  # or a sequence is only ever extended, forked whole, or dropped
+    can_undo: bool = True  # the latest step's tokens can be cut off, even if no others can
     forks_share: bool = True  # or a fork takes pages of its own
     reproducible: bool = True  # logits are equal bit for bit, whatever else is in a step
 

@@ -63,7 +63,7 @@ class GgufEngine:
             self._wanted[start:end] = [0] * (count - logit_rows) + [1] * logit_rows
         self._batch.n_tokens = end
         # Giving up means cutting off what was half done.
-        watched = interrupt_address if self.info.can_cut else None
+        watched = interrupt_address if self.info.can_undo else None
         llama_cpp.llama_set_abort_callback(self._context, _IS_SET, watched)
         outcome = llama_cpp.llama_decode(self._context, self._batch)
         if outcome == _ABORTED:

@@ -73,10 +73,10 @@ def _build_engine(model: Any, load: Load) -> tuple[GgufEngine, str]:
     trained = llama_cpp.llama_model_n_ctx_train(model)
     check_context(load.model.context, trained)
     context = load.model.context or min(trained, GGUF_CONTEXT)
-    can_cut = not (
-        llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
-    )
-    pool = plan_pool(load, context, _sequence_size(model, load), can_cut=can_cut)
+    recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+    # llama.cpp parks only the last window of a sliding layer, so an earlier cut would leave a gap.
+    sliding = 0 < llama_cpp.llama_model_n_swa(model) < context
+    pool = plan_pool(load, context, _sequence_size(model, load), recurrent=recurrent)
     llama_context = _new_llama_context(
         model, load, cells=pool.cells, rows=load.max_rows, lanes=pool.lanes, shared=pool.shared
     )
@@ -92,7 +92,8 @@ def _build_engine(model: Any, load: Load) -> tuple[GgufEngine, str]:
         max_sequences=pool.max_sequences,
         kv_bytes=pool.size_bytes,
         attention_parity=_attention_parity(model),
-        can_cut=can_cut,
+        can_cut=not (recurrent or sliding),
+        can_undo=not recurrent,
         forks_share=False,
         reproducible=False,
     )
@@ -138,7 +139,7 @@ def _new_llama_context(
     p.type_k = p.type_v = _KV_TYPES[load.model.kv]
     p.flash_attn_type = _FLASH_ATTENTION[load.model.flash_attention]
     p.kv_unified = shared
-    p.swa_full = True  # or a sliding window's sequence could not be cut
+    p.swa_full = True  # so every layer has a cell for each token, as `SequenceSize` assumes
     if not (context := llama_cpp.llama_init_from_model(model, p)):
         raise LlamaError(f"make a {load.model.kv} KV pool of {cells:,} tokens")
     return context

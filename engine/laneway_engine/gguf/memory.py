@@ -51,17 +51,17 @@ def measure_sequence(trial_context: Any) -> SequenceSize:
     return SequenceSize(sizes[0] - token_bytes, token_bytes)
 
 
-def plan_pool(load: Load, context: int, size: SequenceSize, *, can_cut: bool) -> PoolPlan:
+def plan_pool(load: Load, context: int, size: SequenceSize, *, recurrent: bool) -> PoolPlan:
     """Choose the number of lanes and the size of the pool, within the worker's memory budget.
 
     Every state and token counts twice, since the prefix cache may hold as many outside llama.cpp.
     Lanes are faster with a part of the pool each, since in a shared pool each one's attention scans
     the cells of all. But then each needs room for a whole context, which llama.cpp takes at once.
     """
-    cached = _CACHED_SEQUENCES if can_cut else _CACHED_STATES
-    state_bytes = 0 if can_cut else size.state_bytes  # otherwise it is only a header
+    cached = _CACHED_STATES if recurrent else _CACHED_SEQUENCES
+    state_bytes = size.state_bytes if recurrent else 0  # otherwise it is only a header
     affordable_states = load.kv_budget_bytes // 2 // max(1, state_bytes)  # half is left for KV
-    lanes = load.lanes if can_cut else max(1, min(load.lanes, (affordable_states - cached) // 2))
+    lanes = max(1, min(load.lanes, (affordable_states - cached) // 2)) if recurrent else load.lanes
     enough_lanes, token_bytes = min(lanes, _ENOUGH_LANES), max(1, 2 * size.token_bytes)
 
     if not (tokens := load.model.kv_tokens):

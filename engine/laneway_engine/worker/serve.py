@@ -85,7 +85,7 @@ def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
         token_in,
         token_out,
         next_region,
-        HookFactory(engine.info.vocabulary, speculate=load.speculate and engine.info.can_cut),
+        HookFactory(engine.info.vocabulary, speculate=load.speculate and engine.info.can_undo),
         wire.flush,
         lambda: map(_read_order, wire.receive_ready()),
     )
