@@ -17,6 +17,7 @@ class Row:
     rounds: dict[str, list[float]] = field(default_factory=dict)  # by target
 
     def median(self, target: str) -> float:
+        """Return the median of a target's rounds."""
         return statistics.median(self.rounds[target])
 
     def spread(self, target: str) -> float:
@@ -49,6 +50,7 @@ class Results:
     weight_products: float | None = None  # multiplied for each prompt token
 
     def find_or_add_row(self, workload: str, title: str, figure: str, unit: str) -> Row:
+        """Return the row for one figure of a workload, after adding it if it is new."""
         if not any((row.workload, row.figure) == (workload, figure) for row in self.rows):
             self.rows.append(Row(workload, title, figure, unit))
         return next(row for row in self.rows if (row.workload, row.figure) == (workload, figure))

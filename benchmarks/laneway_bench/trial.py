@@ -35,6 +35,7 @@ class Trial:
         self.rng = random.Random(seed)
 
     def random_tokens(self, count: int) -> list[int]:
+        """Return `count` token ids, drawn by this trial's seeded generator."""
         return self.rng.choices(self._token_ids, k=count)
 
     def make_request(

@@ -56,11 +56,15 @@ def test_every_dialect_takes_a_date(daemon):
 
 
 def test_the_run_command_takes_a_date(daemon):
+    def tokens_so_far():
+        totals = daemon.status().totals
+        return totals.computed_tokens + totals.cached_tokens
+
     def prompt_tokens(day):
-        before = daemon.status().totals.prompt_tokens
+        before = tokens_so_far()
         flags = [f"--date={day}", "--max-tokens=1", f"--socket={daemon.socket}"]
         subprocess.run([LANEWAY, "run", "hello", *flags], env=clean_environment(), check=True)
-        return daemon.status().totals.prompt_tokens - before
+        return tokens_so_far() - before
 
     assert prompt_tokens("2001-02-21") - prompt_tokens("2001-02-01") == 20
 

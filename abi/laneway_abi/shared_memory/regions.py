@@ -41,6 +41,7 @@ class Segment(NamedTuple):
     read_fd: int
 
     def close(self) -> None:
+        """Close both descriptors."""
         os.close(self.write_fd)
         os.close(self.read_fd)
 

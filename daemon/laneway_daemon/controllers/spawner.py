@@ -76,6 +76,7 @@ class TaskChannel:
         return report
 
     def close(self) -> None:
+        """Stop watching for a hang, and close the socket."""
         self._watchdog.stop()
         self._link.close()
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from laneway_engine.checkpoint.packed import Layout
 from laneway_engine.checkpoint.tensors import Tensors
-from laneway_engine.kernels.binding import STRIP, padded
+from laneway_engine.kernels.binding import STRIP, round_up_to_strips
 from laneway_engine.kernels.packing import column_gains, pack_rows
 from laneway_engine.models.graph import Matrix
 
@@ -93,7 +93,9 @@ def _matrix_arrays(layout: Layout, tensors: Tensors, matrix: Matrix) -> PlacedAr
         yield offset("gains"), gains
     words_at, scales_at = offset("words"), offset("scales")
     for piece in _read_in_pieces(tensors, matrix):
-        whole_strips = np.pad(piece / gains, ((0, padded(len(piece)) - len(piece)), (0, 0)))
+        whole_strips = np.pad(
+            piece / gains, ((0, round_up_to_strips(len(piece)) - len(piece)), (0, 0))
+        )
         words, scales = pack_rows(whole_strips, weight_type)
         yield from ((words_at, words), (scales_at, scales))
         words_at, scales_at = words_at + words.nbytes, scales_at + scales.nbytes

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 from laneway_abi.model_spec import WeightType
 from laneway_engine.contract import LoadError
 from laneway_engine.huge_pages import ask_for_huge_pages
-from laneway_engine.kernels.binding import packed_sizes, padded
+from laneway_engine.kernels.binding import packed_sizes, round_up_to_strips
 from laneway_engine.models import graph_for
 from laneway_engine.models.graph import Graph, Matrix
 
@@ -60,7 +60,7 @@ class Layout:
             yield vector.name, "values", 4 * vector.width
         for part in ("bias", "gains", "scales", "words"):
             for matrix in self.graph.matrices:
-                rows = padded(matrix.rows)
+                rows = round_up_to_strips(matrix.rows)
                 words, scales = packed_sizes(rows, matrix.columns, self.type_of(matrix))
                 sizes = {
                     "bias": 4 * rows * matrix.bias,
@@ -77,7 +77,7 @@ class Layout:
         The extents are whole pages of memory, which may stay on disk.
         """
         extents = []
-        for matrix in set(self.graph.matrices) - set(self.graph.multiplied):
+        for matrix in set(self.graph.matrices) - set(self.graph.multiplied_matrices):
             for part in ("scales", "words"):
                 offset, size = self.extents[matrix.name, part]
                 start = offset + -offset % mmap.PAGESIZE

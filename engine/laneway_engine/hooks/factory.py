@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from laneway_abi.processes.plans import LaneSettings, Spellings
 from laneway_engine.hooks.base import Hook
-from laneway_engine.hooks.controller import ExternalMaskHook
+from laneway_engine.hooks.external_masks import ExternalMaskHook
 from laneway_engine.hooks.speculation import SpeculationHook
 
 

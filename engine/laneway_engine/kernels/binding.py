@@ -110,7 +110,7 @@ _SIGNATURES = {
 }
 
 
-def padded(rows: int) -> int:
+def round_up_to_strips(rows: int) -> int:
     """Round a matrix's row count up to whole strips, the unit in which the kernels multiply."""
     return -(-rows // STRIP) * STRIP
 

@@ -45,7 +45,7 @@ class DecoderConfig(Struct, kw_only=True):
             self.head_dim or self.hidden_size // self.num_attention_heads,
         )
 
-    def slides(self, layer: int, *, unless_listed: bool) -> bool:
+    def has_sliding_window(self, layer: int, *, unless_listed: bool) -> bool:
         """Return whether a layer uses sliding-window attention.
 
         Newer configs list each layer's type. Older ones leave it to the architecture's rule, whose

@@ -60,7 +60,9 @@ def forward(c: Config, prefix: str = "") -> Graph:
     for index in range(c.num_hidden_layers):
         layer = f"{prefix}model.layers.{index}"
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        slides = c.slides(index, unless_listed=(index + 1) % c.sliding_window_pattern > 0)
+        slides = c.has_sliding_window(
+            index, unless_listed=(index + 1) % c.sliding_window_pattern > 0
+        )
 
         qkv = g.matmul(
             g.norm(x, f"{layer}.input_layernorm"), c.qkv_modules(attn), bias=c.attention_bias

@@ -110,7 +110,7 @@ class Graph:
         return list(dict.fromkeys(op.matrix for op in reversed(self.ops) if op.matrix))[::-1]
 
     @property
-    def multiplied(self) -> list[Matrix]:
+    def multiplied_matrices(self) -> list[Matrix]:
         """Return the matrices that are multiplied by, and so are read whole at every step.
 
         Any other matrix is an embedding table, in which rows are only looked up.

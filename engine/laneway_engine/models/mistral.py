@@ -16,5 +16,8 @@ class Config(llama.Config, kw_only=True):
 def forward(c: Config) -> Graph:
     """Build the graph of Mistral's forward pass."""
     return llama.forward(
-        c, window=lambda layer: c.sliding_window if c.slides(layer, unless_listed=True) else None
+        c,
+        window=lambda layer: (
+            c.sliding_window if c.has_sliding_window(layer, unless_listed=True) else None
+        ),
     )

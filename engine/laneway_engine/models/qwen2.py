@@ -18,7 +18,7 @@ class Config(llama.Config, kw_only=True):
 
     def window(self, layer: int) -> int | None:
         """Return the size of a layer's sliding window, or None if it sees every position."""
-        slides = self.slides(layer, unless_listed=layer >= self.max_window_layers)
+        slides = self.has_sliding_window(layer, unless_listed=layer >= self.max_window_layers)
         return self.sliding_window if self.use_sliding_window and slides else None
 
 

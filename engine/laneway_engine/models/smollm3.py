@@ -35,7 +35,9 @@ class Config(llama.Config, kw_only=True):
     def window(self, layer: int) -> int | None:
         """Return the size of a layer's sliding window, or None if it sees every position."""
         by_rule = self.use_sliding_window and not self.has_rope(layer)
-        return self.sliding_window if self.slides(layer, unless_listed=by_rule) else None
+        return (
+            self.sliding_window if self.has_sliding_window(layer, unless_listed=by_rule) else None
+        )
 
 
 def forward(c: Config) -> Graph:

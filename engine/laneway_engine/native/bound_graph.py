@@ -21,7 +21,7 @@ from laneway_engine.kernels.binding import (
     KernelFamily,
     OpKind,
     library,
-    padded,
+    round_up_to_strips,
 )
 from laneway_engine.models.graph import Matrix, Op, Rows, Vector
 from laneway_engine.native.kv import KVStore
@@ -35,7 +35,7 @@ def _new_buffer(rows: int, width: int) -> Buffer:
     The memory is mapped, so it is aligned and costs only the rows in use. The spare cache line
     keeps rows of a power-of-two width out of each other's cache sets.
     """
-    stride = padded(width) + 16
+    stride = round_up_to_strips(width) + 16
     memory = mmap.mmap(-1, rows * stride * 4, mmap.MAP_PRIVATE)
     return np.frombuffer(memory, np.float32).reshape(rows, stride)[:, :width]
 
@@ -126,4 +126,4 @@ class BoundGraph:
             for part in ("words", "scales", "gains", "bias")
         )
         code = WEIGHT_CODES[self._weights.layout.type_of(matrix)]
-        return CMatrix(code, padded(matrix.rows), matrix.columns, *addresses)
+        return CMatrix(code, round_up_to_strips(matrix.rows), matrix.columns, *addresses)
