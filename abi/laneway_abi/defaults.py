@@ -36,6 +36,7 @@ def state_dir() -> Path:
 
 
 def _home_state_dir() -> Path:
+    """Return the state folder under the user's home."""
     return Path.home() / ".local/state/laneway"
 
 

@@ -10,6 +10,7 @@ _BASELINE_COLOUR = "#8c959f"
 
 
 def _svg_text(x: float, y: float, text: str, style: str = "") -> str:
+    """Return an SVG text element, with its text escaped."""
     return f'<text x="{x:.0f}" y="{y}" {style}>{escape(text)}</text>'
 
 

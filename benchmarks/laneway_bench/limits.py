@@ -61,6 +61,7 @@ def measure_limits(threads: int) -> Limits:
 
 
 def _cpu_name() -> str:
+    """Return the CPU's model name, or its architecture if the kernel gives no name."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.machine())

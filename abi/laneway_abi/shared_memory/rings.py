@@ -75,6 +75,7 @@ class _Ring:
         self._stride = _slot_bytes(shape)
 
     def _slot_address(self, index: int) -> int:
+        """Return the address of the slot with this index."""
         return self._region.address + index * self._stride
 
 

@@ -115,6 +115,7 @@ class InstallPlan:
 
     @property
     def config_path(self) -> Path:
+        """Return the path of the service's config file."""
         return self._config_home / "laneway/laneway.toml"
 
     def units(self) -> dict[Path, str]:

@@ -37,4 +37,5 @@ def create_state_folder(config_folder: Path, state_folder: Path) -> None:
 
 
 def _holds_data(folder: Path) -> bool:
+    """Return whether a daemon has stored anything in this folder."""
     return any((folder / name).exists() for name in _STORED_NAMES)

@@ -36,6 +36,7 @@ class _MemoryConnection(asyncio.Transport):
         self.written.feed_data(bytes(data))
 
     def is_closing(self) -> bool:
+        """Return whether the response has ended."""
         return self._closing
 
     def close(self) -> None:

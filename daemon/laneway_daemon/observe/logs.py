@@ -15,6 +15,7 @@ class _JournalFormatter(logging.Formatter):
     """
 
     def format(self, record: logging.LogRecord) -> str:
+        """Return a record's text, with its syslog priority before every line."""
         priority = _SYSLOG_PRIORITIES.get(record.levelno, _SYSLOG_ERROR)
         return "\n".join(f"<{priority}>{line}" for line in super().format(record).splitlines())
 

@@ -84,4 +84,5 @@ def plan_pool(load: Load, context: int, size: SequenceSize, *, recurrent: bool) 
 
 
 def _round_up(count: int, multiple: int) -> int:
+    """Return the smallest multiple of `multiple` that is at least `count`."""
     return count + -count % multiple

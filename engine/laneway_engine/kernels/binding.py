@@ -122,6 +122,7 @@ def packed_sizes(rows: int, columns: int, weight_type: WeightType) -> tuple[int,
 
 
 def _library_path() -> Path:
+    """Return the path of the compiled kernel library."""
     return Path(str(files("laneway_engine.kernels") / "liblaneway_kernels.so"))
 
 

@@ -44,6 +44,7 @@ class _LogToDaemon(logging.Handler):
         self._wire = wire
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Send a log record to the daemon."""
         self._wire.send(LogLine(record.levelno, self.format(record)))
 
 
