@@ -186,7 +186,7 @@ async def measure_round_trips(trial: Trial, tokens: int) -> list[Figure]:
 
 @dataclass(frozen=True)
 class Workload:
-    """A workload is a measurement with one size, such as a count of tokens or of streams."""
+    """A workload is a benchmark that takes one integer, such as a count of tokens or streams."""
 
     run: Callable[[Trial, int], Awaitable[list[Figure]]]
     default_size: int

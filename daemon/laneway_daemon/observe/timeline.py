@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from laneway_abi.errors import Overloaded, ShuttingDown
 from laneway_abi.processes.plans import LaneStep, Stepped
-from laneway_daemon.observe.updates import RequestUpdate, Stay, Steps, Update, Work, WorkerLanes
+from laneway_daemon.observe.updates import Stay, Steps, TimelineEntry, Update, Work, WorkerLanes
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.lane_table import Lane
 from laneway_daemon.scheduler.scheduler import Scheduler
@@ -46,10 +46,10 @@ class _Track:
         self.stays.append(stay)
         self.lane = lane
 
-    def take_update(self, job: Job) -> RequestUpdate:
+    def take_update(self, job: Job) -> TimelineEntry:
         """Return the request's stays since the last update, and keep only the present one."""
         stays, self.stays = self.stays, [replace(self.stays[-1], steps=[])]
-        return RequestUpdate(
+        return TimelineEntry(
             self.id, job.priority, job.settings.prompt_tokens, job.generated, stays
         )
 
@@ -65,7 +65,7 @@ class Timeline:
         self._workers: dict[Scheduler, tuple[int, str]] = {}
         self._watchers: list[_Watcher] = []
         self._tracks: dict[Job, _Track] = {}
-        self._ended: list[RequestUpdate] = []
+        self._ended: list[TimelineEntry] = []
         self._ids = count(1)
         self._epoch_s = time.monotonic()
         self._publish_timer: asyncio.TimerHandle | None = None
@@ -100,7 +100,11 @@ class Timeline:
         self._publish_soon()
 
     async def watch(self) -> AsyncGenerator[Update]:
-        """Yield the present state, and then an update after each change, until shutdown."""
+        """Yield a snapshot of the lanes and the queue now, and more as they change, until shutdown.
+
+        Changes are gathered for 0.1 s, and a slow reader misses some snapshots. Raise Overloaded if
+        `MAX_WATCHERS` are watching already.
+        """
         if self._closed:
             raise ShuttingDown("the daemon is shutting down; watch again once it is back")
         if len(self._watchers) >= MAX_WATCHERS:

@@ -30,8 +30,12 @@ class Stay(Struct, omit_defaults=True):
     steps: list[Steps] = []  # since the last update
 
 
-class RequestUpdate(Struct, frozen=True):
-    """A request update gives one request's sizes, and where it has been since the last update."""
+class TimelineEntry(Struct, frozen=True):
+    """An entry describes one request to those who watch the timeline.
+
+    It has the request's token counts, and when it was queued, in a lane or preempted since the last
+    update.
+    """
 
     id: int  # means nothing outside the timeline
     priority: Priority
@@ -54,4 +58,4 @@ class Update(Struct, frozen=True):
     now_ms: float
     workers: list[WorkerLanes]
     waiting: int  # may be more than are listed
-    requests: list[RequestUpdate]
+    requests: list[TimelineEntry]

@@ -94,7 +94,7 @@ class LaneTable:
         """
         victims = self._eviction_order(spare, per_page=True)
         while self.pages.free < pages and (victim := next(victims, None)):
-            if self._info.forks_share and (length := self.pages.length_that_frees(victim, pages)):
+            if self._info.forks_share and (length := self.pages.length_to_keep(victim, pages)):
                 self._cut(victim, length)
             else:
                 self._drop(victim)

@@ -77,9 +77,12 @@ class PageAccounts:
         self._release(sequence, 0)
         self.edits.append(Drop(sequence.number))
 
-    def length_that_frees(self, sequence: KVSequence, pages: int) -> int:
-        """Return the greatest length to cut a sequence to so that `pages` are free, or else 0."""
-        kept, missing = len(sequence.pages), pages - self.free
+    def length_to_keep(self, sequence: KVSequence, free_pages: int) -> int:
+        """Return how many tokens a sequence can keep if the pool is to have `free_pages` free.
+
+        The result is 0 if all of the sequence must go, which may still not be enough.
+        """
+        kept, missing = len(sequence.pages), free_pages - self.free
         while kept and missing > 0:
             kept -= 1
             missing -= self._holders[sequence.pages[kept]] == 1

@@ -136,7 +136,7 @@ class Service:
         return self._shared.metrics.render(await self.status())
 
     def watch_lanes(self) -> AsyncGenerator[Update]:
-        """Yield the state of the lanes now, and then each change to it until shutdown."""
+        """Yield snapshots of the lanes and the queue until shutdown, as `Timeline.watch` does."""
         return self._shared.metrics.timeline.watch()
 
     def _admit(self, request: r.StreamRequest | r.Call) -> Queue:

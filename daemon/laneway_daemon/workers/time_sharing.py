@@ -12,8 +12,11 @@ PEER_PATIENCE_S = 2.0  # an equal that holds the cores for longer is probably hu
 _MOST_CREDIT_S = 1.0  # how much time a worker can be owed by its equals
 
 
-class SharingWorker(Protocol):
-    """A sharing worker is one that takes turns on the cores. A Supervisor plays this part."""
+class TimeShareMember(Protocol):
+    """`TimeSharing` needs this interface of each worker whose ticks it lets run or holds back.
+
+    `Supervisor` implements it.
+    """
 
     @property
     def top_priority(self) -> int | None:
@@ -53,18 +56,18 @@ class TimeSharing:
     """
 
     def __init__(self) -> None:
-        self._accounts: dict[SharingWorker, _TimeAccount] = {}
+        self._accounts: dict[TimeShareMember, _TimeAccount] = {}
 
-    def join(self, worker: SharingWorker) -> None:
+    def join(self, worker: TimeShareMember) -> None:
         """Add a worker to those that share the cores."""
         self._accounts[worker] = _TimeAccount()
 
-    def leave(self, worker: SharingWorker) -> None:
+    def leave(self, worker: TimeShareMember) -> None:
         """Remove a worker, and let those that were waiting try again."""
         self._accounts.pop(worker, None)
         self.wake_waiters()
 
-    def charge(self, worker: SharingWorker, seconds: float) -> None:
+    def charge(self, worker: TimeShareMember, seconds: float) -> None:
         """Add to the time that a worker has spent computing."""
         self._accounts[worker].used_s += seconds
 
@@ -74,7 +77,7 @@ class TimeSharing:
             if account.waiting_since_s is not None:
                 worker.plan_soon()
 
-    def request_tick(self, asker: SharingWorker, now_s: float) -> TickPermit:
+    def request_tick(self, asker: TimeShareMember, now_s: float) -> TickPermit:
         """Decide whether a worker may start a tick now, or how long it must wait.
 
         Any other worker that is computing at the same or a lower priority is asked to yield.

@@ -81,9 +81,10 @@ class Host:
         return int(self._trie.eos_token)
 
     def tokenize(self, source: int, size: int) -> int:
-        """Tokenize text in the guest's memory, and return the id of the blob with the tokens.
+        """Tokenize text in the guest's memory, and return the id by which the guest reads the tokens.
 
-        From the first byte that is not UTF-8, the rest goes by longest match in the trie.
+        Bytes from the first invalid UTF-8 on are matched greedily against the vocabulary. Raise
+        ControllerFault if they exceed `_GREEDY_BYTES`, or one step's text exceeds `_TEXT_BYTES`.
         """
         self.guest.checked_address(source, size)
         self._text_bytes += max(size, _LEAST_TEXT_BYTES)

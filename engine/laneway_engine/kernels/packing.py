@@ -42,9 +42,10 @@ def column_gains(parts: Iterable[Iterable[NDArray[np.float32]]]) -> NDArray[np.f
 
 
 def pack_rows(source: NDArray[np.float32], weight_type: WeightType) -> PackedRows:
-    """Convert float32 rows to `weight_type`, in the packed layout.
+    """Convert a float32 matrix to `weight_type`, in the layout that the kernels read.
 
-    The rows must be whole panels, so the results for consecutive rows can be laid end to end.
+    Raise ValueError unless its rows are a multiple of `PANEL` and its columns of `BLOCK`. A matrix
+    may be packed in slices of rows, whose results are then concatenated.
     """
     rows, columns = source.shape
     if rows % PANEL or columns % BLOCK:

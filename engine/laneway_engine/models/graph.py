@@ -128,7 +128,10 @@ class Graph:
         return [op.heads for op in self.ops if op.kind == OpKind.ATTENTION and op.heads]
 
     def digest(self) -> str:
-        """Return a hash of every operation, with its settings and the rows that it uses."""
+        """Return a hash of the graph's structure, which leaves out the values of the weights.
+
+        It covers each operation's settings, and which activation buffers it reads and writes.
+        """
         numbers: dict[Rows | None, int] = {}  # rows of one width differ only by identity
         described = []
         for op in self.ops:

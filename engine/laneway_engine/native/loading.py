@@ -50,7 +50,8 @@ def _reserve_kv(graph: Graph, load: Load, context: int) -> KVStore:
     """Map the memory of the KV pool, or raise LoadError if it does not fit.
 
     A size that the operator set is never reduced. The default is every lane's whole context, within
-    the memory budget, and is halved until it can be mapped.
+    the memory budget, and is halved until it can be mapped. Neither takes it below
+    `_SMALLEST_DEFAULT_PAGES`.
     """
     page_bytes = PAGE_TOKENS * kv_bytes_per_token(graph, load.model.kv)
     if load.model.kv_tokens is not None:

@@ -16,7 +16,7 @@ from laneway_daemon.doors.http.anthropic.content import (
 from laneway_daemon.doors.http.translation.chats import (
     chat_request,
     function_tool,
-    merge_into_turns,
+    merge_same_role_messages,
     refuse_continuation,
 )
 from laneway_daemon.doors.http.translation.fields import (
@@ -132,7 +132,7 @@ def translate_message(fields: Json, priority: Priority) -> Chat:
     messages = [Message("system", body.system)] if body.system else []
     messages += (message for entry in body.messages for message in to_socket_messages(entry))
     refuse_continuation(messages)
-    return chat_request(merge_into_turns(messages), options)
+    return chat_request(merge_same_role_messages(messages), options)
 
 
 def _tool_options(body: _Body) -> Json:

@@ -20,7 +20,7 @@ from laneway_daemon.doors.http.translation.fields import Json, rename_error_fiel
 
 
 class OpenAIRoutes:
-    """These routes answer clients of OpenAI's completions API."""
+    """These handlers serve OpenAI's /v1/chat/completions, /v1/completions and /v1/models."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay, self._settings = relay, relay.settings

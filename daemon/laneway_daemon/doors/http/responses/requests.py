@@ -11,7 +11,7 @@ from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Message
 from laneway_daemon.doors.http.openai.conventions import METADATA, Format, schema_for
 from laneway_daemon.doors.http.responses.items import input_messages
 from laneway_daemon.doors.http.responses.tools import OfferedTools
-from laneway_daemon.doors.http.translation.chats import chat_request, merge_into_turns
+from laneway_daemon.doors.http.translation.chats import chat_request, merge_same_role_messages
 from laneway_daemon.doors.http.translation.fields import (
     SHARED_OPTIONS,
     Json,
@@ -67,7 +67,10 @@ class _Body(Struct):
 
 @dataclass(frozen=True)
 class ResponsesRequest:
-    """A Responses request is a translated body: the chat, and what is needed to write its reply."""
+    """A Responses request is the parsed body of a POST to /v1/responses.
+
+    It holds the daemon's own `Chat` request, and the fields that the response must repeat.
+    """
 
     chat: Chat
     tools: OfferedTools
@@ -104,5 +107,5 @@ def translate_response(fields: Json, priority: Priority) -> ResponsesRequest:
         "think": effort != "none" if effort else None,
     }
     instructions = [Message("system", body.instructions)] if body.instructions else []
-    messages = merge_into_turns([*instructions, *input_messages(body.input)])
+    messages = merge_same_role_messages([*instructions, *input_messages(body.input)])
     return ResponsesRequest(chat_request(messages, options), tools, body.stream, fields)

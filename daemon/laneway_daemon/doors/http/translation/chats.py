@@ -52,10 +52,10 @@ def without_billing_line(messages: list[Message]) -> list[Message]:
     return [replace(first, content=rest), *messages[1:]] if rest else messages[1:]
 
 
-def merge_into_turns(messages: list[Message]) -> list[Message]:
-    """Merge neighbours of one role, for the APIs that define them as one turn.
+def merge_same_role_messages(messages: list[Message]) -> list[Message]:
+    """Merge consecutive messages of the same role, except for tool results.
 
-    Tool results stay apart, and a billing line is left out.
+    A billing header that opens the system prompt is dropped, as `without_billing_line` describes.
     """
     turns: list[Message] = []
     for role, group in groupby(without_billing_line(messages), lambda message: message.role):

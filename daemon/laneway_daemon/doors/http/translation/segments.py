@@ -81,7 +81,10 @@ class Segmenter:
     def _add_piece(
         self, kind: Kind, piece: str, call_id: str = "", name: str = ""
     ) -> Iterator[Change]:
-        """Append a piece to the last segment, or to a new one for another kind or a new call."""
+        """Add streamed text to the last segment, and yield each change that this makes.
+
+        A new segment is started first if `kind` differs from the last one's, or `call_id` is given.
+        """
         if call_id or not self.all or self.all[-1].kind != kind:
             if self.all:
                 yield "closed", self.all[-1]
