@@ -36,20 +36,21 @@ def state_dir() -> Path:
 
 
 def _home_state_dir() -> Path:
-    """Return the state folder under the user's home."""
+    """Return `~/.local/state/laneway`, for use where no environment variable names a folder."""
     return Path.home() / ".local/state/laneway"
 
 
 def socket_to_serve() -> Path:
-    """Return the path at which a daemon listens by default."""
+    """Return the path of the Unix socket at which a daemon listens by default."""
     return (
         _directory_from_environment("RUNTIME_DIRECTORY", "XDG_RUNTIME_DIR") or _home_state_dir()
     ) / _SOCKET_NAME
 
 
 def sockets_to_try() -> list[Path]:
-    """Return where a client looks: `LANEWAY_SOCKET`, or this user's socket and then the system's.
+    """Return the socket paths that a client tries, in order.
 
+    That is `LANEWAY_SOCKET` alone if it is set, or else this user's socket and then the system's.
     RUNTIME_DIRECTORY is ignored, since a client that is a service has its own, not Laneway's.
     """
     if given := os.environ.get("LANEWAY_SOCKET"):

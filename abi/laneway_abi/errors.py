@@ -4,10 +4,10 @@ from typing import Self
 
 
 class Error(Exception):
-    """A request failed. The message names the cause and what to do about it.
+    """This is the base class of the errors that Laneway reports to a client.
 
-    Every error of Laneway's is one of these. `code` names its kind, and `field` is the path of the
-    argument or option at fault, such as `tools[0].type`, or else None.
+    The message names the cause and what to do about it. `code` names the kind of error, and `field`
+    is the path of the argument or option at fault, such as `tools[0].type`, or else None.
     """
 
     code = "error"
@@ -60,7 +60,7 @@ class WorkerFailed(Error):
 
 
 class ControllerFailed(Error):
-    """The request's controller trapped, broke a limit or gave an invalid answer."""
+    """The request's WebAssembly controller crashed, broke a limit or gave an invalid result."""
 
     code = "controller_failed"
 
@@ -81,7 +81,10 @@ _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 
 
 def error_for(code: str, message: str, field: str | None = None) -> Error:
-    """Return the error that has this code. An unknown code, as from a newer daemon, is kept."""
+    """Return an instance of the `Error` subclass that has this code, without raising it.
+
+    An unknown code, as from a newer daemon, gives a plain `Error` that keeps the code.
+    """
     error = _BY_CODE.get(code, Error)(message, field=field)
     error.code = code
     return error

@@ -5,9 +5,9 @@ import sys
 
 
 def missing_extra(needer: str, extra: str) -> str:
-    """Return a message that `needer` lacks an extra, with the pip command that installs it.
+    """Return a message that the feature `needer` needs a pip extra, and how to install it.
 
-    The command names this interpreter and the extra's own packages, so it works from any folder.
+    The pip command names this interpreter and the extra's own packages, so it works anywhere.
     Asking for `laneway[extra]` would send another environment's pip to an index for that name.
     """
     from importlib.metadata import requires  # slow to import

@@ -18,7 +18,7 @@ _errors: deque[str] = deque(maxlen=16)
 
 
 def _record_error(level: int, text: bytes, _: object) -> None:
-    """Keep a line of llama.cpp's log if it reports an error, and discard any other."""
+    """Keep a line of llama.cpp's log for the next `LlamaError`, if it is at the error level."""
     if level == _ERROR:
         _errors.append(text.decode(errors="replace").strip()[:300])
 
@@ -37,7 +37,10 @@ class LlamaError(Exception):
 
 
 def open_model(paths: Sequence[str], *, gpu_layers: int = 0, vocab_only: bool = False) -> Any:
-    """Load the model that lies in these files, in order, and return llama.cpp's pointer to it."""
+    """Load a GGUF with llama.cpp, and return the model's pointer or raise `LlamaError`.
+
+    `paths` lists the GGUF's file, or all the files of a split one in order.
+    """
     parameters = llama_cpp.llama_model_default_params()
     parameters.n_gpu_layers, parameters.vocab_only = gpu_layers, vocab_only
     if not gpu_layers:  # an empty list, or a GPU build would still use its device for large batches
@@ -49,7 +52,7 @@ def open_model(paths: Sequence[str], *, gpu_layers: int = 0, vocab_only: bool = 
 
 
 def metadata(model: Any, key: str) -> str | None:
-    """Return a short value from a model's metadata as text, or None if it has no such key."""
+    """Return a GGUF metadata value as text, cut to 255 bytes, or None if the key is missing."""
     value = create_string_buffer(_META_BYTES)
     found = llama_cpp.llama_model_meta_val_str(model, key.encode(), value, _META_BYTES) >= 0
     return value.value.decode(errors="replace") if found else None

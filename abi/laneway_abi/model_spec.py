@@ -17,7 +17,10 @@ Switch = Literal["auto", "on", "off"]
 
 
 class SamplingDefaults(Struct, frozen=True):
-    """Sampling defaults apply to a request that gives no value of its own. None is unset."""
+    """These are a model's sampling settings for requests that give no value of their own.
+
+    They come from the daemon's settings or from the checkpoint. A field that is None is unset.
+    """
 
     do_sample: bool | None = None
     temperature: TemperatureValue | None = None
@@ -27,7 +30,10 @@ class SamplingDefaults(Struct, frozen=True):
     repetition_penalty: RepetitionFactor | None = None
 
     def over(self, others: Self) -> Self:
-        """Return these defaults, with each one that is unset taken from `others`."""
+        """Return these defaults, with each one that is unset taken from `others`.
+
+        If these set a temperature, `do_sample` is not taken from `others`.
+        """
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if self.temperature is not None:  # or a checkpoint's greedy default would overrule it
             given.setdefault("do_sample", None)
@@ -35,7 +41,10 @@ class SamplingDefaults(Struct, frozen=True):
 
 
 class ModelSpec(Struct, frozen=True):
-    """A model spec says where a model comes from, and how the operator wants it to be run."""
+    """This record says where one model comes from, and how the operator wants it to be run.
+
+    The daemon makes one for each model in its settings, and sends it to the packer and the workers.
+    """
 
     name: str  # by which requests ask for it
     source: str  # a Hugging Face id, a checkpoint folder, a GGUF file or repo:quant
@@ -53,7 +62,7 @@ class ModelSpec(Struct, frozen=True):
 
     @property
     def chosen_engine(self) -> EngineName:
-        """Return the engine that runs the model. For `auto`, that depends on its source."""
+        """Return the engine that runs the model, where `auto` picks llama.cpp only for a GGUF."""
         if self.engine != "auto":
             return self.engine
         return "llama.cpp" if _is_gguf(self.source) else "native"

@@ -40,20 +40,20 @@ def module_command(module: str, *arguments: str) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    """Return this process's environment, with NumPy's thread pool turned off.
+    """Return a copy of this process's environment, with `OPENBLAS_NUM_THREADS` set to 1.
 
-    Laneway calls no BLAS, so that pool would only take memory and start-up time.
+    Laneway calls no BLAS, so NumPy's thread pool would only take memory and start-up time.
     """
     return {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
 
 
 def child_environment() -> dict[str, str]:
-    """Return the environment for a child that is to die with this process."""
+    """Return the environment for a child process, with this pid in it for `die_with_parent`."""
     return {**environment(), _PARENT_VARIABLE: str(os.getpid())}
 
 
 def confined_environment() -> dict[str, str]:
-    """Return only the variables that a child needs to start, since others may be secret."""
+    """Return `child_environment` cut down to what a child needs, since the rest may be secret."""
     kept = {*_KEPT_WHEN_CONFINED, _PARENT_VARIABLE}
     return {name: value for name, value in child_environment().items() if name in kept}
 
@@ -68,7 +68,10 @@ def die_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
 
 
 def die_with(parent: int, how: signal.Signals = signal.SIGKILL) -> None:
-    """Have this process get the signal `how` when `parent` dies, or exit if it has died."""
+    """Have this process get the signal `how` when its parent, whose pid is `parent`, dies.
+
+    It raises `SystemExit` if the parent has died already.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(how))
     if os.getppid() != parent:  # it died before the request
         raise SystemExit(1)
@@ -76,7 +79,7 @@ def die_with(parent: int, how: signal.Signals = signal.SIGKILL) -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Pause the garbage collector during imports, and hide what they made from it afterwards.
+    """Pause the garbage collector for a `with` block of imports, and then call `gc.freeze`.
 
     What is imported lasts, so the collector need never look at it.
     """

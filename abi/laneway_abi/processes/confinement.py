@@ -45,9 +45,10 @@ _libc = ctypes.CDLL(None)
 
 
 def confine(own_paths: Iterable[str]) -> bool:
-    """Confine the calling process, and return whether both Landlock and seccomp took hold.
+    """Forbid this process to open sockets, write files, or read more than code and `own_paths`.
 
-    The process may still read `own_paths`, and descriptors that are already open keep working.
+    Return whether both Landlock and seccomp took hold. System libraries, `/sys` and `/proc/self`
+    stay readable, and open descriptors keep working. Call this before starting any thread.
     """
     _libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     return all([_restrict_files(_readable_paths(own_paths)), _forbid_calls()])
@@ -67,7 +68,7 @@ def _syscall(number: int, *arguments: int | bytes | None) -> int:
 
 
 def _restrict_files(readable: Iterable[str]) -> bool:
-    """Use Landlock to forbid all file access but reading these paths. Return if it worked."""
+    """Use Landlock to allow only reading these paths and using /dev/null. Return if it worked."""
     if (version := _syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)) < 1:
         return False
     rights = max(count for since, count in _FILE_RIGHTS_BY_VERSION.items() if since <= version)
@@ -88,9 +89,9 @@ def _restrict_files(readable: Iterable[str]) -> bool:
 
 
 def _forbid_calls() -> bool:
-    """Use seccomp to forbid sockets and changes to files, and return whether that worked.
+    """Use seccomp to forbid new sockets, io_uring, truncate, chmod and chown.
 
-    Landlock does not cover these calls on many kernels.
+    Return whether that worked. Landlock does not cover these system calls on many kernels.
     """
     if os.uname().machine not in _FORBIDDEN_CALLS:
         return False

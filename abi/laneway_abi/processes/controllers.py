@@ -14,7 +14,11 @@ REPORT_LIMIT_BYTES = 2**26  # of a frame from a controller's process
 
 
 class Limits(Struct, frozen=True):
-    """Limits bound the time, memory and output of one request's controller."""
+    """These limits bound the time, memory, forks and output of one request's controller.
+
+    The daemon makes them from its `--controller-*` settings, and sends them in `Compile` and
+    `Start`.
+    """
 
     step_ms: int
     late_steps: int
@@ -30,34 +34,44 @@ class Limits(Struct, frozen=True):
 
     @property
     def call_ms(self) -> int:
-        """Return the longest that one step of a guest may take."""
+        """Return the milliseconds that a controller may take to decide one step before it fails."""
         return self.step_ms * (self.late_steps + 1)
 
 
 class Spawn(Struct, frozen=True):
-    """This message asks the spawner to fork a task's process. It comes with the task's socket."""
+    """The daemon sends this to have the spawner fork a new controller process.
+
+    It comes with the socket over which that process then gets `Compile`, `BuildTrie` or `Start`.
+    """
 
     protocol: int
 
 
 class Compile(Struct, frozen=True, tag=True):
-    """This order compiles a module. It comes with a descriptor to write the machine code to."""
+    """The daemon sends this to have a controller process compile WebAssembly to machine code.
+
+    It comes with the descriptor of a file to write the code to. The answer is `Written`.
+    """
 
     wasm: bytes
     limits: Limits
 
 
 class BuildTrie(Struct, frozen=True, tag=True):
-    """This order builds a vocabulary's trie. It comes with a descriptor to write the trie to."""
+    """The daemon sends this to have a controller process build a prefix tree of a vocabulary.
+
+    It comes with the descriptor of a file to write the tree to. The answer is `Written`.
+    """
 
     token_bytes: list[bytes]
     eos_token: int
 
 
 class Start(Struct, frozen=True, tag=True):
-    """This order starts a request's first guest on the prompt.
+    """The daemon sends this to start a request's WebAssembly controller on the prompt.
 
-    It comes with three descriptors: the machine code, the trie, and the ring for masks.
+    It comes with three descriptors: the machine code, the vocabulary's trie, and the ring for token
+    masks. The answer is `Prompted`.
     """
 
     limits: Limits
@@ -68,7 +82,11 @@ class Start(Struct, frozen=True, tag=True):
 
 
 class Change(Struct, frozen=True, array_like=True):
-    """A change tells a guest what the last step did to its branch's tokens."""
+    """This entry of a `Round` tells a controller what the last step did to one branch of a reply.
+
+    `backtrack` tokens were removed, and then `tokens` were appended. `sampled` is the token that
+    was drawn, or None if none was.
+    """
 
     branch: int
     backtrack: int = 0
@@ -77,19 +95,23 @@ class Change(Struct, frozen=True, array_like=True):
 
 
 class Round(Struct, frozen=True, tag=True):
-    """A round asks for one step of each live branch in turn. It releases the last round's masks."""
+    """The daemon sends this to have a controller decide the next step of each unfinished branch.
+
+    A branch is one fork of the reply. The answer is `Decided`. The message also frees the ring's
+    slots that hold the token masks of the round before.
+    """
 
     changes: list[Change]
 
 
 class Tokenized(Struct, frozen=True, tag=True):
-    """This order answers a Tokenize report with the text's tokens."""
+    """The daemon sends this to answer a controller's `Tokenize` with the text's tokens."""
 
     tokens: list[int]
 
 
 class Splice(Struct, frozen=True):
-    """A splice takes back `backtrack` tokens, and then appends the forced tokens `ff_tokens`.
+    """A controller's edit to a reply removes `backtrack` tokens, and then appends `ff_tokens`.
 
     It applies if the drawn token is in `when_sampled`, or always if that is empty.
     """
@@ -100,9 +122,10 @@ class Splice(Struct, frozen=True):
 
 
 class Choice(Struct, frozen=True, array_like=True):
-    """A choice tells one branch to draw under a mask, to splice its tokens, or both.
+    """This is a controller's decision on how one branch of a reply goes on in the next step.
 
-    Without a mask, it has exactly one splice.
+    With a `mask`, a token is drawn from those that it allows, and the first of `splices` that
+    matches edits the reply. Without one, nothing is drawn, and there is exactly one splice.
     """
 
     branch: int
@@ -113,9 +136,10 @@ class Choice(Struct, frozen=True, array_like=True):
 
 
 class Outcome(Struct, frozen=True, array_like=True):
-    """An outcome is the result of one guest's step.
+    """This entry of `Decided` holds what a controller decided, logged and stored for one branch.
 
-    An outcome with no choices ends the branch, and each choice after the first starts a new one.
+    A branch is one fork of the reply. With no `choices` it ends, and each `Choice` after the first
+    forks a new one.
     """
 
     branch: int
@@ -125,11 +149,14 @@ class Outcome(Struct, frozen=True, array_like=True):
 
 
 class Written(Struct, frozen=True, tag=True):
-    """This report says that the machine code or the trie has been written to its file."""
+    """A controller process sends this once it has written the file for `Compile` or `BuildTrie`."""
 
 
 class Prompted(Struct, frozen=True, tag=True):
-    """This report answers Start with the prompt as the controller wants it."""
+    """A controller process answers `Start` with this: the prompt, as the controller rewrote it.
+
+    It also carries what the controller logged and stored while it started.
+    """
 
     prompt: list[TokenId]
     log: str
@@ -137,19 +164,22 @@ class Prompted(Struct, frozen=True, tag=True):
 
 
 class Decided(Struct, frozen=True, tag=True):
-    """This report answers a Round with the outcome of each branch's step."""
+    """A controller process answers a `Round` with this: an `Outcome` for each branch in it."""
 
     outcomes: list[Outcome]
 
 
 class Tokenize(Struct, frozen=True, tag=True):
-    """This report asks the daemon to tokenize text for a guest, which waits for the answer."""
+    """A controller process sends this to have the daemon tokenize text, and awaits `Tokenized`."""
 
     text: str
 
 
 class Failure(Struct, frozen=True, tag=True):
-    """This report says why a controller cannot go on, with the log of the branch at fault."""
+    """A controller process sends this, in place of an answer, to say why it cannot go on.
+
+    If a branch of the reply is at fault, it has that branch's number and unsent log.
+    """
 
     reason: str
     branch: int = 0

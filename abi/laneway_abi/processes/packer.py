@@ -23,7 +23,10 @@ UPDATE = "--update"  # the packer's argument, to fetch the newest revision of a 
 
 
 class PackedModel(Struct, frozen=True):
-    """A packed model is the packer's report of where a model's files are and what they need."""
+    """The packer prints this as JSON, to say where a model's files are and what memory it needs.
+
+    The daemon and `laneway pull` get it from `read_packer_output`.
+    """
 
     folder: str | None  # has the TEXT_FILES. A GGUF has none
     weights_files: list[str]  # only a GGUF has several
@@ -34,16 +37,17 @@ class PackedModel(Struct, frozen=True):
 def packer_command(
     model: ModelSpec, cache_dir: Path, memory_bytes: int = 0, *, update: bool = False
 ) -> list[str]:
-    """Return the command that packs a model. It refuses one over a nonzero `memory_bytes`.
+    """Return the command line of the packer process, which downloads and converts a model.
 
-    With `update`, a downloaded model moves to its newest revision, if the hub answers.
+    The packer refuses a model that needs more than `memory_bytes`, unless that is 0. With `update`,
+    a downloaded model moves to its newest revision, if Hugging Face answers.
     """
     arguments = [json.dumps(msgspec.to_builtins(model)), str(cache_dir), str(memory_bytes)]
     return module_command("laneway_engine.checkpoint", *arguments, *[UPDATE] * update)
 
 
 def read_packer_output(status: int, output: bytes) -> PackedModel:
-    """Return the model that the packer printed, or raise Unavailable with its reason."""
+    """Return the `PackedModel` that the packer printed, or raise `Unavailable` if it failed."""
     if status:
         raise Unavailable(
             output.decode(errors="replace").strip() or f"the packer {describe_exit(status)}"

@@ -15,15 +15,18 @@ EXTRA_ROWS = 64
 
 
 def step_slots(lanes: int) -> int:
-    """Return the most token-out slots that one step can fill, with tokens and their scores."""
+    """Return the most slots of the token-out ring that one step can fill, with this many lanes.
+
+    That counts both the tokens and their log-probabilities.
+    """
     return 2 * (lanes + EXTRA_ROWS)
 
 
 class Load(Struct, frozen=True, tag="load"):
-    """A Load message is the first that a worker gets, and says which model to run and how.
+    """The daemon sends this to a new worker first, to say which model to run and how.
 
-    It comes with four descriptors: the token-in ring, the token-out ring, the signals and the
-    weights.
+    It comes with four descriptors: the token-in ring, the token-out ring, the `Signals` and the
+    weights. The worker answers `Loaded` or `LoadFailed`.
     """
 
     protocol: int
@@ -40,12 +43,12 @@ class Load(Struct, frozen=True, tag="load"):
 
     @property
     def max_rows(self) -> int:
-        """Return the most tokens that one step may hold."""
+        """Return the most tokens that one step may compute, over all its lanes."""
         return self.prefill_chunk + self.lanes + EXTRA_ROWS
 
 
 class EngineInfo(Struct, frozen=True):
-    """Engine info is what a worker reports about the model that it has loaded."""
+    """A worker sends this in `Loaded`, to describe its model, its KV pool and what it can do."""
 
     fingerprint: str  # of all that decides the logits
     kernels: str
@@ -65,7 +68,7 @@ class EngineInfo(Struct, frozen=True):
 
 
 class Fork(Struct, frozen=True, tag="fork"):
-    """A fork starts the sequence `target` from the first `length` tokens of `source`.
+    """This edit in a `Plan` starts the sequence `target` as the first `length` tokens of `source`.
 
     An engine whose forks share pages copies only a last, partial page.
     """
@@ -76,20 +79,23 @@ class Fork(Struct, frozen=True, tag="fork"):
 
 
 class Cut(Struct, frozen=True, tag="cut"):
-    """A cut shortens a sequence to `length` tokens."""
+    """This edit in a `Plan` has the worker shorten a sequence to its first `length` tokens."""
 
     sequence: int
     length: int
 
 
 class Drop(Struct, frozen=True, tag="drop"):
-    """A drop ends a sequence and frees its pages."""
+    """This edit in a `Plan` has the worker delete a sequence and give up its pages."""
 
     sequence: int
 
 
 class LaneSettings(Struct, frozen=True):
-    """A lane's settings, with its tokens so far, decide every later token."""
+    """These settings tell a worker how to sample, constrain and end the reply in one lane.
+
+    The daemon sends them in `Open`. With the lane's tokens so far, they decide every later token.
+    """
 
     prompt_tokens: int
     max_tokens: int
@@ -104,7 +110,7 @@ class LaneSettings(Struct, frozen=True):
 
 
 class Open(Struct, frozen=True, tag="open"):
-    """An Open edit starts a lane on the sequence of the same number.
+    """This edit in a `Plan` starts a lane, on the sequence whose number is also `lane`.
 
     If the lane has a logits ring, the ring's descriptor comes with the plan.
     """
@@ -117,13 +123,13 @@ class Open(Struct, frozen=True, tag="open"):
 
 
 class Close(Struct, frozen=True, tag="close"):
-    """A Close edit ends a lane. The lane's sequence stays until it is dropped."""
+    """This edit in a `Plan` ends a lane, and leaves its sequence in place until a `Drop`."""
 
     lane: int
 
 
 class Run(Struct, frozen=True, array_like=True):
-    """A run lets one lane compute during a tick, up to a given length."""
+    """This entry of a `Plan` lets one lane compute during the tick, up to `until` tokens in all."""
 
     lane: int
     until: int  # the sequence may grow to this length
@@ -132,7 +138,10 @@ class Run(Struct, frozen=True, array_like=True):
 
 
 class Spellings(Struct, frozen=True):
-    """The spellings are what a grammar needs to know about the vocabulary."""
+    """The daemon sends a worker these bytes of every token, for it to match against grammars.
+
+    They come in the `Plan` that has the worker's first grammar, with the special tokens' ids.
+    """
 
     token_bytes: list[bytes]  # empty for a control token
     whole_tokens: list[int]  # those that a tokenizer matches whole, such as <tool_call>
@@ -140,9 +149,9 @@ class Spellings(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True, tag="plan"):
-    """A plan tells a worker what to do in one tick.
+    """The daemon sends this to start a tick: `edits` to sequences and lanes, then lanes to run.
 
-    It also releases every token-out slot, as its TickEnded releases the token-in slots.
+    It also frees every slot of the token-out ring, as its `TickEnded` does for the token-in ring.
     """
 
     yield_requested: int
@@ -153,7 +162,7 @@ class Plan(Struct, frozen=True, tag="plan"):
 
 
 class AttachMasks(Struct, frozen=True, tag="attach_masks"):
-    """This message gives a newly opened lane the ring of its external masks.
+    """The daemon sends this to give a newly opened lane the ring of its controller's token masks.
 
     The ring's descriptor comes with it.
     """
@@ -163,7 +172,10 @@ class AttachMasks(Struct, frozen=True, tag="attach_masks"):
 
 
 class AllowDraw(Struct, frozen=True, tag="steer"):
-    """This message gives a lane the mask for its next draw. It may come during a tick."""
+    """The daemon sends this to let a lane draw its next token, under a controller's token mask.
+
+    It may come during a tick.
+    """
 
     lane: int
     draw: int  # its number
@@ -184,10 +196,10 @@ class LoadFailed(Struct, frozen=True, tag="load_failed"):
 
 
 class LaneStep(Struct, array_like=True):
-    """A lane step reports what one step computed and generated in one lane.
+    """This entry of `Stepped` reports what one step computed and generated in one lane.
 
-    A slot of scores holds float32 log-probabilities, the token's own and then the top ones,
-    followed by the ids of the top ones.
+    Tokens, scores and logits are references to rings' slots. A slot of scores holds float32
+    log-probabilities, the token's own and then the likeliest tokens', followed by the latter's ids.
     """
 
     lane: int
@@ -201,7 +213,7 @@ class LaneStep(Struct, array_like=True):
 
 
 class Stepped(Struct, frozen=True, tag="stepped"):
-    """A worker sends this after each step, with a report for every lane in it."""
+    """A worker sends this after each step, with its times and a `LaneStep` for each lane in it."""
 
     lanes: list[LaneStep]
     began_s: float  # on the monotonic clock, which all processes share
@@ -215,11 +227,11 @@ class TickEnded(Struct, frozen=True, tag="tick_ended"):
 
 
 class RingRefused(Struct, frozen=True, tag="ring_refused"):
-    """A worker sends this, and then exits, if a reference from the daemon was not valid."""
+    """A worker sends this, and then exits, if the daemon sent a bad reference to a ring's slot."""
 
 
 class LogLine(Struct, frozen=True, tag="log"):
-    """A log line is one of a worker's log records, for the daemon to write out."""
+    """A worker sends this for each of its log records, for the daemon to write to its own log."""
 
     level: int
     text: str

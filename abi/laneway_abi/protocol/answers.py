@@ -18,7 +18,7 @@ from laneway_abi.shared_memory.references import RingRef, RingShape
 
 
 class Welcome(Struct, tag="welcome"):
-    """The welcome answers a client's hello with the daemon's versions and its limit on a frame."""
+    """The daemon answers a client's `Hello` with this: its versions and its request size limit."""
 
     protocol: int
     version: str
@@ -26,20 +26,23 @@ class Welcome(Struct, tag="welcome"):
 
 
 class Goodbye(Struct, tag="goodbye"):
-    """A goodbye says that the daemon is closing the connection because of what the client sent."""
+    """The daemon sends this to tell a client which error is making it close the connection."""
 
     code: str
     message: str
 
 
 class Answer(Struct, omit_defaults=True):
-    """An answer is any message about one request, whose `id` it repeats."""
+    """This is the base of the daemon's messages to a client about one request, named by `id`."""
 
     id: int
 
 
 class Started(Answer, tag="started"):
-    """This answer says that a stream was admitted, and gives the ticket that can resume it."""
+    """This first answer to a `StreamRequest` says that it was admitted, and gives its ticket.
+
+    The client keeps the ticket, to resume the reply if the daemon dies.
+    """
 
     ticket: Ticket
 
@@ -54,9 +57,10 @@ class LogitsRing(Answer, tag="logits_ring"):
 
 
 class Steering(Struct, omit_defaults=True):
-    """The steering is what a controller adds to a chunk: its branch, and what else happened.
+    """This part of a `Chunk` says which fork of the reply it is for, and what a controller did.
 
-    The client first makes and cuts the branch as it says, and then adds the chunk.
+    The client first copies the branch from `parent`, if there is one, and removes the tokens and
+    characters that were taken back. It then appends the chunk.
     """
 
     branch: int = 0
@@ -71,7 +75,10 @@ class Steering(Struct, omit_defaults=True):
 
 
 class Chunk(Answer, tag="chunk"):
-    """A chunk is the next piece of a reply: its tokens, and the text that is safe to show."""
+    """This answer streams the next tokens of a reply, with their text, reasoning and tool calls.
+
+    The text may lag the tokens, since it is held back until it is safe to show.
+    """
 
     text: str
     tokens: list[int]
@@ -83,7 +90,10 @@ class Chunk(Answer, tag="chunk"):
     steering: Steering | None = None
 
     def extend(self, later: "Chunk") -> None:
-        """Append a later chunk, without its references to logits, which do not last."""
+        """Append a later chunk's text, tokens, log-probabilities and tool calls to this one.
+
+        Its `steering` is left out, and so are its references to logits, which do not last.
+        """
         self.text += later.text
         self.reasoning += later.reasoning
         self.tokens += later.tokens
@@ -93,7 +103,7 @@ class Chunk(Answer, tag="chunk"):
             self.add_call(piece)
 
     def add_call(self, piece: ToolCallDelta) -> None:
-        """Add a piece of a tool call, joined to the last piece if that is of the same call."""
+        """Append a fragment of a tool call, merged into the last one if it has that `index`."""
         if self.tool_calls and (last := self.tool_calls[-1]).index == piece.index:
             self.tool_calls[-1] = replace(last, arguments=last.arguments + piece.arguments)
         else:
@@ -101,9 +111,9 @@ class Chunk(Answer, tag="chunk"):
 
 
 class Finished(Answer, tag="finished"):
-    """This answer ends a stream, and says why it ended and what it used.
+    """This last answer to a `StreamRequest` says why the reply ended and what it used.
 
-    It holds the last chunk, so that a client never has the end of a reply without knowing it.
+    It holds the last `Chunk`, so that a client never has the end of a reply without knowing it.
     """
 
     last: Chunk
@@ -132,55 +142,55 @@ class Failed(Answer, tag="failed"):
 
 
 class Scores(Answer, tag="scores"):
-    """This answer gives the log-probability of each of a prompt's tokens after the first."""
+    """This answer to `Score` gives the log-probability of each prompt token after the first."""
 
     logprobs: list[float]
 
 
 class Tokens(Answer, tag="tokens"):
-    """This answer gives the tokens of a text."""
+    """This answer to `Tokenize` gives the text's token ids."""
 
     tokens: list[int]
 
 
 class TokenCount(Answer, tag="token_count"):
-    """This answer gives the number of tokens in a chat's prompt."""
+    """This answer to `CountTokens` gives the number of tokens in the chat's prompt."""
 
     count: int
 
 
 class Text(Answer, tag="text"):
-    """This answer gives the text of some tokens."""
+    """This answer to `Detokenize` gives the tokens' text."""
 
     text: str
 
 
 class Vocabulary(Answer, tag="vocabulary"):
-    """This answer gives the bytes of every token of a model."""
+    """This answer to `GetVocabulary` gives the bytes of every token of a model, in order of id."""
 
     spellings: list[bytes]  # of each token, a control token too
 
 
 class StatusReport(Answer, tag="status"):
-    """This answer gives the daemon's status."""
+    """This answer to `GetStatus` carries the daemon's `Status`."""
 
     status: Status
 
 
 class Names(Answer, tag="names"):
-    """This answer lists the names of the caller's conversations."""
+    """This answer to `ListConversations` lists the names of the caller's stored conversations."""
 
     names: list[str]
 
 
 class History(Answer, tag="history"):
-    """This answer gives a conversation's messages."""
+    """This answer to `GetHistory` gives a stored conversation's messages, in order."""
 
     messages: list[Message]
 
 
 class Uploaded(Answer, tag="uploaded"):
-    """This answer says how much of a controller's module the daemon has."""
+    """This answer to `UploadController` says how many bytes of the module the daemon now has."""
 
     received: int  # bytes; the next piece starts here
 

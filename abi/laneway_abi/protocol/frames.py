@@ -14,42 +14,49 @@ Fields = dict[str, Any]
 
 
 class FrameError(Exception):
-    """The peer sent bytes that are not a frame, so the connection cannot go on."""
+    """A peer sent a message that is too large or not a msgpack map, so its connection must end."""
 
 
 def encode(message: msgspec.Struct) -> bytes:
-    """Return a message as one frame."""
+    """Return a message as it goes on a socket: four big-endian bytes of length, then msgpack."""
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(_PREFIX_BYTES, "big") + body
 
 
 def typed_reader(union: Any) -> Callable[[Fields], Any]:
-    """Return a function that turns a trusted peer's frame into the struct of `union` it names.
+    """Return a function that turns a decoded msgpack map into the struct that its `type` names.
 
-    The struct is looked up by its tag, since msgspec would analyse the union again for each frame.
+    `union` lists the possible structs, and the peer must be trusted. The struct is looked up by its
+    tag, since msgspec would analyse the union again for each message.
     """
     kinds = {kind.__struct_config__.tag: kind for kind in get_args(union)}
     return lambda fields: msgspec.convert(fields, kinds[fields["type"]], builtin_types=(bytes,))
 
 
 def body_bytes(frame: bytes) -> int:
-    """Return the size of a frame without its length prefix, which is what the limits count."""
+    """Return an encoded message's size without its length prefix, as the size limits count it."""
     return len(frame) - _PREFIX_BYTES
 
 
 class FrameDecoder:
-    """A frame decoder gathers a stream's bytes, and yields the frames in them."""
+    """This decoder splits the bytes from a socket into length-prefixed msgpack messages.
+
+    `feed` it bytes as they come, and iterate over it to take each complete message as a dict.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> None:
-        """Append bytes that were received."""
+        """Buffer bytes from the socket, to be decoded when the decoder is next iterated over."""
         self._buffer += data
 
     def __iter__(self) -> Iterator[Fields]:
-        """Remove and yield each whole frame. An oversized one is refused from its prefix alone."""
+        """Remove and yield each complete message as a dict, or raise `FrameError` for a bad one.
+
+        An oversized message is refused from its length prefix alone.
+        """
         while len(self._buffer) >= _PREFIX_BYTES:
             size = int.from_bytes(self._buffer[:_PREFIX_BYTES], "big")
             if size > self._limit_bytes:

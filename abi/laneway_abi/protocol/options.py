@@ -34,53 +34,53 @@ StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
 class _Stage(Struct, frozen=True, forbid_unknown_fields=True, tag_field="type"):
-    """A stage is one step of the sampler's chain, which changes or narrows the logits."""
+    """This is the base of the sampler stages, such as `TopK`, that change logits before a draw."""
 
 
 class Temperature(_Stage, frozen=True, tag="temperature"):
-    """This stage divides the logits by `t`. At 0, it keeps only the likeliest token."""
+    """This sampler stage divides the logits by `t`. At 0, it keeps only the likeliest token."""
 
     t: TemperatureValue
 
 
 class TopK(_Stage, frozen=True, tag="top_k"):
-    """This stage keeps the `k` likeliest tokens. At 0, it keeps them all."""
+    """This sampler stage keeps the `k` likeliest tokens. At 0, it keeps them all."""
 
     k: Count
 
 
 class TopP(_Stage, frozen=True, tag="top_p"):
-    """This stage keeps the fewest likeliest tokens whose probabilities add up to `p`."""
+    """This sampler stage keeps the fewest likeliest tokens whose probabilities add up to `p`."""
 
     p: Fraction
 
 
 class MinP(_Stage, frozen=True, tag="min_p"):
-    """This stage keeps the tokens that are at least `p` times as likely as the likeliest."""
+    """This sampler stage keeps the tokens at least `p` times as likely as the likeliest."""
 
     p: Fraction
 
 
 class LogitBias(_Stage, frozen=True, tag="logit_bias"):
-    """This stage adds an amount to the logit of each token that it lists."""
+    """This sampler stage adds an amount to the logit of each token id in `bias`."""
 
     bias: Biases
 
 
 class RepetitionPenalty(_Stage, frozen=True, tag="repetition_penalty"):
-    """This stage scales down the logit of each token that is in the prompt or the reply."""
+    """This sampler stage scales down the logit of each token that is in the prompt or the reply."""
 
     penalty: RepetitionFactor
 
 
 class PresencePenalty(_Stage, frozen=True, tag="presence_penalty"):
-    """This stage subtracts `penalty` from the logit of each token that is in the reply."""
+    """This sampler stage subtracts `penalty` from the logit of each token that is in the reply."""
 
     penalty: Penalty
 
 
 class FrequencyPenalty(_Stage, frozen=True, tag="frequency_penalty"):
-    """This stage subtracts `penalty` from a token's logit for each time it is in the reply."""
+    """This sampler stage subtracts `penalty` from a token's logit for each use in the reply."""
 
     penalty: Penalty
 
@@ -98,7 +98,7 @@ Stage = (
 
 
 class FunctionSpec(Struct, frozen=True, omit_defaults=True):
-    """A function spec tells the model what a tool does and which arguments it takes."""
+    """This part of a `Tool` gives the model its name, description and schema of arguments."""
 
     name: ToolName
     description: str | None = None
@@ -107,14 +107,18 @@ class FunctionSpec(Struct, frozen=True, omit_defaults=True):
 
 
 class Tool(Struct, frozen=True, kw_only=True):
-    """A tool is a function that the model may call, in OpenAI's shape."""
+    """This entry of the option `tools` offers the model a function to call, in OpenAI's shape."""
 
     type: Literal["function"] = "function"
     function: FunctionSpec
 
 
 class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The options are all of a request's settings. None leaves one to the model or the daemon."""
+    """This record holds a request's settings, such as its model, sampling, stops and tools.
+
+    The client and the daemon both check values against its types. A field that is None is left to
+    the model's or the daemon's default.
+    """
 
     model: str | None = None
     max_tokens: Count | None = None
@@ -154,7 +158,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
     def __post_init__(self) -> None:
-        """Refuse a schema or a controller's argument that nests too deeply."""
+        """Raise `ValueError` if a schema or `controller_arg` nests past `MAX_SCHEMA_NESTING`."""
         schemas: list[Any] = [self.json_schema, *(tool.function.parameters for tool in self.tools)]
         schemas.append([self.controller_arg])
         for _ in range(MAX_SCHEMA_NESTING):
@@ -176,7 +180,11 @@ _UNKNOWN_OPTION = re.compile(r"Object contains unknown field `(.*)` - at `\$\.op
 
 
 def validate(fields: object, kind: Any) -> Any:
-    """Convert a request's fields to the type `kind`, or raise an error that names the bad field."""
+    """Check a request's decoded fields, and return them converted to the type `kind`.
+
+    It raises `Unsupported` for an unknown option, and `InvalidRequest` for any other fault. The
+    error names the bad field, if one is to blame.
+    """
     try:
         return msgspec.convert(fields, kind, builtin_types=(bytes,))
     except msgspec.ValidationError as error:
@@ -189,16 +197,16 @@ def validate(fields: object, kind: Any) -> Any:
 
 
 def unsupported_option(name: str, known: Iterable[str]) -> Unsupported:
-    """Return the refusal of an unknown option, which suggests a `known` one that is spelt alike."""
+    """Return an `Unsupported` error for an unknown option, suggesting any similar `known` name."""
     near = difflib.get_close_matches(name[:80], known, 1, cutoff=0.75)
     advice = f"did you mean {near[0]!r}?" if near else "leave it out"
     return Unsupported(f"the option {name[:80]!r} is not supported; {advice}", field=name[:80])
 
 
 def to_sendable(name: str, value: object) -> Any:
-    """Return the value of the field `name` as built-in types, or refuse it if no frame can hold it.
+    """Return a field's value as built-in types, or raise `InvalidRequest` if it cannot be sent.
 
-    The value is packed here on trial, while an error can still name its field.
+    The value is packed as msgpack here on trial, while an error can still give the field's `name`.
     """
     try:
         builtin = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_to_list_or_dict)

@@ -12,10 +12,10 @@ FinishReason = Literal["eos", "length", "stop_token", "stop_string", "cancelled"
 
 
 class TokenLogprob(Struct, frozen=True):
-    """A token's log-probability comes with those of the likeliest tokens in its place.
+    """This record gives one token's log-probability, and the likeliest tokens at its position.
 
-    They are from the model's own distribution, before any sampler stage. `top` has the likeliest
-    first.
+    `top` maps their ids to their log-probabilities, the likeliest first. All are from the model's
+    own distribution, before any sampler stage.
     """
 
     token: int
@@ -24,9 +24,10 @@ class TokenLogprob(Struct, frozen=True):
 
 
 class ToolCallDelta(Struct, frozen=True, omit_defaults=True):
-    """A tool call delta is a piece of a call.
+    """This is one streamed fragment of a tool call that the model is making.
 
-    A call's first piece has its id and name, and the `arguments` of all its pieces join into JSON.
+    Fragments with the same `index` belong to one call. The first has its id and name, and the
+    `arguments` of them all join into JSON.
     """
 
     index: int
@@ -36,7 +37,10 @@ class ToolCallDelta(Struct, frozen=True, omit_defaults=True):
 
 
 class StorageWrite(Struct, frozen=True):
-    """A storage write says that a controller set a variable, or appended to it."""
+    """This record says that a controller set one of its named variables, or appended bytes to it.
+
+    The client applies these in order, to build `Result.storage`.
+    """
 
     name: str
     value: bytes
@@ -44,7 +48,7 @@ class StorageWrite(Struct, frozen=True):
 
 
 class Usage(Struct, frozen=True):
-    """The usage counts a request's tokens, and the time that each of its phases took."""
+    """This record gives a request's token counts, and its time in the queue, prefill and decode."""
 
     prompt_tokens: int = 0
     prompt_characters: int = 0
@@ -56,7 +60,7 @@ class Usage(Struct, frozen=True):
 
 
 class WorkerUse(Struct, frozen=True):
-    """A worker's use is its CPU time so far, and its memory.
+    """This snapshot gives a worker process's CPU time so far, and its resident memory.
 
     The figures cover all its lanes, and start again when `pid` changes.
     """
@@ -67,14 +71,17 @@ class WorkerUse(Struct, frozen=True):
 
 
 class Resources(Struct, frozen=True):
-    """The resources are a worker's use before and after it ran a request."""
+    """This record gives a worker's CPU time and memory, before and after it ran one request.
+
+    The figures are the whole worker's, so they include any other requests that it was running.
+    """
 
     before: WorkerUse = WorkerUse()
     after: WorkerUse = WorkerUse()
 
 
 class LaneStatus(Struct, frozen=True):
-    """A lane's status says how far the request in it has come."""
+    """This entry of `Status.lanes` gives a running request's priority, phase and token counts."""
 
     worker: int  # an index into the status's workers
     priority: Priority
@@ -85,7 +92,7 @@ class LaneStatus(Struct, frozen=True):
 
 
 class WorkerStatus(Struct, frozen=True):
-    """A worker's status describes its process, its threads and its KV pool."""
+    """This entry of `Status.workers` describes one worker's process, threads and KV pool."""
 
     pid: int | None
     ready: bool
@@ -102,7 +109,7 @@ class WorkerStatus(Struct, frozen=True):
 
 
 class ModelStatus(Struct, frozen=True):
-    """A model's status says whether it is loaded, and how it is run.
+    """This entry of `Status.models` says whether one model is loaded, and how it is run.
 
     The fields from `weights` on are known only while it is loaded.
     """
@@ -120,7 +127,7 @@ class ModelStatus(Struct, frozen=True):
 
 
 class Totals(Struct):
-    """The totals count what the daemon has done since it started."""
+    """These counters in `Status` add up requests, tokens and preemptions since the daemon began."""
 
     requests: int = 0
     computed_tokens: int = 0
@@ -131,9 +138,10 @@ class Totals(Struct):
 
 
 class Status(Struct, frozen=True):
-    """The status describes a daemon, with its models, workers and lanes.
+    """This snapshot of a daemon gives its readiness, queue, models, workers, lanes and totals.
 
-    `model`, `weights`, `context` and `fingerprint` are those of the first of `models`.
+    `Client.status` returns it. `model`, `weights`, `context` and `fingerprint` are those of the
+    first of `models`.
     """
 
     ready: bool

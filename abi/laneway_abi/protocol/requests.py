@@ -19,10 +19,10 @@ Label = Annotated[str, Meta(max_length=200)]
 
 
 class Hello(Struct, tag="hello"):
-    """The hello opens a connection, and names the version of the protocol that the client speaks.
+    """A client sends this first on a new connection, to name the protocol version that it speaks.
 
-    A proxy also names whom the connection is for. That only divides up the proxy's own Unix user,
-    and cannot claim another's rights.
+    A proxy may also name the `tenant` and `client` that it acts for. Those only divide up the
+    proxy's own Unix user, and cannot claim another's rights.
     """
 
     protocol: int
@@ -31,31 +31,31 @@ class Hello(Struct, tag="hello"):
 
 
 class TextPart(Struct, frozen=True):
-    """A text part is one piece of a message whose content is a list."""
+    """This is one item of a chat message's `content`, where that is a list and not a string."""
 
     type: Literal["text"]
     text: str
 
 
 def join_parts(texts: Iterable[str]) -> str:
-    """Join the parts of one message, each on a line of its own, as llama.cpp and vLLM do."""
+    """Join one chat message's non-empty text parts with newlines, as llama.cpp and vLLM do."""
     return "\n".join(filter(None, texts))
 
 
 def join_paragraphs(texts: Iterable[str | None]) -> str:
-    """Join the texts of several messages that become one, with a blank line between them."""
+    """Join the texts of chat messages with blank lines, and skip any that is empty or None."""
     return "\n\n".join(filter(None, texts))
 
 
 class Function(Struct, frozen=True):
-    """A function names the tool that was called, and holds the call's arguments."""
+    """This part of a `ToolCall` has the name of the tool and the arguments, as JSON text."""
 
     name: str
     arguments: str  # JSON
 
 
 class ToolCall(Struct, frozen=True):
-    """A tool call is one call that the model made, in OpenAI's shape."""
+    """This record is one complete call that the model made to a tool, in OpenAI's shape."""
 
     function: Function
     id: str = ""
@@ -63,7 +63,7 @@ class ToolCall(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A message is one turn of a chat, or the result of a tool call."""
+    """This is one chat message, from the system, the user, the assistant or a tool."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Meta(max_length=MAX_PARTS)] | None = None
@@ -84,9 +84,10 @@ Messages = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class Ticket(Struct, frozen=True):
-    """A ticket holds what a daemon settled when it admitted a request.
+    """A ticket holds what the daemon settled for a request, such as its prompt's tokens and seed.
 
-    With it, any daemon of the same fingerprint can go on with the reply.
+    The client gets it in `Started`. Sent back in `Resume`, it lets any daemon with the same
+    fingerprint go on with the reply.
     """
 
     fingerprint: str
@@ -99,7 +100,10 @@ class Ticket(Struct, frozen=True):
 
 
 class Resume(Struct, frozen=True):
-    """A resume tells a daemon how much of a reply the client has, so that it sends the rest."""
+    """This field of a request that is sent again says how much of the reply the client already has.
+
+    The daemon then goes on from the ticket, and sends only the rest.
+    """
 
     ticket: Ticket
     reply: TokenList
@@ -109,13 +113,19 @@ class Resume(Struct, frozen=True):
 
 
 class Request(Struct, omit_defaults=True, forbid_unknown_fields=True):
-    """A request is any message after the hello. The client picks `id`, and answers repeat it."""
+    """This is the base of every message that a client sends to the daemon after `Hello`.
+
+    The client picks `id`, and each answer repeats it.
+    """
 
     id: Count
 
 
 class StreamRequest(Request, kw_only=True):
-    """A stream request asks for a reply, which comes as a ticket and then in chunks."""
+    """This is the base of `Generate`, `Chat` and `Turn`, the requests whose replies are streamed.
+
+    The daemon answers with `Started`, any number of `Chunk`s, and then `Finished` or `Failed`.
+    """
 
     options: Options = Options()
     resume: Resume | None = None
@@ -134,7 +144,10 @@ class Chat(StreamRequest, tag="chat"):
 
 
 class Turn(StreamRequest, tag="turn"):
-    """This request adds a user's message to a stored conversation, and stores the reply too."""
+    """This request streams the reply to a user's message in a conversation, and stores them both.
+
+    `turn_id` lets the daemon recognise the same request when it is sent again.
+    """
 
     conversation: Name
     turn_id: Name
@@ -146,7 +159,10 @@ class Cancel(Request, tag="cancel"):
 
 
 class ReleaseRows(Request, tag="release_rows"):
-    """This message says that the client has read the logits of a reply's first `count` tokens."""
+    """A client sends this once it has read the logits of a reply's first `count` tokens.
+
+    Their slots in the logits ring can then be reused. It gets no answer.
+    """
 
     count: Count
 
@@ -191,7 +207,10 @@ class GetStatus(Request, tag="status"):
 
 
 class UploadController(Request, tag="upload_controller"):
-    """This request carries one piece of a controller's module, which has `size` bytes in all."""
+    """This request uploads the bytes of a controller's WebAssembly module from `offset` on.
+
+    The module has `size` bytes in all, and may take several requests. The answer is `Uploaded`.
+    """
 
     controller: ControllerId
     size: Count
@@ -204,7 +223,7 @@ class ListConversations(Request, tag="list_conversations"):
 
 
 class ConversationRequest(Request):
-    """A conversation request acts on one of the caller's stored conversations."""
+    """This is the base of the requests that open, read, copy, clear or delete a conversation."""
 
     conversation: Name
 

@@ -7,7 +7,10 @@ from laneway_abi.protocol.requests import Request, Resume, Ticket
 
 
 class ResumeState:
-    """The resume state holds a request, with the ticket and the reply that it has received."""
+    """This collects what a request has received, so that it can resume if its daemon dies.
+
+    Give each answer to `record`. `next_request` then returns what to send to the next daemon.
+    """
 
     def __init__(self, request: Request) -> None:
         self.ticket: Ticket | None = None
@@ -16,7 +19,10 @@ class ResumeState:
         self._mark = 0  # it takes the place of `reply` where chunks can take tokens back
 
     def record(self, answer: Answer) -> None:
-        """Take note of an answer, if it is a ticket or a chunk."""
+        """Keep the ticket of a `Started`, add a `Chunk` to `reply`, and ignore any other answer.
+
+        Of a chunk under a controller, only its `steering.mark` is kept.
+        """
         if isinstance(answer, Started):
             self.ticket = answer.ticket
         elif isinstance(answer, Chunk) and answer.steering:
@@ -25,7 +31,7 @@ class ResumeState:
             self.reply.extend(answer)
 
     def next_request(self) -> Request:
-        """Return the request to send now: one that resumes, or the original if nothing has come."""
+        """Return the request with its `resume` field filled in, or as it was if no ticket came."""
         if not self.ticket:
             return self._request
         had = self.reply

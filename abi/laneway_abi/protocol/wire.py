@@ -15,9 +15,10 @@ _MAX_FDS = 253  # the kernel's limit for one message
 
 
 class Wire:
-    """A wire sends and receives frames, and the descriptors that come with them, on one socket.
+    """This wraps a Unix socket, to send and receive msgpack messages and file descriptors.
 
-    A descriptor travels with its frame's first byte, so it is there when the frame is whole.
+    It buffers both ways, so the socket may be blocking or not. A descriptor travels with its
+    message's first byte, so `take_fd` has it by the time that the message is complete.
     """
 
     def __init__(
@@ -40,14 +41,14 @@ class Wire:
         self.flush()
 
     def queue(self, frame: bytes, fds: Sequence[int] = ()) -> None:
-        """Add a frame to what `flush` will write. The caller keeps its own descriptors."""
+        """Queue an encoded message for `flush`, with copies of `fds`, which the caller keeps."""
         if fds or not self._outbox:
             self._outbox.append((bytearray(), [os.dup(fd) for fd in fds]))
         self._outbox[-1][0].extend(frame)
         self.unsent_bytes += len(frame)
 
     def flush(self) -> None:
-        """Write as much of the queued frames as the socket will take."""
+        """Write as much of the queued messages as the socket will take, and keep the rest."""
         while self._outbox:
             data, fds = self._outbox[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
@@ -63,18 +64,24 @@ class Wire:
                 self._outbox.popleft()
 
     def receive(self) -> Iterator[Fields]:
-        """Read once, and return the frames that are whole. EOFError means the peer has gone."""
+        """Read the socket once, and return an iterator of the complete messages, as dicts.
+
+        It raises `EOFError` if the peer has closed the connection.
+        """
         self._read()
         return iter(self._decoder)
 
     def receive_ready(self) -> Iterator[Fields]:
-        """Return all the frames that have come, without waiting, even on a blocking socket."""
+        """Return an iterator of all the messages that have come, as dicts, without ever waiting.
+
+        It raises `EOFError` if the peer has closed the connection.
+        """
         while self._read(socket.MSG_DONTWAIT):
             pass
         return iter(self._decoder)
 
     def __iter__(self) -> Iterator[Fields]:
-        """Yield every frame from a blocking socket, until the peer goes."""
+        """Yield each message from a blocking socket as a dict, until the connection ends."""
         try:
             yield from self._decoder
             while True:
@@ -96,7 +103,10 @@ class Wire:
         self.unsent_bytes = 0
 
     def _read(self, flags: int = 0) -> bool:
-        """Read bytes and descriptors from the socket once, and return False if none were ready."""
+        """Read from the socket once into the buffers, and return False if nothing was ready.
+
+        It raises `EOFError` if the peer has closed the connection.
+        """
         try:
             data, extras, _, _ = self.socket.recvmsg(
                 _READ_BYTES, self._fd_space, socket.MSG_CMSG_CLOEXEC | flags

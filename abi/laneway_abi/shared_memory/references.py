@@ -4,7 +4,10 @@ from msgspec import Struct
 
 
 class RingShape(Struct, frozen=True):
-    """A ring's shape is its id, its number of slots, and the 32-bit words that each slot holds."""
+    """This record gives a ring's id, its number of slots, and each slot's size in 32-bit words.
+
+    The writer and the reader each need it, with the shared memory, to find the slots.
+    """
 
     ring_id: int
     slots: int
@@ -12,9 +15,10 @@ class RingShape(Struct, frozen=True):
 
 
 class TokenRef(Struct, frozen=True, array_like=True):
-    """A token reference names the `count` tokens that one write put in slot `index` of a ring.
+    """This reference points at `count` tokens in slot `index` of a ring, for a message to carry.
 
-    `generation` is the number of that write, by which a reader can tell that the slot was reused.
+    `RingWriter.write_tokens` makes it, and `RingReader.read_tokens` follows it. `generation` is the
+    number of the write, by which a reader can tell that the slot was reused.
     """
 
     ring_id: int
@@ -24,9 +28,10 @@ class TokenRef(Struct, frozen=True, array_like=True):
 
 
 class RingRef(Struct, frozen=True, array_like=True):
-    """A ring reference names one whole slot, which holds a row of logits or a mask.
+    """This reference points at a whole slot of a ring, with one token's logits or a token mask.
 
-    `generation` is the number of the write, by which a reader can tell that the slot was reused.
+    `RingWriter` makes it, a message carries it, and `RingReader` follows it. `generation` is the
+    number of the write, by which a reader can tell that the slot was reused.
     """
 
     ring_id: int

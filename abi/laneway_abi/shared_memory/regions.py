@@ -12,7 +12,11 @@ from laneway_abi.errors import Overloaded
 
 
 class Region:
-    """A region is bytes at a fixed address, which are unmapped when its last reference goes."""
+    """A region keeps a buffer at a fixed `address`, for a ring or the `Signals` to live in.
+
+    The buffer is mapped shared memory, or this process's own bytes. It is freed when the last
+    reference to it goes.
+    """
 
     def __init__(self, buffer: mmap.mmap | bytearray) -> None:
         self._bytes = np.frombuffer(buffer, np.uint8)
@@ -32,9 +36,9 @@ class Region:
 
 
 class Segment(NamedTuple):
-    """A segment is one shared memory object, as a writable and a read-only descriptor.
+    """This pair holds a writable and a read-only file descriptor of one shared memory object.
 
-    The object lives for as long as any process holds or maps either.
+    `create_segment` makes it. The object lives for as long as any process holds or maps either.
     """
 
     write_fd: int

@@ -22,19 +22,19 @@ _CACHE_LINE_BYTES = 64  # a slot is a header line and then whole lines of data
 
 
 class RingError(Exception):
-    """A reference does not lead to its data."""
+    """This is the base class of the errors for a bad `TokenRef`, `RingRef` or size of a ring."""
 
 
 class UnknownRing(RingError):
-    """A reference names another ring than the one that it was read from."""
+    """A `RingReader` was given a reference with the id of another ring."""
 
 
 class OutOfBounds(RingError):
-    """A reference, a row or a ring does not fit the slot or the memory that it is meant for."""
+    """A reference or a write does not match the ring's slots, or a ring does not fit its memory."""
 
 
 class StaleGeneration(RingError):
-    """A reference's slot holds another write than the one that it names, or none."""
+    """The slot that a reference points at has been overwritten since, or was never written."""
 
     def __init__(self, reference: int, current: int) -> None:
         super().__init__(f"the reference has generation {reference}, and its slot has {current}")
@@ -43,29 +43,32 @@ class StaleGeneration(RingError):
 
 
 class RingFull(Exception):
-    """A write would reuse a slot that was not released."""
+    """A `RingWriter` has too few free slots for a write, until more are released."""
 
 
 def new_shape(slots: int, slot_words: int) -> RingShape:
-    """Return the shape of a new ring.
+    """Return a `RingShape` with these sizes and a new random id.
 
-    Its id is random, so that no reference from an earlier worker or daemon can pass for its own.
+    The id is random so that no reference from an earlier worker or daemon can pass for its own.
     """
     return RingShape(secrets.randbits(63), slots, slot_words)
 
 
 def _slot_bytes(shape: RingShape) -> int:
-    """Return the size of a slot: a cache line of header, and its data rounded up to whole lines."""
+    """Return a slot's size in bytes: a 64-byte header, and its data padded to a multiple of 64."""
     return _CACHE_LINE_BYTES * (1 - (-shape.slot_words * WORD_BYTES // _CACHE_LINE_BYTES))
 
 
 def ring_bytes(shape: RingShape) -> int:
-    """Return the size of the region that a ring of this shape needs."""
+    """Return how many bytes of memory a ring of this shape needs."""
     return shape.slots * _slot_bytes(shape)
 
 
 class _Ring:
-    """A ring's writer and its reader share this base, which finds the slots in a region."""
+    """This base of `RingWriter` and `RingReader` finds the address of each slot of a ring.
+
+    It raises `OutOfBounds` if the memory is too small for the ring's shape.
+    """
 
     def __init__(self, shape: RingShape, region: Region) -> None:
         if region.size < ring_bytes(shape):
@@ -80,7 +83,10 @@ class _Ring:
 
 
 class RingWriter(_Ring):
-    """A ring's writer fills its slots in turn, and returns a reference to each."""
+    """A ring's only writer copies tokens, logits or masks into the slots, in circular order.
+
+    Each write returns references to send to the reader. A slot is reused only after `release`.
+    """
 
     def __init__(self, shape: RingShape, region: Region) -> None:
         super().__init__(shape, region)
@@ -95,7 +101,10 @@ class RingWriter(_Ring):
         return self.shape.slots - self._unreleased_slots
 
     def release(self, keep: int = 0) -> None:
-        """Free every slot but the newest `keep`. Readers finish with slots in order."""
+        """Let every slot be overwritten but the `keep` that were written last.
+
+        Call this once the reader has finished with the older slots.
+        """
         self._unreleased_slots = min(self._unreleased_slots, keep)
 
     def write_tokens(self, tokens: list[int]) -> list[TokenRef]:
@@ -113,11 +122,14 @@ class RingWriter(_Ring):
         return references
 
     def write_row(self, row: NDArray[np.float32]) -> RingRef:
-        """Write a row of logits to one slot, which it must fill, and return its reference."""
+        """Write one token's logits to the next slot with `write_slot`, and return a reference."""
         return self.write_slot(row.tobytes())
 
     def write_slot(self, data: bytes) -> RingRef:
-        """Write bytes to one slot, which they must fill, and return its reference."""
+        """Write bytes to the next slot, and return a reference to it.
+
+        It raises `OutOfBounds` unless they fill the slot exactly, and `RingFull` if none is free.
+        """
         if len(data) != self.shape.slot_words * WORD_BYTES:
             raise OutOfBounds(f"a row of {len(data)} bytes does not fill a slot of {self.shape}")
         self._require_free_slots(1)
@@ -129,7 +141,7 @@ class RingWriter(_Ring):
             raise RingFull(f"{slots} slots are needed and {self.free_slots} are free")
 
     def _write_next_slot(self, data: bytes) -> int:
-        """Write to the next slot under a new generation, and return the slot's index."""
+        """Write to the next slot, stamp it with the write's number, and return its index."""
         index = self._generation % self.shape.slots
         self._generation += 1
         self._unreleased_slots += 1
@@ -138,7 +150,10 @@ class RingWriter(_Ring):
 
 
 class RingReader(_Ring):
-    """A ring's reader copies out what references name, and raises `RingError` for a bad one."""
+    """A ring's reader copies tokens, logits or masks out of the slots that references point at.
+
+    It raises `RingError` for a reference to another ring, out of bounds, or to a reused slot.
+    """
 
     def read_tokens(self, references: Iterable[TokenRef]) -> list[int]:
         """Return the tokens of all the references, joined in order."""
@@ -159,7 +174,7 @@ class RingReader(_Ring):
         return self._read_words(reference, self.shape.slot_words).tobytes()
 
     def _read_words(self, reference: TokenRef | RingRef, count: int) -> "array[int]":
-        """Copy a slot's `count` words, and check the reference's ring, bounds and generation."""
+        """Return a copy of the referenced slot's `count` 32-bit words, or raise `RingError`."""
         if reference.ring_id != self.shape.ring_id:
             raise UnknownRing(f"{reference} is not for ring {self.shape.ring_id}")
         if not (0 <= reference.index < self.shape.slots and 0 < count <= self.shape.slot_words):

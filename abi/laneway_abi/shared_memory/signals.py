@@ -7,9 +7,10 @@ SIGNALS_BYTES = 16
 
 
 class Signals:
-    """The signals are two words that a daemon writes, and its worker reads between steps.
+    """Through these two words of shared memory, the daemon can interrupt a busy worker.
 
-    `latency_address` lets the kernels read the second word during a step too.
+    `yield_requested` ends the worker's tick, and `latency_wanted` asks for short steps. The worker
+    reads both between steps, and its kernels read the second during one, at `latency_address`.
     """
 
     def __init__(self, region: Region) -> None:
@@ -19,9 +20,10 @@ class Signals:
 
     @property
     def yield_requested(self) -> int:
-        """Return how many yields were requested. A tick ends once this differs from its plan's.
+        """Return how many times `request_yield` has been called.
 
-        It is a counter and not a flag, so that there is no reset to race with.
+        The worker ends its tick once this differs from `Plan.yield_requested`. It is a counter and
+        not a flag, so that there is no reset to race with.
         """
         return int(atomics.load(self._yield_address))
 
