@@ -16,7 +16,10 @@ from laneway_abi.protocol.records import Status
 
 
 class _PendingClient:
-    """A pending client connects, on a thread, when it is awaited or entered with `async with`."""
+    """`connect_async` returns this, which gives an `AsyncClient` by `await` or `async with`.
+
+    It connects only then, on a thread. Leaving the `async with` block closes the client.
+    """
 
     def __init__(self, connect: Callable[[], Connection]) -> None:
         self._connect = connect
@@ -72,14 +75,14 @@ async def _send_and_wait(connection: Connection, request: r.Request) -> Any:
 
 
 class _AlreadyDone:
-    """This awaitable ends at once. It lets a caller await a call that has already taken effect."""
+    """`AsyncStream.cancel` returns this awaitable, which does nothing, to make `await` optional."""
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from ()
 
 
 class AsyncStream:
-    """A stream is a reply that is being generated. `async for` gives its pieces, each a `Delta`.
+    """A stream is a reply being generated. `async for` yields each new part of it as a `Delta`.
 
     `result()` gives the whole reply, and leaving an `async with` block cancels what is unfinished.
     If the request fails, reading raises a `laneway.Error` after the deltas that came before.
@@ -120,10 +123,9 @@ class AsyncStream:
         return self._reply.result()
 
     def cancel(self) -> _AlreadyDone:
-        """Stop generating. `result()` then gives what was made so far.
+        """Ask the daemon to stop generating. `result()` then gives what was made so far.
 
-        This does nothing if the reply has ended. It takes effect at once, so awaiting it is
-        optional.
+        This does nothing if the reply has ended. It acts at once, so awaiting it is optional.
         """
         self._connection.cancel(self._reply)
         return _AlreadyDone()
@@ -135,7 +137,10 @@ class AsyncStream:
         self.cancel()
 
     async def _next_delta(self, *, with_logits: bool) -> Delta | None:
-        """Wait for the next delta and return it, or return None at the end of the reply."""
+        """Wait for the next `Delta` and return it, or return None at the end of the reply.
+
+        If the request failed, its error is raised in place of that None.
+        """
         while True:
             await _wait_until(self._connection, self._reply, lambda: self._reply.unread)
             if delta := self._connection.take_delta(self._reply, with_logits=with_logits):

@@ -8,7 +8,7 @@ from laneway_abi.protocol.records import FinishReason
 
 @dataclass
 class Branch:
-    """A branch is one of the replies that a controller made for a request by forking.
+    """This entry of `Result.branches` is one of the replies that a controller made by forking.
 
     Its `text`, `tokens` and `reasoning` are whole: they include what came before the fork. Its
     `log` has only what the controller printed on this branch. `parent` is the `number` of the
@@ -25,14 +25,17 @@ class Branch:
 
 
 class Branches:
-    """The branches of one reply, and its controller's variables, are rebuilt here from chunks."""
+    """This rebuilds every fork of a controller's reply, and its variables, from streamed chunks.
+
+    `PendingStream` feeds it, and puts `all` and `storage` in the `Result`.
+    """
 
     def __init__(self) -> None:
         self.all = {0: Branch()}
         self.storage: dict[str, bytes] = {}
 
     def add(self, chunk: Chunk, steering: Steering) -> None:
-        """Apply one chunk to its branch: fork, backtrack, append, and set any variables."""
+        """Apply a chunk to the `Branch` that it names: fork, backtrack, append, set variables."""
         number, parent = steering.branch, steering.parent
         if parent is not None:
             source = self.all[parent]

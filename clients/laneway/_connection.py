@@ -24,7 +24,7 @@ _MAX_UNANSWERED_RECONNECTS = 32
 
 
 class _Wakeup:
-    """A wakeup is an eventfd with which any thread can interrupt the I/O thread's poll."""
+    """With this eventfd, any thread can wake a `Connection`'s I/O thread from its `poll`."""
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0)
@@ -53,10 +53,10 @@ def _run_io_thread(wakeup: _Wakeup, weak_connection: "weakref.ref[Connection]") 
 
 
 class Connection:
-    """A connection sends requests to a daemon, and its own I/O thread receives the answers.
+    """A connection sends a client's requests to the daemon, and receives answers on its own thread.
 
-    If the daemon dies, the thread reconnects and sends the open requests again. Of the methods that
-    a client calls, only the constructor blocks, so the blocking and the asyncio client share this
+    If the daemon dies, that I/O thread reconnects and resumes the open requests. Of the methods
+    that a client calls, only the constructor blocks, so `Client` and `AsyncClient` share this
     class.
     """
 
@@ -80,7 +80,11 @@ class Connection:
         weakref.finalize(self, self._wakeup.set)
 
     def submit(self, pending: PendingRequest) -> None:
-        """Send a request, and keep it so that its answers reach `pending`."""
+        """Send a request without waiting, and keep it so that its answers reach `pending`.
+
+        It raises `InvalidRequest` if the request is too large, and `Unavailable` if the client is
+        closed or was inherited through a fork.
+        """
         frame = encode(pending.request)
         if body_bytes(frame) > self._frame_limit_bytes:
             raise InvalidRequest(
@@ -98,7 +102,7 @@ class Connection:
             self._send(frame)
 
     def cancel(self, pending: PendingRequest) -> None:
-        """Ask the daemon to stop a request that is still open, or end it here if there is none."""
+        """Ask the daemon to stop an open request, or end it locally if no daemon is connected."""
         with self._lock:
             if pending.outcome is None and not pending.cancelled:
                 pending.cancelled = True
@@ -110,9 +114,10 @@ class Connection:
     def check_or_watch(
         self, pending: PendingRequest, ready: Callable[[], object], wake: Callable[[], None]
     ) -> bool:
-        """Return whether a request has ended or `ready()` holds, and otherwise register `wake`.
+        """Return True if a request has ended or `ready()` holds, or else register `wake`.
 
-        `wake` is called once, with the lock held, when there is news of the request.
+        In the second case it returns False, and `wake` is called once, with the lock held, when the
+        request next gets an answer or ends.
         """
         with self._lock:
             if pending.outcome is not None or ready():
@@ -121,9 +126,9 @@ class Connection:
             return False
 
     def take_delta(self, reply: PendingStream, *, with_logits: bool = True) -> Delta | None:
-        """Remove and return a reply's oldest unread delta, or None if there is none.
+        """Remove and return a reply's oldest unread `Delta`, or None if there is none.
 
-        If the reply has logits, this also lets the daemon reuse their slots.
+        If the request asked for logits, this also sends `ReleaseRows`, to free their ring's slots.
         """
         with self._lock:
             if not reply.unread:
@@ -153,9 +158,9 @@ class Connection:
                     self._wire.socket.shutdown(socket.SHUT_RDWR)
 
     def _send(self, frame: bytes) -> None:
-        """Queue a frame, and write as much of it as the socket takes at once.
+        """Queue an encoded message and write what the socket takes, or drop it if disconnected.
 
-        The rest is left to the I/O thread, as is a dead socket. The caller holds the lock.
+        The I/O thread is woken to write the rest, or to reconnect. The caller holds the lock.
         """
         if self._wire:
             self._wire.queue(frame)
@@ -178,9 +183,10 @@ class Connection:
             pending.waiters.pop()()
 
     def prepare_poll(self) -> "tuple[select.poll, Wire | None] | None":
-        """Return the poll that the I/O thread waits on next and its wire, or None once closed.
+        """Return the `select.poll` for the I/O thread to wait on and the `Wire`, or None if closed.
 
-        If requests are open and the daemon has gone, this first blocks to reconnect.
+        If requests are open and the daemon has gone, this first blocks to reconnect. With none
+        open, the `Wire` may be None.
         """
         while self._pending and not self._wire and not self._closed.is_set():
             self._run_or_disconnect(self._reconnect)
@@ -194,7 +200,7 @@ class Connection:
         return poll, wire
 
     def transfer(self, wire: Wire) -> None:
-        """Handle the answers that have come, and send what the socket takes, on the I/O thread."""
+        """Read and dispatch the daemon's answers, and write queued requests, on the I/O thread."""
 
         def receive_and_flush() -> None:
             with self._lock:
@@ -220,7 +226,7 @@ class Connection:
             self._disconnect(Unavailable(f"the connection to the daemon failed: {error!r}"))
 
     def _handle_answer(self, fields: Fields, wire: Wire) -> None:
-        """Pass one frame to the request that it answers, or raise if it is the daemon's goodbye."""
+        """Pass one message to the request that it answers, or raise the error of a `Goodbye`."""
         answer = _read_answer(fields)
         if isinstance(answer, Goodbye):
             raise error_for(answer.code, answer.message)
@@ -243,7 +249,11 @@ class Connection:
             self._abandon(lost, error or Unavailable("the request was cancelled"))
 
     def _reconnect(self) -> None:
-        """Wait for the next daemon, and queue every open request to go on there."""
+        """Connect to the restarted daemon, and queue every open request to resume there.
+
+        It raises `Unavailable` if no daemon is back within `reconnect_s`, or if the daemon keeps
+        dying before it answers.
+        """
         self._unanswered_reconnects += 1
         if self._unanswered_reconnects > _MAX_UNANSWERED_RECONNECTS:
             self._unanswered_reconnects = 0

@@ -25,11 +25,11 @@ _LONGEST_RETRY_S = 0.1
 
 
 class NoDaemon(Unavailable):
-    """Nothing listens at the socket's path, as opposed to a daemon that cannot be reached."""
+    """No daemon is listening at any socket that was tried, so the caller may start one."""
 
 
 def socket_paths(path: SocketPath) -> list[Path]:
-    """Return the sockets to try: the given one, or else the default ones.
+    """Return the socket paths to try: `path` if it is given, or else `sockets_to_try()`.
 
     The paths are absolute, so that a reconnection finds the same one after a change of directory.
     """
@@ -40,9 +40,10 @@ def socket_paths(path: SocketPath) -> list[Path]:
 def dial(
     paths: list[Path], timeout_s: float, give_up: threading.Event
 ) -> tuple[Path, Wire, Welcome]:
-    """Connect to the first path where a daemon answers, and return it, the wire and the greeting.
+    """Connect to the first path where a daemon answers, and return the path, `Wire` and `Welcome`.
 
-    All the paths are tried again until `timeout_s` has passed or `give_up` is set.
+    All the paths are tried again until `timeout_s` has passed or `give_up` is set. It then raises
+    `NoDaemon` if nothing listens at any, and `Unavailable` for any other failure.
     """
     deadline, pause_s = time.monotonic() + timeout_s, _FIRST_RETRY_S
     while True:
@@ -64,7 +65,10 @@ def dial(
 
 
 def _shake_hands(path: Path) -> tuple[Wire, Welcome]:
-    """Connect to one socket, say hello, and return a non-blocking wire and the daemon's welcome."""
+    """Connect to one socket, send `Hello`, and return a non-blocking `Wire` and the `Welcome`.
+
+    If the daemon answers `Goodbye`, its error is raised.
+    """
     wire = Wire(socket.socket(socket.AF_UNIX))
     try:
         wire.socket.settimeout(_HANDSHAKE_TIMEOUT_S)

@@ -49,7 +49,11 @@ _CONTROLLER_FIELDS = [name for name in Steering.__struct_fields__ if name != "ma
 
 @dataclass(frozen=True)
 class Delta:
-    """A delta is a piece of a reply. Its text is whole characters, and may lag its tokens."""
+    """A stream yields one of these for each new part of a reply: text, tokens or tool calls.
+
+    The text is whole characters, and may lag the tokens. `logprobs` and `logits` are None unless
+    the request asked for them.
+    """
 
     text: str
     tokens: list[int]
@@ -70,7 +74,7 @@ class Delta:
 
 @dataclass(frozen=True)
 class Result:
-    """A result is a whole reply, with why it ended and what it used."""
+    """`Stream.result` returns this whole reply, with its seed, finish reason and token counts."""
 
     text: str
     tokens: list[int]
@@ -91,14 +95,14 @@ class Result:
 
     @property
     def message(self) -> dict[str, Any]:
-        """Return the assistant's turn, to append to the messages of the next request."""
+        """Return the reply as an assistant's message, to append to the next `chat`'s messages."""
         calls, reasoning = self.tool_calls or None, self.reasoning or None
         turn = Message("assistant", self.text, tool_calls=calls, reasoning=reasoning)
         return dict(to_builtins(turn))
 
 
 class PendingRequest:
-    """A pending request has been sent, and keeps its outcome once that has come.
+    """This tracks a request that a `Connection` has sent, until `outcome` has its answer or error.
 
     It does no I/O, and the connection's lock guards it.
     """
@@ -110,7 +114,10 @@ class PendingRequest:
         self.waiters: list[Callable[[], None]] = []
 
     def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
-        """Record an answer from the daemon. `take_fd` gives a descriptor that came with it."""
+        """Store the daemon's answer as `outcome`, or the error if it is `Failed`.
+
+        `take_fd` is for `PendingStream`, and gives a file descriptor that came with the answer.
+        """
         self.outcome = answer.to_error() if isinstance(answer, Failed) else answer
 
     def answer(self) -> Answer | None:
@@ -129,7 +136,10 @@ class PendingRequest:
 
 
 class PendingStream(PendingRequest):
-    """A reply is a pending stream, which gathers chunks until its caller takes them as deltas."""
+    """This tracks a streamed request, and queues its chunks until the caller takes them as deltas.
+
+    It also keeps the whole reply so far, to build the `Result` and to resume on another daemon.
+    """
 
     request: StreamRequest
 
@@ -143,11 +153,11 @@ class PendingStream(PendingRequest):
 
     @property
     def ticket(self) -> Ticket | None:
-        """Return the ticket that the daemon issued, once it has admitted the request."""
+        """Return the ticket that the daemon issued, or None until it has admitted the request."""
         return self._received.ticket
 
     def accept(self, answer: Answer, take_fd: Callable[[], int]) -> None:
-        """Record the stream's ticket, a ring of logits, a chunk or the last answer."""
+        """Record one answer: `Started`, `LogitsRing`, `Chunk`, or the one that ends the stream."""
         match answer:
             case Started():
                 self._received.record(answer)
@@ -168,7 +178,7 @@ class PendingStream(PendingRequest):
     def abandon(self, error: Error) -> None:
         """End the stream with an error, since no daemon will answer it.
 
-        A stream that was cancelled ends as it asked to, with what it has.
+        A stream that the caller cancelled instead finishes as "cancelled", with the reply so far.
         """
         self.outcome, self._ring = error, None
         if self.cancelled:
@@ -186,9 +196,9 @@ class PendingStream(PendingRequest):
             self.outcome = Finished(nothing.id, nothing, "cancelled", usage, Resources())
 
     def take(self, *, with_logits: bool) -> Delta:
-        """Remove the oldest unread chunk, and return it as a delta.
+        """Remove the oldest unread chunk, and return it as a `Delta`.
 
-        Its logits are copied out of the ring, so that their slots can be released.
+        With `with_logits`, any logits are copied out of their ring. Otherwise they are skipped.
         """
         chunk, ring = self.unread.popleft()
         self.tokens_read += len(chunk.tokens)

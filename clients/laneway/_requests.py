@@ -16,7 +16,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
-    """The options are the keyword arguments of `generate`, `chat` and `send`.
+    """This type lists the keyword arguments of `generate`, `chat` and `Conversation.send`.
 
     Giving None is like leaving one out.
     """
@@ -81,9 +81,10 @@ def unique_id() -> str:
 
 
 class Upload:
-    """An upload cuts a controller's module into pieces that each fit a frame.
+    """This splits a controller's WebAssembly module into `UploadController` requests.
 
-    The daemon says where the next piece starts, so an upload survives the daemon's restart.
+    The caller sets `received` from each answer. Since the daemon thus says where to go on, an
+    upload survives the daemon's restart.
     """
 
     def __init__(self, wasm: bytes) -> None:
@@ -96,7 +97,7 @@ class Upload:
         self.received: int | None = None
 
     def next_piece(self) -> UploadController | None:
-        """Return the request for the piece after `received`, or None once the daemon has all."""
+        """Return the request that uploads the bytes after `received`, or None if none are left."""
         if self.received == len(self._wasm):
             return None
         offset = self.received or 0

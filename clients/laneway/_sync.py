@@ -48,7 +48,7 @@ def _send_and_wait(connection: Connection, request: r.Request) -> Any:
 
 
 class Stream:
-    """A stream is a reply that is being generated. Iterating gives its pieces, each a `Delta`.
+    """A stream is a reply being generated. Iterating yields each new part of it as a `Delta`.
 
     `result()` gives the whole reply, and leaving a `with` block cancels what is unfinished. If the
     request fails, reading raises a `laneway.Error` after the deltas that came before.
@@ -77,7 +77,7 @@ class Stream:
         return self._reply.result()
 
     def cancel(self) -> None:
-        """Stop generating. `result()` then gives what was made so far.
+        """Ask the daemon to stop generating. `result()` then gives what was made so far.
 
         This does nothing if the reply has ended.
         """
@@ -90,7 +90,10 @@ class Stream:
         self.cancel()
 
     def _next_delta(self, *, with_logits: bool) -> Delta | None:
-        """Wait for the next delta and return it, or return None at the end of the reply."""
+        """Wait for the next `Delta` and return it, or return None at the end of the reply.
+
+        If the request failed, its error is raised in place of that None.
+        """
         while True:
             _wait_until(self._connection, self._reply, lambda: self._reply.unread)
             if delta := self._connection.take_delta(self._reply, with_logits=with_logits):

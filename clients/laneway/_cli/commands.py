@@ -43,7 +43,7 @@ Socket = Annotated[
 
 
 class Weights(StrEnum):
-    """These are the weight types that `pull` offers."""
+    """These are the choices of `laneway pull --weights`, the type that weights are converted to."""
 
     Q8 = "q8"
     Q4 = "q4"

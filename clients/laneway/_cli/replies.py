@@ -12,7 +12,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def read_prompt() -> str:
-    """Return all of standard input as a prompt. It must be UTF-8, and fit in one request."""
+    """Return all of standard input, or raise `InvalidRequest` if it is too long or not UTF-8."""
     data = sys.stdin.buffer.read(REQUEST_LIMIT_BYTES + 1)
     if len(data) > REQUEST_LIMIT_BYTES:
         raise laneway.InvalidRequest(
@@ -25,7 +25,10 @@ def read_prompt() -> str:
 
 
 class TerminalChat:
-    """An chat sends prompts and prints their replies, and keeps the chat for the next prompt."""
+    """This sends the prompts of `laneway run`, prints the replies, and remembers the chat so far.
+
+    With `raw`, each prompt is continued on its own, with no chat template and no history.
+    """
 
     def __init__(
         self, client: laneway.Client, options: Options, system: str | None, *, raw: bool
@@ -83,7 +86,7 @@ def _print_controlled_stream(stream: laneway.Stream) -> None:
 
 
 def _print_safely(text: str, file: TextIO) -> None:
-    """Print text, without its control characters on a terminal, which a model must not drive."""
+    """Print and flush text. On a terminal, strip control characters, so a model cannot drive it."""
     print(
         _CONTROL_CHARACTERS.sub("", text) if file.isatty() else text, end="", file=file, flush=True
     )
@@ -102,7 +105,10 @@ def _format_summary(result: laneway.Result) -> str:
 
 
 def chat_on_terminal(chat: TerminalChat) -> None:
-    """Chat on the terminal, a line for each prompt, until Ctrl-D."""
+    """Read a prompt from each line of the terminal and print its reply, until Ctrl-D.
+
+    Ctrl-C stops a reply, and `/clear` forgets the chat so far.
+    """
     import readline  # noqa: F401  (gives input() editing and history)
 
     print("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.", file=sys.stderr)

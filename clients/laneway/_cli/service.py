@@ -101,7 +101,7 @@ def install(
 
 
 def _obstacle_to_user_namespaces(root: Path) -> str | None:
-    """Return why a user's unit cannot count on user namespaces, or None if it can."""
+    """Return why a systemd user service cannot count on user namespaces, or None if it can."""
     from laneway._cli.user_namespaces import available_to_services
 
     if root.resolve() != Path("/"):
@@ -110,7 +110,7 @@ def _obstacle_to_user_namespaces(root: Path) -> str | None:
 
 
 def _configured_models(config: Path) -> list[str]:
-    """Return the models that a configuration file names, so that the sandbox can expose them."""
+    """Return the models that a TOML file names, or raise `InvalidRequest` if it is unreadable."""
     try:
         models = tomllib.loads(config.read_text("utf-8-sig")).get("model", [])
     except (OSError, ValueError) as error:

@@ -44,7 +44,7 @@ def connect_or_start_daemon(
 
 
 def _is_same_model(a: str, b: str) -> bool:
-    """Return whether two models' names are equal, or are paths to the same place."""
+    """Return whether two models' names are equal, or are paths to the same file or folder."""
     return local_path(a).resolve() == local_path(b).resolve()
 
 

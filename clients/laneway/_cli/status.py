@@ -19,9 +19,9 @@ def show_status(status: Status) -> None:
 
 
 def show_live(get_status: Callable[[], Status], interval_s: float) -> None:
-    """Redraw the status on the whole screen every `interval_s`, until Ctrl-C.
+    """Redraw the daemon's status on the whole screen every `interval_s`, until Ctrl-C.
 
-    The display outlasts the daemon's restarts.
+    If the daemon goes away, this shows the error and keeps trying.
     """
     before, before_s = get_status(), time.monotonic()
     with (

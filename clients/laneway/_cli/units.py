@@ -92,9 +92,10 @@ WantedBy=sockets.target
 
 @dataclass(frozen=True)
 class InstallPlan:
-    """An install plan holds the choices of one `laneway service install`, and gives its files.
+    """This holds the choices of `laneway service install`, and renders the files that it writes.
 
-    Its paths are those of the target machine, without `--root`.
+    Those are the two systemd units and a first `laneway.toml`. Its paths are those of the target
+    machine, without `--root`.
     """
 
     user: bool
@@ -127,7 +128,10 @@ class InstallPlan:
         }
 
     def config_text(self) -> str:
-        """Return a first configuration, which names only the models. Paths are made absolute."""
+        """Return the text of a new `laneway.toml`, which names only the models.
+
+        A model that is a local path is made absolute.
+        """
         names = [
             str(path.absolute()) if (path := local_path(m)).exists() else m
             for m in self.models or [DEFAULT_MODEL]
@@ -156,7 +160,7 @@ class InstallPlan:
         )
 
     def _privileged_settings(self) -> list[str]:
-        """Return the part of the sandbox that takes root, or a user namespace, to set up."""
+        """Return the service unit's sandbox lines that take root, or a user namespace, to apply."""
         lines = list(_PRIVILEGED_SETTINGS)
         if self.user:
             # Never for the system: in a user namespace, every peer would have the same uid.
@@ -170,7 +174,7 @@ class InstallPlan:
         ]
 
     def _folders_to_expose(self) -> list[Path]:
-        """Return the folders of code and models that the sandbox would hide from the daemon."""
+        """Return the folders of code and models that `ProtectHome` or `PrivateTmp` would hide."""
         specs = filter(None, map(find_spec, _PACKAGES))
         code = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
         wanted: list[str | Path] = [
@@ -191,7 +195,8 @@ class InstallPlan:
     def _socket_unit(self) -> str:
         """Return the text of laneway.socket.
 
-        It refuses a malformed HTTP address, and warns of one beyond loopback that has no keys.
+        It raises `InvalidRequest` for a malformed HTTP address, and prints a warning for one beyond
+        loopback that has no API keys.
         """
         listen = [f"%t/laneway/{SYSTEM_SOCKET.name}"]
         if self.http:
@@ -211,7 +216,10 @@ class InstallPlan:
 
 
 def _escape_path(path: Path) -> str:
-    """Spell a path for a unit file, and refuse one that could break out of its setting."""
+    """Return a path with `%` doubled for a systemd unit, or raise `InvalidRequest` if it is unsafe.
+
+    A double quote, a colon, a backslash or an unprintable character makes it unsafe.
+    """
     if not str(path).isprintable() or set(str(path)) & set('"\\:'):
         raise InvalidRequest(
             f"a unit cannot name {str(path)!r}; use a path with no quote, colon or backslash"
@@ -220,5 +228,5 @@ def _escape_path(path: Path) -> str:
 
 
 def _quote_path(path: Path) -> str:
-    """Spell a path for a unit file, in quotes, so that it may hold spaces."""
+    """Return a path escaped for a systemd unit and in quotes, so that it may hold spaces."""
     return f'"{_escape_path(path)}"'

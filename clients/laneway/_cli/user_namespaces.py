@@ -11,7 +11,7 @@ _PR_CAPBSET_DROP, _CAP_CHOWN = 24, 0
 
 
 def available_to_services() -> bool:
-    """Return whether this user's systemd could set up the full sandbox on this machine."""
+    """Return whether this user's systemd services can use user namespaces for their sandbox."""
     return not restricted_by_apparmor() and _child_can_sandbox_itself()
 
 
@@ -28,9 +28,10 @@ def restricted_by_apparmor() -> bool:
 
 
 def _child_can_sandbox_itself() -> bool:
-    """Try systemd's steps in a child: a user namespace, a mount namespace and a capability drop.
+    """Return whether a forked child can make user and mount namespaces, and drop a capability.
 
-    The first step is not enough, since a policy may allow the namespace and deny all use of it.
+    Those are systemd's steps. The first alone is not enough, since a policy may allow the namespace
+    and deny all use of it.
     """
     libc = ctypes.CDLL(None)
     if (child := os.fork()) == 0:

@@ -12,7 +12,11 @@ _STORED_NAMES = ("conversations.sqlite3", "controllers")
 
 
 def must_stay_in_config_folder(config_folder: Path, state_folder: Path) -> bool:
-    """Return whether the configuration's folder holds data that the state folder cannot lead to."""
+    """Return whether a user's service must keep storing its data in the configuration's folder.
+
+    It must if conversations or controllers are there already, and the state folder exists as a
+    separate folder, so that it cannot be made a link to them.
+    """
     return (
         _holds_data(config_folder)
         and os.path.lexists(state_folder)
@@ -21,9 +25,10 @@ def must_stay_in_config_folder(config_folder: Path, state_folder: Path) -> bool:
 
 
 def create_state_folder(config_folder: Path, state_folder: Path) -> None:
-    """Create a missing state folder, as a link to the configuration's folder if that holds data.
+    """Create the folder for a user service's conversations and controllers, if it is missing.
 
-    The full sandbox would not let the daemon create it.
+    If the configuration's folder already holds such data, this makes a link to that instead. The
+    systemd sandbox would not let the daemon create the folder.
     """
     if os.path.lexists(state_folder):
         return
@@ -37,5 +42,5 @@ def create_state_folder(config_folder: Path, state_folder: Path) -> None:
 
 
 def _holds_data(folder: Path) -> bool:
-    """Return whether a daemon has stored anything in this folder."""
+    """Return whether this folder has a daemon's conversation database or stored controllers."""
     return any((folder / name).exists() for name in _STORED_NAMES)
