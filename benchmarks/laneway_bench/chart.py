@@ -15,7 +15,7 @@ def _svg_text(x: float, y: float, text: str, style: str = "") -> str:
 
 
 def draw_chart(results: Results) -> str:
-    """Return an SVG document with a bar for each target under each workload's headline figure."""
+    """Return an SVG bar chart of each workload's main measurement, with a bar for each server."""
     baseline, parts, y = results.targets[-1], [], 8
     for row in results.headlines:
         y += _LINE

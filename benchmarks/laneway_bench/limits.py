@@ -19,7 +19,10 @@ _TRIES = 5
 
 @dataclass(frozen=True)
 class Limits:
-    """A machine's limits are its peak rates of reading memory and of multiplying int8 numbers."""
+    """This holds a machine's measured peak rates of reading memory and multiplying int8 numbers.
+
+    `measure_limits` makes it, and the benchmark reports a server's speed as a share of these.
+    """
 
     cpu: str
     threads: int
@@ -27,7 +30,7 @@ class Limits:
     int8_products_per_s: float  # 0 where it is not measured
 
     def best_of(self, other: "Limits") -> "Limits":
-        """Return these limits with each rate raised to the other's, where that is higher."""
+        """Return a copy that has the higher of the two measurements of each rate."""
         return replace(
             self,
             read_bytes_per_s=max(self.read_bytes_per_s, other.read_bytes_per_s),
@@ -36,7 +39,7 @@ class Limits:
 
 
 def measure_limits(threads: int) -> Limits:
-    """Measure the machine's peak rates on this many threads, as the best of several tries."""
+    """Measure peak memory bandwidth and int8 rate on this many threads, best of five tries."""
     library = ctypes.CDLL(str(files("laneway_bench") / "liblaneway_limits.so"))
     library.lw_read.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     library.lw_multiply.argtypes, library.lw_multiply.restype = [ctypes.c_long], ctypes.c_double

@@ -25,7 +25,10 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 def _parse_pairs(pairs: list[str], form: str) -> dict[str, str]:
-    """Turn NAME=VALUE arguments into a dict. `form` is how an error message spells one."""
+    """Turn NAME=VALUE arguments into a dict, or raise `BadParameter` for a bad or repeated one.
+
+    `form` is the syntax that the error shows, such as "NAME=PID".
+    """
     named = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
     if len(named) < len(pairs) or not all([*named, *named.values()]):
         raise BadParameter(f"give each as {form}, with a name of its own")
@@ -33,7 +36,10 @@ def _parse_pairs(pairs: list[str], form: str) -> dict[str, str]:
 
 
 def _parse_workload(spec: str) -> tuple[str, int]:
-    """Turn KIND[:SIZE] into the workload's name and its size, or else its default size."""
+    """Turn KIND[:SIZE] into a key of `WORKLOADS` and a size, or raise `BadParameter`.
+
+    Without SIZE, the size is the workload's default.
+    """
     kind, _, size = spec.partition(":")
     if kind not in WORKLOADS or (size and not (size.isdecimal() and int(size))):
         raise BadParameter(

@@ -8,7 +8,10 @@ from laneway_bench.limits import Limits
 
 @dataclass
 class Row:
-    """A row holds one figure of one workload, as each target measured it in each round."""
+    """This row of the results table holds one measurement, such as the throughput of `decode:8`.
+
+    `rounds` maps the name of each server under test to its value in each repetition.
+    """
 
     workload: str
     title: str
@@ -17,18 +20,19 @@ class Row:
     rounds: dict[str, list[float]] = field(default_factory=dict)  # by target
 
     def median(self, target: str) -> float:
-        """Return the median of a target's rounds."""
+        """Return the median of the values that were measured on the server named `target`."""
         return statistics.median(self.rounds[target])
 
     def spread(self, target: str) -> float:
-        """Return half the range of a target's rounds, as a share of their median."""
+        """Return half the range of one server's measured values, as a fraction of their median."""
         values = self.rounds[target]
         return (max(values) - min(values)) / 2 / (self.median(target) or 1)
 
     def advantage(self, target: str, baseline: str) -> float | None:
-        """Return how many times better a target is than the baseline, or None if that is unknown.
+        """Return how many times better one server's median is than the baseline server's.
 
-        Below 1 is a loss, whatever the unit.
+        Below 1 is a loss, whatever the unit. None means that one has no values, or the divisor is
+        0.
         """
         if target not in self.rounds or baseline not in self.rounds:
             return None
@@ -39,7 +43,10 @@ class Row:
 
 @dataclass
 class Results:
-    """The results are all that one run measured. They are written out as results.json."""
+    """This holds all that one run of `laneway-bench` measured, for every server and workload.
+
+    `run_rounds` fills it in. The table, chart.svg and results.json are made from it.
+    """
 
     version: str
     limits: Limits
@@ -50,21 +57,21 @@ class Results:
     weight_products: float | None = None  # multiplied for each prompt token
 
     def find_or_add_row(self, workload: str, title: str, figure: str, unit: str) -> Row:
-        """Return the row for one figure of a workload, after adding it if it is new."""
+        """Return the `Row` for one named measurement of a workload, adding it if it is new."""
         if not any((row.workload, row.figure) == (workload, figure) for row in self.rows):
             self.rows.append(Row(workload, title, figure, unit))
         return next(row for row in self.rows if (row.workload, row.figure) == (workload, figure))
 
     @property
     def headlines(self) -> list[Row]:
-        """Return the row of each workload's first figure."""
+        """Return each workload's first `Row`, which is its main measurement."""
         return list({row.workload: row for row in reversed(self.rows)}.values())[::-1]
 
     def share_of_limit(self, row: Row, target: str) -> tuple[float, str] | None:
-        """Return the share of the machine's limit that a target reached, and the limit's name.
+        """Return the fraction of the machine's peak rate that a server reached, and its name.
 
-        One stream's decode is bound by the memory's bandwidth, and prefill by the rate of int8
-        products. Other rows, and a run that was not told the model's size, give None.
+        One stream's decode is compared with "bandwidth", and prefill with "int8 rate". Other rows,
+        and a run that was not told the model's size, give None.
         """
         limits = self.limits
         if (row.workload, row.figure) == ("decode:1", "throughput") and self.weight_bytes:

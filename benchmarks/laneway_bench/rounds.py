@@ -22,10 +22,10 @@ async def run_rounds(
     rounds: int,
     pids: dict[str, int],
 ) -> None:
-    """Run each workload `rounds` times on each target, and add the figures to `results`.
+    """Run each workload `rounds` times on each server, and add the measurements to `results`.
 
-    The targets' order is reversed in every other round. `pids` names the processes whose memory is
-    recorded, by target, and a socket target's daemon is added to it.
+    The servers' order is reversed in every other round. `pids` maps a server's name to the process
+    whose peak memory is recorded. A daemon that is reached by its socket is added to it.
     """
     run_seed = secrets.token_hex(8)  # a server still has the last run's prompts in its cache
     try:
@@ -61,7 +61,11 @@ async def run_rounds(
 
 
 async def _warm_up(targets: Mapping[str, Target], seed: str, token_ids: range) -> None:
-    """Send each target one request. It holds the highest id, which a small vocabulary refuses."""
+    """Send each server one short request, whose timing is discarded.
+
+    The prompt holds the highest of `token_ids`, so that a model with too small a vocabulary refuses
+    it now.
+    """
     for target in targets.values():
         trial = Trial(target, seed, token_ids)
         prompt = [*trial.random_tokens(SHORT_PROMPT - 1), token_ids[-1]]

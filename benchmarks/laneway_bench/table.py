@@ -8,7 +8,7 @@ from laneway_bench.results import Results, Row, format_number
 
 
 def _format_cell(results: Results, row: Row, target: str) -> str:
-    """Spell a target's median in one row, with its spread and its share of the machine's limit."""
+    """Return a table cell: a server's median, with its spread and share of the machine's peak."""
     if target not in row.rounds:
         return ""
     text = format_number(row.median(target))
@@ -20,7 +20,7 @@ def _format_cell(results: Results, row: Row, target: str) -> str:
 
 
 def print_table(results: Results) -> None:
-    """Print every figure with its ratios to the baseline, and then the machine's limits."""
+    """Print the results as a Markdown table with ratios to the last server, then the peak rates."""
     *contenders, baseline = results.targets
     ratios = [f"{name} vs {baseline}" for name in contenders]
     table = Table("workload", "figure", *results.targets, *ratios, box=box.MARKDOWN)

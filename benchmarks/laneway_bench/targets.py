@@ -15,16 +15,19 @@ from laneway_abi.protocol.options import Priority
 
 
 class BenchError(Exception):
-    """A target failed, or gave a reply that cannot be compared fairly."""
+    """A server under test failed, or gave a reply that cannot be compared fairly."""
 
 
 class BadRequest(BenchError):
-    """An HTTP server refused a request as invalid."""
+    """An HTTP server under test refused a request with status 400."""
 
 
 @dataclass(frozen=True)
 class BenchRequest:
-    """A bench request asks any target for exactly `reply_tokens` tokens after a prompt."""
+    """This asks a server under test for exactly `reply_tokens` tokens after a prompt of token ids.
+
+    `Trial.make_request` makes it, and each `Target` sends it in its own protocol.
+    """
 
     prompt: list[int]
     reply_tokens: int
@@ -36,7 +39,11 @@ class BenchRequest:
 
 @dataclass
 class Timing:
-    """A timing records when a request was due, and when each piece of its reply came."""
+    """This records when a request was due to be sent, and when each event of its reply arrived.
+
+    `Target.complete` fills it in, with the server's counts of generated and cached tokens. Times
+    are from `time.perf_counter`.
+    """
 
     due_s: float = field(default_factory=time.perf_counter)
     times_s: list[float] = field(default_factory=list)
@@ -45,12 +52,12 @@ class Timing:
 
     @property
     def first_token_s(self) -> float:
-        """Return the time from when the request was due to the first piece of its reply."""
+        """Return the seconds from when the request was due to be sent to its first token."""
         return self.times_s[0] - self.due_s
 
     @property
     def gaps_s(self) -> list[float]:
-        """Return the time between each piece of the reply and the next."""
+        """Return the seconds between each streamed event of the reply and the next."""
         return [later - earlier for earlier, later in pairwise(self.times_s)]
 
     @property
@@ -60,14 +67,14 @@ class Timing:
 
 
 class Target(Protocol):
-    """A target is a server that can be sent a request and timed."""
+    """This is the interface to a server under test, which is a `SocketTarget` or `HttpTarget`."""
 
     async def complete(self, request: BenchRequest, timing: Timing) -> None:
         """Send a request, and fill in `timing` as the reply arrives."""
 
 
 class SocketTarget:
-    """A socket target is a Laneway daemon, reached through its Unix socket."""
+    """This `Target` times requests to a Laneway daemon over its Unix socket."""
 
     def __init__(self, client: laneway.AsyncClient) -> None:
         self.client = client
@@ -90,14 +97,20 @@ class SocketTarget:
 
 
 class HttpTarget:
-    """An HTTP target is any server whose /v1/completions takes token ids and `ignore_eos`."""
+    """This `Target` times requests to any server's OpenAI-style `/v1/completions`.
+
+    The server must take a prompt of token ids, and `ignore_eos`.
+    """
 
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
         self._session, self._model = session, model
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
 
     async def complete(self, request: BenchRequest, timing: Timing) -> None:
-        """Post a request in OpenAI's form, and fill in `timing` as the reply streams."""
+        """Post a request to `/v1/completions`, and fill in `timing` as the reply streams.
+
+        It raises `BadRequest` for status 400, and `BenchError` for any other error from the server.
+        """
         body = {
             "model": self._model,
             "prompt": request.prompt,
@@ -122,7 +135,10 @@ class HttpTarget:
                     self._record_event(line, timing)
 
     def _record_event(self, line: bytes, timing: Timing) -> None:
-        """Add one server-sent event to `timing`: when its token came, or its usage."""
+        """Add a server-sent event's arrival time or token counts to `timing`.
+
+        It raises `BenchError` if the event reports an error.
+        """
         now_s, event = time.perf_counter(), json.loads(line.removeprefix(b"data: "))
         if "error" in event:
             raise BenchError(f"{self._url} failed: {event['error']}")
@@ -138,7 +154,7 @@ class HttpTarget:
 
 @asynccontextmanager
 async def open_target(address: str, model: str, api_key: str | None) -> AsyncIterator[Target]:
-    """Yield the target at an address, which is a URL or else a socket's path, and then close it."""
+    """Yield an `HttpTarget` for a URL, or else a `SocketTarget` for a path, and then disconnect."""
     if not address.startswith(("http://", "https://")):
         async with laneway.connect_async(address) as client:
             yield SocketTarget(client)

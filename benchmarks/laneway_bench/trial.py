@@ -16,7 +16,7 @@ LOW_TOKEN_IDS = range(16, 256)  # these fit even a vocabulary of bytes alone
 
 @dataclass(frozen=True)
 class Figure:
-    """A figure is one named measurement from one trial."""
+    """This is one measured value that a workload returns, such as a throughput, with its unit."""
 
     name: str
     value: float
@@ -24,9 +24,9 @@ class Figure:
 
 
 class Trial:
-    """A trial is one round of one workload on one target. It makes and sends random prompts.
+    """A trial makes and sends the random prompts for one run of one workload on one server.
 
-    The prompts come from `seed`, so every target gets the same ones in a round, and no prompt comes
+    The prompts come from `seed`, so every server gets the same ones in a round, and no prompt comes
     twice by chance.
     """
 
@@ -46,9 +46,10 @@ class Trial:
         return BenchRequest(tokens, reply_tokens, self.rng.getrandbits(31), priority)
 
     async def send(self, request: BenchRequest, timing: Timing | None = None) -> Timing:
-        """Send a request to the target, wait for the whole reply, and return its timing.
+        """Send a request to the server, wait for the whole reply, and return its `Timing`.
 
-        A reply of another length would make the comparison unfair, so it is an error.
+        It raises `BenchError` unless the reply has exactly `reply_tokens` tokens, since another
+        length would make the comparison unfair.
         """
         timing = timing or Timing()
         await self.target.complete(request, timing)
@@ -73,7 +74,7 @@ def percentile_figures(name: str, seconds: Sequence[float]) -> list[Figure]:
 
 
 def gap_figures(timings: Sequence[Timing]) -> list[Figure]:
-    """Return the percentiles of the gaps between tokens, over all these replies."""
+    """Return the 50th, 95th and 99th percentiles of these replies' gaps between tokens, in ms."""
     return percentile_figures("token gap", [gap for timing in timings for gap in timing.gaps_s])
 
 

@@ -92,7 +92,11 @@ async def measure_poisson_arrivals(trial: Trial, per_second: int) -> list[Figure
 
 
 async def measure_chat_behind_agents(trial: Trial, agents: int) -> list[Figure]:
-    """Measure an interactive chat while agents' long background prompts run, and against idle."""
+    """Measure an interactive chat's latency while `agents` long background prompts are running.
+
+    It also reports the ratios to the same kind of chat on an idle server, and the background
+    prompts' throughput.
+    """
 
     async def computed_tokens() -> int:
         """Return the daemon's total of computed tokens, or 0 for an HTTP target."""
@@ -126,7 +130,10 @@ async def measure_chat_behind_agents(trial: Trial, agents: int) -> list[Figure]:
 
 
 async def measure_shared_prefix(trial: Trial, count: int) -> list[Figure]:
-    """Measure the time and the prompt tokens that `count` requests with one long opening take."""
+    """Send `count` requests with one long prefix at once, to measure the prefix cache.
+
+    It reports the time until all have ended, and how many prompt tokens were not cached.
+    """
     opening = trial.random_tokens(LONG_PROMPT)
     requests = [trial.make_request(opening + trial.random_tokens(8), 16) for _ in range(count)]
     timings = await asyncio.gather(*map(trial.send, requests))
@@ -139,9 +146,9 @@ async def measure_shared_prefix(trial: Trial, count: int) -> list[Figure]:
 
 
 async def measure_worker_kill(trial: Trial, after_tokens: int) -> list[Figure]:
-    """Send SIGKILL to the daemon's workers during a reply, and measure the reply's longest gap.
+    """Kill the daemon's workers `after_tokens` into a reply, and measure its longest pause.
 
-    An HTTP target gives no figures.
+    They get SIGKILL. A server that is reached over HTTP gives an empty list.
     """
     if not isinstance(trial.target, SocketTarget):
         return []
@@ -158,9 +165,10 @@ async def measure_worker_kill(trial: Trial, after_tokens: int) -> list[Figure]:
 
 
 async def measure_round_trips(trial: Trial, tokens: int) -> list[Figure]:
-    """Measure an empty request over the socket, and a write and a read of a ring.
+    """Measure the mean time of a request for no tokens, and of a local ring's write and read.
 
-    An HTTP target gives no figures.
+    The prompt and the write each hold `tokens` tokens. A server that is reached over HTTP gives an
+    empty list.
     """
     if not isinstance(trial.target, SocketTarget):
         return []
@@ -186,7 +194,10 @@ async def measure_round_trips(trial: Trial, tokens: int) -> list[Figure]:
 
 @dataclass(frozen=True)
 class Workload:
-    """A workload is a benchmark that takes one integer, such as a count of tokens or streams."""
+    """This entry of `WORKLOADS` is one benchmark: its measuring function, default size and title.
+
+    The size is the function's one integer, such as a count of tokens or streams.
+    """
 
     run: Callable[[Trial, int], Awaitable[list[Figure]]]
     default_size: int
