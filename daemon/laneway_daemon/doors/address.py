@@ -12,9 +12,10 @@ from laneway_abi.errors import Unavailable
 
 @contextmanager
 def claim(path: Path, mode: int) -> Iterator[socket.socket]:
-    """Lock a Unix socket's path and yield a listener on it, or raise Unavailable.
+    """Lock a Unix socket's path and yield a socket listening there, with permissions `mode`.
 
-    The lock dies with its process. Its file stays, or two daemons could lock two different files.
+    A stale socket is replaced; a live one, or any other failure, raises Unavailable. The lock dies
+    with its process. Its file, PATH.lock, stays, or two daemons could lock two different files.
     """
     with ExitStack() as stack:
         try:

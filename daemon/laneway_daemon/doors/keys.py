@@ -13,14 +13,17 @@ _PRIORITIES: dict[str, Priority] = {priority: priority for priority in PRIORITIE
 
 @dataclass(frozen=True)
 class Key:
-    """A key is kept as its hash, with the highest priority that its requests may have."""
+    """A key is one API key from `--api-key-file`, kept only as its SHA-256.
+
+    `highest` is the highest priority that requests with this key may have.
+    """
 
     digest: bytes
     highest: Priority
 
     @property
     def owner(self) -> str:
-        """Return the name under which this key's requests own their cached prefixes."""
+        """Return this key's `Caller.owner`, "key:HASH", under which its prompts are cached."""
         return f"key:{self.digest.hex()[:32]}"
 
 
@@ -30,14 +33,15 @@ def _digest(key: str) -> bytes:
 
 
 def keys_for(settings: Settings) -> list[Key]:
-    """Return the keys in `--api-key-file`, or none if it is not set."""
+    """Read the API keys in `--api-key-file`, or return an empty list if it is not set."""
     return read_keys(Path(settings.api_key_file)) if settings.api_key_file else []
 
 
 def read_keys(path: Path) -> list[Key]:
-    """Read a file in which each line is a key, and then perhaps its highest priority.
+    """Read a file of API keys, in which each line is a key and perhaps its highest priority.
 
-    No error message quotes the file.
+    Raise SettingsError if the file is unreadable, malformed or lists no key. No error message
+    quotes the file.
     """
     try:
         lines = path.read_text("utf-8-sig").splitlines()
@@ -64,7 +68,10 @@ def read_keys(path: Path) -> list[Key]:
 
 
 def find_key(keys: list[Key], presented: str) -> Key | None:
-    """Return the key that was presented, or None. Every key is compared, in constant time."""
+    """Return the API key that matches the one a client sent, or None if none does.
+
+    Every key is compared, in constant time.
+    """
     digest = _digest(presented)
     matches = [key for key in keys if hmac.compare_digest(key.digest, digest)]
     return matches[0] if matches else None

@@ -39,7 +39,11 @@ def is_loopback(address: str) -> bool:
 
 @contextmanager
 def open_listeners(settings: Settings, inherited: list[socket.socket]) -> Iterator[Listeners]:
-    """Yield the inherited listeners, with our own for a Unix socket or HTTP if they lack it."""
+    """Yield the daemon's listening sockets: those `inherited` from systemd, and any still needed.
+
+    A Unix socket is opened if none was inherited, and so is an HTTP one if `--http` is set. Those
+    opened here are closed on exit.
+    """
     with ExitStack() as stack:
         unix = [listener for listener in inherited if listener.family == socket.AF_UNIX]
         http = [listener for listener in inherited if listener.family != socket.AF_UNIX]
@@ -54,9 +58,10 @@ def open_listeners(settings: Settings, inherited: list[socket.socket]) -> Iterat
 
 
 def turn_away(inherited: list[socket.socket]) -> None:
-    """Refuse every connection that waits on the inherited listeners, after a failed start.
+    """Refuse every connection that waits on systemd's sockets, after the daemon failed to start.
 
-    Otherwise systemd would see them waiting, and start this failing daemon again.
+    Each gets a `Goodbye` or HTTP's 503. Otherwise systemd would see them waiting, and start this
+    failing daemon again.
     """
     goodbye = encode(Goodbye(Unavailable.code, "the daemon could not start; see its log"))
     for listener in inherited:
@@ -70,7 +75,11 @@ def turn_away(inherited: list[socket.socket]) -> None:
 
 
 def http_address(settings: Settings) -> tuple[str, int]:
-    """Resolve `--http` to an IP address and a port, and check that it is safe to serve there."""
+    """Resolve `--http` to an IP address and a port.
+
+    Raise Unavailable if it does not resolve, and SettingsError if it is malformed, or is beyond
+    loopback with neither `--api-key-file` nor `--allow-keyless`.
+    """
     host, _, port = (settings.http or "").rpartition(":")
     if not (host and port.isdecimal() and int(port) < 2**16):
         raise SettingsError(
@@ -86,7 +95,7 @@ def http_address(settings: Settings) -> tuple[str, int]:
 
 
 def listen_http(settings: Settings) -> socket.socket:
-    """Open a listening socket at the address of `--http`."""
+    """Return a socket listening at the address of `--http`, or raise Unavailable if that fails."""
     address = http_address(settings)
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     try:
@@ -106,7 +115,7 @@ def _cannot_listen(settings: Settings, error: Exception) -> Unavailable:
 
 
 def _check_exposure(address: str, settings: Settings) -> None:
-    """Refuse to serve HTTP beyond loopback without API keys, unless the operator allowed it."""
+    """Raise SettingsError for HTTP beyond loopback with no API keys and no `--allow-keyless`."""
     if not (is_loopback(address) or settings.api_key_file or settings.allow_keyless):
         raise SettingsError(
             f"HTTP on {address} would let anyone on the network use this daemon; "

@@ -26,7 +26,10 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 class UnixDoor:
-    """The Unix door accepts connections on one listener, and hands their requests to a backend."""
+    """This front door accepts clients on one Unix socket, and passes their requests to a Backend.
+
+    It starts to accept as soon as it is made, and keeps at most MAX_CONNECTIONS open.
+    """
 
     def __init__(self, listener: socket.socket, backend: Backend) -> None:
         self._listener, self._backend = listener, backend
@@ -37,13 +40,16 @@ class UnixDoor:
         self._listen()
 
     def _stop_accepting(self) -> None:
-        """Stop watching the listener, and cancel any timer that would start again."""
+        """Stop watching the listening socket, and cancel any retry after a failed `accept`."""
         if self._retry:
             self._retry.cancel()
         self._loop.remove_reader(self._listener.fileno())
 
     def close(self) -> None:
-        """Stop accepting, and close every connection. A stream resumes on the next daemon."""
+        """Stop accepting, and close every connection, which cancels its open requests.
+
+        A client can resume its streams on the next daemon.
+        """
         self._stop_accepting()
         for connection in list(self._connections):
             connection.link.close()
@@ -53,7 +59,10 @@ class UnixDoor:
         self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
-        """Accept one connection, and dismiss it if there are too many."""
+        """Accept one connection, and close it with a `Goodbye` if it is over MAX_CONNECTIONS.
+
+        If `accept` fails, as when descriptors run out, stop accepting for `_ACCEPT_RETRY_S`.
+        """
         try:
             sock, _ = self._listener.accept()
         except BlockingIOError:
@@ -72,7 +81,11 @@ class UnixDoor:
 
 
 class _ClientConnection:
-    """A client connection takes one client's frames, and tracks its open requests."""
+    """This is the daemon's end of one client's Unix socket connection, made by `UnixDoor`.
+
+    It checks the client's `Hello`, submits each request to the Backend under the client's uid, and
+    sends the answers back. When it closes, the open requests are cancelled.
+    """
 
     def __init__(
         self, sock: socket.socket, backend: Backend, forget: Callable[["_ClientConnection"], None]
@@ -94,14 +107,15 @@ class _ClientConnection:
         )
 
     def dismiss(self, error: Error) -> None:
-        """Tell the client why its connection is ending, and close it."""
+        """Send the client a `Goodbye` that reports `error`, and close the connection."""
         self.link.send(Goodbye(error.code, str(error)))
         self.link.close()
 
     def _on_frame(self, fields: Fields) -> None:
-        """Handle one frame from the client: first its hello, and then its requests.
+        """Handle one decoded message from the client: first its `Hello`, and then its requests.
 
-        A bad request fails alone. A frame that cannot be answered ends the connection.
+        A bad request gets a `Failed` answer. An error in the hello, or in a message whose id is
+        missing or in use, closes the connection.
         """
         request_id = fields.get("id")
         try:
@@ -118,7 +132,7 @@ class _ClientConnection:
                 self.dismiss(error)
 
     def _greet(self, fields: Fields) -> None:
-        """Check the client's hello, note who the client is, and answer with a welcome."""
+        """Check the client's `Hello`, record its client name and tenant, and send a `Welcome`."""
         if fields.get("type") != "hello":
             raise InvalidRequest("the first frame must be a hello")
         hello, owner = validate(fields, Hello), self._caller.owner
@@ -132,7 +146,11 @@ class _ClientConnection:
         self.link.send(Welcome(min(protocol, SOCKET_PROTOCOL), RELEASE, REQUEST_LIMIT_BYTES))
 
     def _dispatch(self, request: AnyRequest) -> None:
-        """Submit a new request to the backend, or apply a cancel or a release to an open one."""
+        """Submit a new request to the Backend, or apply `Cancel` or `ReleaseRows` to an open one.
+
+        Raise InvalidRequest if a new request's id is in use, and Overloaded if
+        MAX_REQUESTS_PER_CONNECTION are open, unless it is a `GetStatus`.
+        """
         handle = self._handles.get(request.id)
         full = len(self._handles) >= MAX_REQUESTS_PER_CONNECTION
         if isinstance(request, Cancel):
@@ -151,7 +169,7 @@ class _ClientConnection:
             self._handles[request.id] = self._backend.submit(request, self._caller, self._send)
 
     def _send(self, answer: Answer, fds: Sequence[int] = ()) -> None:
-        """Send an answer to the client, and forget its request if it is the last."""
+        """Send an answer to the client, and free its request's id if it is the last answer."""
         if is_last(answer):
             self._handles.pop(answer.id, None)
         self.link.send(answer, fds)

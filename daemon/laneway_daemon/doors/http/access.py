@@ -16,7 +16,10 @@ from laneway_daemon.settings import Settings
 
 @dataclass(frozen=True)
 class HttpCaller:
-    """An HTTP caller is the identified sender of a request, with the priority that it gets."""
+    """This pairs the `Caller` who sent an HTTP request with the priority that the request gets.
+
+    `AccessPolicy.identify` makes it, and each route that needs an API key receives it as `sender`.
+    """
 
     caller: Caller
     priority: Priority
@@ -26,7 +29,10 @@ Route = Callable[[web.Request, HttpCaller], Awaitable[web.StreamResponse]]
 
 
 class AccessPolicy:
-    """The access policy admits or refuses HTTP requests, by the daemon's settings and keys."""
+    """The access policy checks an HTTP request's Host, Origin and API key for `HttpDoor`.
+
+    It follows the API keys, `--allow-host`, `--allow-origin` and `--allow-keyless`.
+    """
 
     def __init__(self, settings: Settings, keys: list[Key]) -> None:
         self._keys, self._allow_keyless = keys, settings.allow_keyless
@@ -36,9 +42,10 @@ class AccessPolicy:
         self._origins = {origin.lower().rstrip("/") for origin in settings.allow_origin}
 
     def check_browser(self, request: web.Request) -> None:
-        """Refuse a request that another site's page has made.
+        """Raise the error `forbidden` for a request that another web site's page has made.
 
-        Such a request shows by its Origin, or by its Host if a name was rebound to loopback.
+        That is a foreign Origin not in `--allow-origin`, or, on loopback, a Host that is neither
+        this machine nor in `--allow-host`, as in DNS rebinding.
         """
         host = _host_name(request.headers.get("Host", "localhost"))
         known = is_loopback(host) or host == "0.0.0.0" or {host, "*"} & self._hosts
@@ -54,12 +61,17 @@ class AccessPolicy:
             )
 
     def allowed_origin(self, request: web.BaseRequest) -> str | None:
-        """Return the request's origin, if a setting lets that site's pages read the response."""
+        """Return the request's Origin header if `--allow-origin` covers it, and otherwise None."""
         origin = request.headers.get("Origin")
         return origin if origin and {origin.lower(), "*"} & self._origins else None
 
     def identify(self, request: web.Request) -> HttpCaller:
-        """Check a request's API key, and return its caller. The key may cap the priority."""
+        """Check a request's API key, and return who sent it and the priority that it gets.
+
+        The header `x-laneway-priority` asks for a priority, which the key may cap. Raise the error
+        `invalid_api_key` for a missing or wrong key. If the daemon has no keys, raise `forbidden`
+        beyond loopback unless `--allow-keyless` is set.
+        """
         caller, highest = Caller("http", request.remote), PRIORITIES[0]
         if self._keys:
             scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")

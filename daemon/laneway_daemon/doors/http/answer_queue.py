@@ -13,9 +13,10 @@ _CONGESTED_ANSWERS = 512  # unsent, because the client is not reading
 
 
 class AnswerQueue:
-    """An answer queue submits some requests to the Backend, and gathers their answers.
+    """This submits the requests of one HTTP call to the Backend, and queues their answers.
 
-    The requests' ids must be their indexes. Leaving the `with` block cancels those still open.
+    `Relay` uses it in a `with` block, and leaving that cancels the requests still open. Their ids
+    must be their indexes. A `Started` answer is not queued: its ticket goes into `tickets`.
     """
 
     def __init__(
@@ -61,9 +62,10 @@ class AnswerQueue:
                 _raise_if_failed(answer)
 
     async def take(self) -> list[Answer]:
-        """Wait for an answer, and return all that have come.
+        """Wait for at least one answer, and remove and return all that are queued.
 
-        A failure is raised, but only once the answers before it have been returned.
+        Paused requests are resumed. A `Failed` answer is raised as its error, but only once the
+        answers before it have been returned.
         """
         self._set_paused(False)
         while not self._answers:
@@ -75,7 +77,10 @@ class AnswerQueue:
         return answers
 
     def _receive(self, answer: Answer, fds: Sequence[int] = ()) -> None:
-        """Store an answer from the Backend, and pause the requests if too many wait unsent."""
+        """Queue an answer from the Backend, or store the ticket of a `Started` one.
+
+        The requests are paused once more than `_CONGESTED_ANSWERS` answers are queued.
+        """
         if isinstance(answer, Started):
             self.tickets[answer.id] = answer.ticket
         else:
@@ -95,7 +100,7 @@ class AnswerQueue:
 
 
 def _raise_if_failed(answer: Answer) -> Answer:
-    """Return an answer, or raise its error if it reports one."""
+    """Return an answer unchanged, or raise its error if it is a `Failed`."""
     if isinstance(answer, Failed):
         raise answer.to_error()
     return answer

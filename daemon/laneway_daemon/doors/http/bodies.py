@@ -19,7 +19,11 @@ _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(25
 
 
 async def read_object(request: web.Request) -> dict[str, Any]:
-    """Read a request's body as a JSON object, and leave out the fields that are null."""
+    """Read an HTTP request's body as a JSON object, without the top-level fields that are null.
+
+    Raise an Error if the body is malformed, over REQUEST_LIMIT_BYTES, nested deeper than
+    MAX_NESTING or too slow to arrive.
+    """
     too_large = error_for(
         "request_too_large", f"the body is over the limit of {REQUEST_LIMIT_BYTES:,} bytes"
     )

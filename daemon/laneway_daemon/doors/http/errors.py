@@ -26,12 +26,15 @@ _STATUSES = {
 
 
 def status_of(error: Error) -> int:
-    """Return the HTTP status that reports an error."""
+    """Return the HTTP status for an error's code, or 503 for a code that `_STATUSES` lacks."""
     return _STATUSES.get(error.code, 503)
 
 
 def error_response(error: Error, write_body: ErrorWriter) -> web.Response:
-    """Return the response that reports an error, with a body that `write_body` makes."""
+    """Return the JSON response for an error, with its status and the body that `write_body` makes.
+
+    A 429 or 503 gets the header `Retry-After`, and a 401 gets `WWW-Authenticate`.
+    """
     response = web.json_response(write_body(error), status=status_of(error))
     if response.status in (429, 503):
         response.headers["Retry-After"] = str(_RETRY_AFTER_S)

@@ -17,7 +17,12 @@ _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 async def stream_events(
     request: web.Request, queue: AnswerQueue, writer: Writer, keepalive_s: float
 ) -> web.StreamResponse:
-    """Send each answer as events until all requests end. A failure becomes the last event."""
+    """Stream a queue's answers as the HTTP response, in `writer`'s events, until all requests end.
+
+    A failed request ends the stream with the writer's error event, and a lost connection ends it
+    quietly. If the format has keep-alive comments, one is sent every `keepalive_s`, unless that is
+    0.
+    """
     framing = writer.framing
     response = web.StreamResponse(headers=_HEADERS | {"Content-Type": framing.content_type})
 
@@ -41,7 +46,7 @@ async def stream_events(
 
 
 async def _keep_alive(response: web.StreamResponse, comment: bytes, every_s: float) -> None:
-    """Write a comment at every interval, unless the comment is empty or the interval is 0.
+    """Write the keep-alive `comment` every `every_s` seconds, unless it is empty or that is 0.
 
     It is written whether or not the stream is silent, which spares every token a timer.
     """

@@ -12,13 +12,13 @@ from laneway_daemon.doors.http.relay import Relay
 
 
 class NativeRoutes:
-    """The native routes are those that belong to no other server's API."""
+    """These handlers serve Laneway's own routes: /health, /metrics, /tokenize and /detokenize."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay, self._backend = relay, relay.backend
 
     async def health(self, request: web.Request) -> web.StreamResponse:
-        """Answer GET /health with whether the daemon can serve.
+        """Answer GET /health with 200 if the daemon can serve, and with 503 if not.
 
         The route needs no key, so it gives no reason, which might name files.
         """

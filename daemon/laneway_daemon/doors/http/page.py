@@ -1,4 +1,4 @@
-"""The page at `/` has files, which need no key, and a feed of its timeline, which does."""
+"""The web page at `/` has static files, which need no API key, and /timeline, which does."""
 
 import asyncio
 from collections.abc import Callable
@@ -47,7 +47,10 @@ _STALLED_S = 30  # a watcher that reads nothing for so long gives up its place
 
 
 def page_routes(backend: Backend, require_key: Callable[[Route], Handler]) -> list[web.RouteDef]:
-    """Return the page's routes. `require_key` puts a route behind the check of the API key."""
+    """Return the web page's routes: /, /static/NAME and /timeline.
+
+    Only /timeline is wrapped in `require_key`, which checks the API key.
+    """
     return [
         web.get("/", _serve_file),
         web.get("/static/{name}", _serve_file),
@@ -57,7 +60,7 @@ def page_routes(backend: Backend, require_key: Callable[[Route], Handler]) -> li
 
 @cache
 def _read_static_files() -> dict[str, bytes]:
-    """Return the bytes of all the page's files, by name.
+    """Return the bytes of all the web page's files in `static/`, by name.
 
     They are read once and together, so that an upgrade on disk cannot mix two versions.
     """
@@ -65,7 +68,7 @@ def _read_static_files() -> dict[str, bytes]:
 
 
 async def _serve_file(request: web.Request) -> web.StreamResponse:
-    """Answer with one of the page's files."""
+    """Answer GET /static/NAME with that file of the web page or 404, and GET / with index.html."""
     if (name := request.match_info.get("name", "index.html")) not in _read_static_files():
         raise web.HTTPNotFound
     return web.Response(
@@ -79,7 +82,10 @@ async def _serve_file(request: web.Request) -> web.StreamResponse:
 async def _stream_timeline(
     backend: Backend, request: web.Request, sender: HttpCaller
 ) -> web.StreamResponse:
-    """Stream the timeline's updates as server-sent events, until the client leaves or stalls."""
+    """Answer GET /timeline with the lanes' state, and then its changes, as server-sent events.
+
+    It ends at shutdown, when the client leaves, or when a write stalls for `_STALLED_S`.
+    """
     response = web.StreamResponse(headers=_FEED_HEADERS)
     with suppress(ConnectionError):
         try:

@@ -22,7 +22,10 @@ A = TypeVar("A", bound=Answer)
 
 
 class Relay:
-    """The relay reads HTTP bodies, submits requests to the Backend and writes the responses."""
+    """The relay does what HTTP routes share: read a body, submit to the Backend, and respond.
+
+    `HttpDoor` makes one, and gives it to the routes of every dialect.
+    """
 
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self.settings, self.backend = settings, backend
@@ -33,16 +36,23 @@ class Relay:
         return [model.name for model in self.backend.models]
 
     def served_name(self, asked: object) -> str:
-        """Return the name of the model that an HTTP client means by `asked`."""
+        """Return the name of the served model that an HTTP client's `model` value refers to.
+
+        Any value reaches an only model. With several, the tag `:latest` is ignored, and an unknown
+        name raises ModelNotFound.
+        """
         return find_model(self.backend.models, asked, loosely=True).name
 
     async def read(self, request: web.Request) -> Json:
-        """Read a request's JSON body, with `model` set to the served model that it means."""
+        """Read a request's JSON body, with `model` resolved to the name of a served model."""
         fields = await read_object(request)
         return fields | {"model": self.served_name(fields.get("model"))}
 
     async def call(self, sender: HttpCaller, call: Call, kind: type[A]) -> A:
-        """Submit a request that has a single answer, of the type `kind`, and return that."""
+        """Submit a request that is not streamed, such as `Tokenize`, and return its one answer.
+
+        The answer must be of the type `kind`. A failure is raised as its error.
+        """
         with AnswerQueue(self.backend, sender.caller, [call]) as queue:
             (answer,) = await queue.take()
         assert isinstance(answer, kind)
@@ -57,9 +67,11 @@ class Relay:
         *,
         stream: bool,
     ) -> web.StreamResponse:
-        """Submit requests for replies, and send those as one response, whole or streamed.
+        """Submit requests that generate text, and return their replies as one HTTP response.
 
-        No header is sent until all are admitted, so that a refusal has its own status.
+        It is streamed if `stream` is set, and `writer_for` makes the Writer that formats it. No
+        header is sent until all are admitted, so that a refusal is raised and gets its own HTTP
+        status.
         """
         with AnswerQueue(self.backend, sender.caller, requests) as queue:
             await queue.wait_until_admitted()

@@ -35,9 +35,9 @@ _LAST_WRITES_S = 0.25
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
-    """Return whether a log record may be kept, since it cannot quote a request.
+    """Return False for a log record about malformed HTTP, so that the logger drops it.
 
-    aiohttp's report of malformed HTTP holds the bytes, which may be a prompt.
+    aiohttp's error holds the request's bytes, which may be a prompt.
     """
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
@@ -47,7 +47,11 @@ log.addFilter(_quotes_no_request)
 
 
 class HttpDoor:
-    """The HTTP door is the server for every dialect's routes, the native ones and the page."""
+    """This front door is the aiohttp server for every dialect, `NativeRoutes` and the web page.
+
+    It checks access, and passes requests to a Backend. A daemon runs it on listening sockets, and a
+    cluster's `Gateway` on connections in memory.
+    """
 
     def __init__(self, settings: Settings, keys: list[Key], backend: Backend) -> None:
         self._access = AccessPolicy(settings, keys)
@@ -104,7 +108,10 @@ class HttpDoor:
             await web.SockSite(self._runner, listener, backlog=socket.SOMAXCONN).start()
 
     def connection(self) -> asyncio.Protocol:
-        """Return a protocol that serves a transport from no listener. The door must be open."""
+        """Return an asyncio protocol that serves one HTTP connection on the caller's transport.
+
+        A cluster's `Gateway` uses it in place of a listening socket. Call `open` first.
+        """
         assert self._runner.server
         return self._runner.server()
 
@@ -113,7 +120,7 @@ class HttpDoor:
         await self._runner.cleanup()
 
     def _require_key(self, route: Route) -> Handler:
-        """Wrap a route in the check of the API key and the limit on open requests."""
+        """Return a handler that checks the API key and MAX_OPEN_REQUESTS, and then runs `route`."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
             """Identify the caller, and run the route unless too many requests are open."""
@@ -133,7 +140,11 @@ class HttpDoor:
 
     @web.middleware
     async def _check_and_report(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Refuse other sites' pages, answer preflights, and report errors in the right dialect."""
+        """Check a request's Host and Origin, and then run its handler or answer a CORS preflight.
+
+        This middleware turns a Laneway Error, a 404, a 405 or a lost connection into an error
+        response in the request's dialect.
+        """
         try:
             self._access.check_browser(request)
             return (
@@ -158,7 +169,7 @@ class HttpDoor:
             return _error_in_dialect(request, Unavailable("the connection was lost"))
 
     async def _add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Add the headers that let an allowed origin's pages read a response."""
+        """Add the CORS headers to a response if `--allow-origin` covers the request's Origin."""
         if origin := self._access.allowed_origin(request):
             response.headers.update(
                 {
@@ -170,7 +181,7 @@ class HttpDoor:
 
 
 def _route_by_dialect(anthropic: Route, openai: Route) -> Route:
-    """Return a route for a path that both APIs have, which picks by the dialect that is spoken."""
+    """Return a route that runs `anthropic` if `speaks_anthropic(request)`, and else `openai`."""
 
     def route(request: web.Request, sender: HttpCaller) -> Awaitable[web.StreamResponse]:
         return (anthropic if speaks_anthropic(request) else openai)(request, sender)
@@ -179,13 +190,16 @@ def _route_by_dialect(anthropic: Route, openai: Route) -> Route:
 
 
 def _error_in_dialect(request: web.Request, error: Error) -> web.Response:
-    """Return the response that reports an error in the dialect of the request."""
+    """Return an error's response in the format of the API that the request was for.
+
+    That is Anthropic's if `speaks_anthropic` says so, Ollama's under /api/, and otherwise OpenAI's.
+    """
     write_body: ErrorWriter = ollama_error if request.path.startswith("/api/") else openai_error
     return error_response(error, anthropic_error if speaks_anthropic(request) else write_body)
 
 
 def _answer_preflight(request: web.Request) -> web.Response:
-    """Answer a browser's CORS preflight with the methods and headers that it may use."""
+    """Answer a browser's CORS preflight, allowing GET, POST and any headers that it asks for."""
     asked = request.headers.get("Access-Control-Request-Headers", "")
     return web.Response(
         status=204,

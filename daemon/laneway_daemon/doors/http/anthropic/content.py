@@ -1,4 +1,4 @@
-"""An Anthropic message holds a list of content blocks, which are read as the socket's messages."""
+"""The content blocks of an Anthropic message are translated into Laneway's `Message`s."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -11,23 +11,26 @@ from laneway_daemon.doors.http.translation.fields import Json
 
 
 class _Text(Struct, tag="text"):
-    """This content block holds text."""
+    """This is a `text` content block, in an Anthropic message or in a tool's result."""
 
     text: str
 
 
 class _Thinking(Struct, tag="thinking"):
-    """This content block holds the reasoning of an earlier reply."""
+    """This is a `thinking` content block, with the reasoning of an earlier reply."""
 
     thinking: str
 
 
 class _RedactedThinking(Struct, tag="redacted_thinking"):
-    """This content block holds reasoning that only its own server can read, and is skipped."""
+    """This is a `redacted_thinking` content block, which is accepted and then skipped.
+
+    Only Anthropic's server can read the reasoning in it.
+    """
 
 
 class _ToolUse(Struct, tag="tool_use"):
-    """This content block holds a tool call from an earlier reply."""
+    """This is a `tool_use` content block, with a tool call from an earlier reply."""
 
     id: str
     name: str
@@ -35,7 +38,10 @@ class _ToolUse(Struct, tag="tool_use"):
 
 
 class _ToolReference(Struct, tag="tool_reference"):
-    """This part of a tool's result names a deferred tool that a search has found."""
+    """This is a `tool_reference` in a tool's result, which names a tool that a search found.
+
+    A tool marked `defer_loading` is offered to the model once such a reference names it.
+    """
 
     tool_name: str
 
@@ -46,7 +52,7 @@ class _ToolReference(Struct, tag="tool_reference"):
 
 
 class _ToolResult(Struct, tag="tool_result"):
-    """This content block holds the result of a tool call."""
+    """This is a `tool_result` content block: the output of the tool call `tool_use_id`."""
 
     tool_use_id: str
     content: str | list[_Text | _ToolReference] | None = None
@@ -62,7 +68,10 @@ _ContentBlock = _Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
 
 
 class InputMessage(Struct):
-    """An input message is one of the `messages` in a request's body."""
+    """This is one of the `messages` of Anthropic's /v1/messages: a role and its content blocks.
+
+    `to_socket_messages` translates it into Laneway's `Message`s.
+    """
 
     role: Literal["system", "user", "assistant"]
     content: str | list[_ContentBlock]
@@ -74,7 +83,10 @@ class InputMessage(Struct):
 
 
 def to_socket_messages(message: InputMessage) -> Iterator[Message]:
-    """Yield a message for each tool result in an input message, and then one for the rest."""
+    """Yield an Anthropic message as `Message`s: one for each tool result, then one for the rest.
+
+    That last one is left out if the message holds only tool results.
+    """
     results = [block for block in message.blocks if isinstance(block, _ToolResult)]
     for result in results:
         text = "Error: " * bool(result.is_error) + join_parts(part.text for part in result.parts)
@@ -93,7 +105,7 @@ def to_socket_messages(message: InputMessage) -> Iterator[Message]:
 
 
 def referenced_tools(messages: list[InputMessage]) -> set[str]:
-    """Return the names of the deferred tools that any tool result has referred to."""
+    """Return the names of the tools in every `tool_reference` of the messages' tool results."""
     return {
         part.tool_name
         for message in messages

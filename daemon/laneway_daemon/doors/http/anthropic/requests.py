@@ -41,7 +41,10 @@ _ACCEPTED = {
 
 
 class _Tool(Struct):
-    """A tool is one of the `tools` that a body offers."""
+    """This is one of the `tools` of /v1/messages: a function that the model may call.
+
+    With `defer_loading`, it is hidden until a `tool_reference` or the `tool_choice` names it.
+    """
 
     type: Literal["custom"] | None = None  # the others are Anthropic's to define or to run
     name: str = ""
@@ -53,7 +56,7 @@ class _Tool(Struct):
 
 
 class _ToolChoice(Struct):
-    """The tool choice says whether the model may or must call a tool, and which."""
+    """This is a body's `tool_choice`: whether the model may or must call a tool, and which."""
 
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
@@ -67,33 +70,42 @@ class _Thinking(Struct):
 
 
 class _Format(Struct):
-    """A format holds the JSON Schema that the answer must fit."""
+    """This is a body's `output_config.format` or `output_format`: a JSON Schema for the reply."""
 
     type: Literal["json_schema"]
     schema: Json
 
 
 class _OutputConfig(Struct):
-    """The output config is the part of `output_config` that is read."""
+    """This is a body's `output_config`, of which only `format`, the reply's schema, is used."""
 
     format: _Format | None = None
 
 
 class _Edit(Struct):
-    """An edit asks the server to clear something from the history."""
+    """This is one of `context_management.edits`, which asks to clear part of a chat's history.
+
+    Only a `clear_thinking` edit that keeps everything is accepted, since it changes nothing.
+    """
 
     type: str
     keep: Any = None
 
 
 class _ContextManagement(Struct):
-    """The field `context_management` lists edits, and only those that keep all are accepted."""
+    """This is a body's `context_management`, a list of edits that would trim a chat's history.
+
+    None is carried out: `translate_message` refuses any that would remove something.
+    """
 
     edits: list[_Edit] = []
 
 
 class _Body(Struct):
-    """The body has the fields of /v1/messages that are not shared options."""
+    """This is the JSON body of POST /v1/messages, as `translate_message` parses it.
+
+    The SHARED_OPTIONS, such as `temperature`, are read separately.
+    """
 
     model: str
     messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
@@ -110,7 +122,7 @@ class _Body(Struct):
 
 
 def translate_message(fields: Json, priority: Priority) -> Chat:
-    """Translate the body of /v1/messages into a chat request."""
+    """Translate the body of /v1/messages into a `Chat`, or raise an Error for a bad field."""
     body = read_fields(fields, _Body, _ACCEPTED, {"mcp_servers": [[]]})
     for edit in body.context_management.edits if body.context_management else ():
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
@@ -136,9 +148,10 @@ def translate_message(fields: Json, priority: Priority) -> Chat:
 
 
 def _tool_options(body: _Body) -> Json:
-    """Return the socket's options for a body's tools and its choice among them.
+    """Return the request options `tools`, `tool_choice` and `parallel_tool_calls` from a body.
 
-    A deferred tool is offered only once a search's result has referred to it, or it is chosen.
+    A tool marked `defer_loading` is left out unless a `tool_reference` or the `tool_choice` names
+    it.
     """
     choice = body.tool_choice or _ToolChoice()
     if choice.type == "tool" and not choice.name:
@@ -157,7 +170,7 @@ def _tool_options(body: _Body) -> Json:
 
 
 def _translate_tool(tool: _Tool) -> Json:
-    """Return a tool in the socket's form, with any examples added to its description."""
+    """Return a tool as an entry of the option `tools`, with `input_examples` in its description."""
     description = tool.description
     if tool.input_examples:
         examples = json.dumps(tool.input_examples, ensure_ascii=False)

@@ -15,12 +15,12 @@ from laneway_daemon.doors.http.translation.fields import Json, rename_error_fiel
 
 
 def speaks_anthropic(request: web.Request) -> bool:
-    """Return whether a request is for Anthropic's API, by its path or its version header."""
+    """Return whether a request's path is under /v1/messages or it has `anthropic-version` set."""
     return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
 
 
 class AnthropicRoutes:
-    """These routes answer clients of Anthropic's API."""
+    """These handlers serve Anthropic's /v1/messages, /v1/messages/count_tokens and /v1/models."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
@@ -36,7 +36,7 @@ class AnthropicRoutes:
             )
 
     async def count_tokens(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
-        """Answer POST /v1/messages/count_tokens with the size of a chat's prompt."""
+        """Answer POST /v1/messages/count_tokens with the number of tokens in a chat's prompt."""
         with rename_error_fields(FIELD_NAMES):
             chat = translate_message(await self._relay.read(request), sender.priority)
         call = CountTokens(0, chat.messages, chat.options)
@@ -50,7 +50,7 @@ class AnthropicRoutes:
         return web.json_response({"data": list(map(self._describe_model, names)), **page})
 
     async def model(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
-        """Answer GET /v1/models/NAME with the served model that the name means."""
+        """Answer GET /v1/models/NAME with the description of one served model."""
         name = self._relay.served_name(request.match_info["name"])
         return web.json_response(self._describe_model(name))
 

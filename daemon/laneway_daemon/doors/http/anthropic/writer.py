@@ -21,7 +21,10 @@ _DELTAS = {
 
 
 class MessageWriter(Writer):
-    """A message writer writes a reply as an Anthropic message, whole or as its events."""
+    """This formats a reply to /v1/messages as an Anthropic message, whole or as streamed events.
+
+    Each stretch of reasoning or text, and each tool call, becomes one content block.
+    """
 
     framing = NAMED_EVENTS
 
@@ -46,7 +49,10 @@ class MessageWriter(Writer):
         return [{"type": "message_start", "message": self._empty_message}]
 
     def events(self, answer: Answer) -> Iterator[Json]:
-        """Yield the events of an answer's content blocks, and at the end those of the message."""
+        """Yield the `content_block_*` events for an answer.
+
+        After a `Finished` answer, also yield `message_delta` and `message_stop`.
+        """
         for change, segment in self._segments.feed(answer):
             at = {"index": segment.index}
             if change == "opened":
@@ -71,7 +77,7 @@ class MessageWriter(Writer):
         return anthropic_error(error)
 
     def whole(self, answers: list[Answer]) -> Json:
-        """Return the whole message."""
+        """Return the unstreamed body: the message with its content, `stop_reason` and `usage`."""
         changes = (change for answer in answers for change in self._segments.feed(answer))
         content = [_to_content_block(segment) for change, segment in changes if change == "closed"]
         finished = answers[-1]
@@ -80,7 +86,7 @@ class MessageWriter(Writer):
         return self._empty_message | {"content": content} | ending
 
     def _stop_fields(self, finished: Finished) -> Json:
-        """Return the fields that say why the reply ended."""
+        """Return Anthropic's `stop_reason` and `stop_sequence` for a finished reply."""
         if finished.finish_reason == "length":
             reason = "model_context_window_exceeded" if self._clamped else "max_tokens"
         elif finished.stop_string:
@@ -91,7 +97,10 @@ class MessageWriter(Writer):
 
 
 def _to_content_block(segment: Segment) -> Json:
-    """Return a segment of the reply as a content block."""
+    """Return a `Segment` of the reply as a `thinking`, `text` or `tool_use` content block.
+
+    A tool call whose arguments are incomplete gets an empty `input`.
+    """
     if segment.kind == "reasoning":
         return {"type": "thinking", "thinking": segment.text, "signature": ""}
     if segment.kind == "text":
@@ -101,7 +110,7 @@ def _to_content_block(segment: Segment) -> Json:
 
 
 def _usage_fields(used: Usage) -> Json:
-    """Return the usage in this API, where the three counts of input add up to the prompt."""
+    """Return token counts as Anthropic's `usage`, whose `input_tokens` leaves out cached ones."""
     return {
         "input_tokens": used.prompt_tokens - used.cached_tokens,
         "cache_read_input_tokens": used.cached_tokens,

@@ -1,4 +1,4 @@
-"""Ollama's `options` are translated into the socket's."""
+"""Ollama's `options` are translated into Laneway's request options."""
 
 from msgspec import Struct
 
@@ -37,7 +37,10 @@ _NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_pena
 
 
 class _Options(Struct):
-    """These are the options that Ollama names or means differently from the socket."""
+    """These are the fields of Ollama's `options` that `translate_options` parses itself.
+
+    The others are SHARED_OPTIONS, or are ignored or refused.
+    """
 
     num_predict: int = -1
     stop: str | list[str] = []
@@ -46,7 +49,11 @@ class _Options(Struct):
 
 
 def translate_options(fields: Json) -> Json:
-    """Return the socket's options for Ollama's, and refuse any that cannot be honoured."""
+    """Translate Ollama's `options` object into Laneway's request options.
+
+    Those about loading a model, such as `num_ctx`, are ignored. Others that cannot be honoured
+    raise an Error.
+    """
     own = read_fields(fields, _Options, _ACCEPTED, _NEUTRAL_VALUES, at="options.")
     options = read_shared_options(fields) | {"stop": own.stop}
     if fields.get("seed") == -1:  # asks for a random one

@@ -43,21 +43,21 @@ _UNLOAD_AT_ONCE = (0, "0", "0s", "0m", "0h")
 
 
 class _Function(Struct):
-    """A function names the tool that an earlier reply called, and holds the arguments."""
+    """This is the `function` of an earlier tool call: the tool's name and its arguments."""
 
     name: str
     arguments: Json | str | None = None
 
 
 class _Call(Struct):
-    """A call is one of the `tool_calls` in a message of the history."""
+    """This is a tool call from an earlier reply, in a message's `tool_calls` in /api/chat."""
 
     function: _Function
     id: str | None = None
 
 
 class _Message(Struct):
-    """A message is one of the `messages` of /api/chat."""
+    """This is one of the `messages` of /api/chat, which `_translate_message` makes a `Message`."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
@@ -69,7 +69,7 @@ class _Message(Struct):
 
 
 class _Body(Struct):
-    """The body has the fields that /api/chat and /api/generate share."""
+    """These are the fields that the JSON bodies of /api/chat and /api/generate share."""
 
     model: str
     stream: bool = True
@@ -82,14 +82,14 @@ class _Body(Struct):
 
 
 class _ChatBody(_Body):
-    """The chat body has the fields of /api/chat."""
+    """This is the JSON body of POST /api/chat, as `translate_chat` parses it."""
 
     messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)] = []
     tools: list[Tool] = []
 
 
 class _GenerateBody(_Body):
-    """The generate body has the fields of /api/generate."""
+    """This is the JSON body of POST /api/generate, as `translate_generate` parses it."""
 
     prompt: str = ""
     system: str = ""
@@ -98,7 +98,11 @@ class _GenerateBody(_Body):
 
 @dataclass(frozen=True)
 class OllamaRequest:
-    """An Ollama request is a translated body: the socket's request, and how to write the reply."""
+    """This is a translated body of /api/chat or /api/generate, with how to format the response.
+
+    `request` is what to submit, or None if the client only wants the model loaded. `chat` is true
+    for /api/chat.
+    """
 
     request: Chat | Generate | None  # with nothing to answer, it only asks for the model's loading
     model: str
@@ -107,7 +111,10 @@ class OllamaRequest:
 
 
 def translate_chat(fields: Json, priority: Priority) -> OllamaRequest:
-    """Translate the body of /api/chat. One with no messages only asks to load the model."""
+    """Translate the body of /api/chat into an `OllamaRequest` that holds a `Chat`.
+
+    With no messages it holds None, and only asks to load the model.
+    """
     body = read_fields(fields, _ChatBody, _ACCEPTED, _NEUTRAL_VALUES)
     if not body.messages:
         return _translate_load(body)
@@ -120,7 +127,11 @@ def translate_chat(fields: Json, priority: Priority) -> OllamaRequest:
 
 
 def translate_generate(fields: Json, priority: Priority) -> OllamaRequest:
-    """Translate the body of /api/generate. One with no prompt only asks to load the model."""
+    """Translate the body of /api/generate into an `OllamaRequest`.
+
+    It holds a `Chat`, or a `Generate` if `raw` is set. With no prompt it holds None, and only asks
+    to load the model.
+    """
     body = read_fields(fields, _GenerateBody, _ACCEPTED, _NEUTRAL_VALUES)
     if not body.prompt:
         return _translate_load(body)
@@ -136,19 +147,22 @@ def translate_generate(fields: Json, priority: Priority) -> OllamaRequest:
 
 
 def _wrap_request(body: _Body, request: Chat | Generate | None) -> OllamaRequest:
-    """Join the socket's request to what the body says about the form of the response."""
+    """Return an `OllamaRequest` of `request` and the body's model, `stream` flag and route."""
     return OllamaRequest(request, body.model, body.stream, isinstance(body, _ChatBody))
 
 
 def _translate_load(body: _Body) -> OllamaRequest:
-    """Translate a body that only asks to load its model, and refuse one that asks to unload it."""
+    """Return an `OllamaRequest` that only loads the model, for a body with nothing to answer.
+
+    Raise Unsupported if `keep_alive` is zero, which asks to unload it.
+    """
     if body.keep_alive in _UNLOAD_AT_ONCE:
         raise Unsupported.of_field("keep_alive", "clients share a model, so none may unload it")
     return _wrap_request(body, None)
 
 
 def _translate_body_options(body: _Body, priority: Priority) -> Json:
-    """Return the socket's options for the fields that both routes share."""
+    """Return the request options from the fields that /api/chat and /api/generate share."""
     logprobs = logprobs_option(body.logprobs, body.top_logprobs)
     schema = ANY_OBJECT if body.format == "json" else body.format
     return translate_options(body.options) | {
@@ -161,7 +175,10 @@ def _translate_body_options(body: _Body, priority: Priority) -> Json:
 
 
 def _translate_message(index: int, message: _Message) -> Message:
-    """Return a message in the socket's form. `index` is its place, for an error to name."""
+    """Return an Ollama message as a `Message`, or raise Unsupported if it has images.
+
+    `index` is its position in `messages`, for that error to name.
+    """
     if message.images:
         raise Unsupported.of_field(
             f"messages[{index}].images", "they are not supported; send only text"
@@ -181,7 +198,7 @@ def _translate_message(index: int, message: _Message) -> Message:
 
 
 def _translate_tool(tool: Tool) -> Json:
-    """Return a tool in the socket's form, with its types as JSON Schema spells them.
+    """Return a tool as an entry of the option `tools`, with parameters' union types as lists.
 
     Ollama's Python package writes the type of a union as one string: "integer, string".
     """

@@ -31,18 +31,18 @@ _API_VERSION = "0.14.0"  # clients take it for Ollama's release, and turn featur
 
 
 class OllamaRoutes:
-    """These routes answer clients of Ollama's API."""
+    """These handlers serve Ollama's API under /api/: chat, generate, tags, ps, show and version."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay, self._status = relay, relay.backend.status
         self._modified = {"modified_at": datetime.now(UTC).isoformat()}
 
     async def chat(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
-        """Answer POST /api/chat with a reply."""
+        """Answer POST /api/chat with a reply, or only load the model if there are no messages."""
         return await self._reply_or_load(request, sender, translate_chat)
 
     async def generate(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
-        """Answer POST /api/generate with a reply."""
+        """Answer POST /api/generate with a reply, or only load the model if there is no prompt."""
         return await self._reply_or_load(request, sender, translate_generate)
 
     async def tags(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:

@@ -16,9 +16,9 @@ from laneway_daemon.doors.http.translation.writers import JSON_LINES, Writer
 
 
 def reply_line(asked: OllamaRequest, text: str = "", **said: object) -> Json:
-    """Return one line of a reply, in the shape of /api/chat or of /api/generate.
+    """Return one JSON object of a response to /api/chat or /api/generate, with `done` false.
 
-    `said` has what goes beside the text, such as `thinking`. Empty values are left out.
+    `said` has the fields that go beside the text, such as `thinking`. Empty ones are left out.
     """
     said = {name: value for name, value in said.items() if value}
     head = {"model": asked.model, "created_at": datetime.now(UTC).isoformat(), "done": False}
@@ -28,7 +28,10 @@ def reply_line(asked: OllamaRequest, text: str = "", **said: object) -> Json:
 
 
 class OllamaWriter(Writer):
-    """An Ollama writer writes a reply as lines of JSON, or whole as one object."""
+    """This formats a reply to /api/chat or /api/generate, as JSON lines or as one whole object.
+
+    A tool call is sent only once it is complete.
+    """
 
     framing = JSON_LINES
 
@@ -37,7 +40,7 @@ class OllamaWriter(Writer):
         self._segments, self._calls = Segmenter(), 0
 
     def events(self, answer: Answer) -> Iterator[Json]:
-        """Yield a line for what an answer adds, and at the end a line that says `done`."""
+        """Yield a JSON line for an answer's content, if any, and a `done` line at the end."""
         chunk, calls = chunk_of(answer), list(self._take_complete_calls(answer))
         if chunk.text or chunk.reasoning or chunk.logprobs or calls:
             yield self._chunk_line(chunk, calls)
@@ -49,7 +52,7 @@ class OllamaWriter(Writer):
         return ollama_error(error)
 
     def whole(self, answers: list[Answer]) -> Json:
-        """Return the whole reply as one line that says `done`."""
+        """Return the unstreamed body: one object with the whole reply, `done` and the usage."""
         chunk, finished = Chunk(0, "", []), answers[-1]
         for answer in answers:
             chunk.extend(chunk_of(answer))
@@ -58,16 +61,17 @@ class OllamaWriter(Writer):
         return self._chunk_line(chunk, calls) | _ending_fields(finished)
 
     def _chunk_line(self, chunk: Chunk, calls: list[Json]) -> Json:
-        """Return the line that carries a chunk and the calls that it completed."""
+        """Return the JSON line with a chunk's text, reasoning and logprobs, and tool `calls`."""
         fields = reply_line(self._asked, chunk.text, thinking=chunk.reasoning, tool_calls=calls)
         if chunk.logprobs:
             fields["logprobs"] = logprob_entries(chunk.logprobs, self._spell)
         return fields
 
     def _take_complete_calls(self, answer: Answer) -> Iterator[Json]:
-        """Yield the tool calls that an answer completes.
+        """Feed an answer to the `Segmenter`, and yield the tool calls that it completes.
 
-        Arguments are an object in this API, so a call that was cut inside them is left out.
+        Arguments are an object in this API, so a tool call that was cut off inside them is left
+        out.
         """
         for change, segment in self._segments.feed(answer):
             if change == "closed" and segment.kind == "call" and segment.arguments is not None:
@@ -81,13 +85,13 @@ class OllamaWriter(Writer):
 
 
 def _ending_fields(finished: Finished) -> Json:
-    """Return the fields of the last line: why the reply ended, and its usage."""
+    """Return the fields that end an Ollama reply: `done`, `done_reason`, counts and durations."""
     reason = "length" if finished.finish_reason == "length" else "stop"
     return {"done": True, "done_reason": reason, **_usage_fields(finished.usage)}
 
 
 def _usage_fields(used: Usage) -> Json:
-    """Return the usage as Ollama gives it, with durations in nanoseconds."""
+    """Return a reply's token counts and durations under Ollama's names, in nanoseconds for time."""
     spans_ms = {
         "total_duration": used.queue_ms + used.prefill_ms + used.decode_ms,
         "load_duration": used.queue_ms,  # the wait for a lane, which includes any loading

@@ -11,20 +11,26 @@ from laneway_daemon.doors.http.translation.logprobs import Spell, logprob_entrie
 
 
 class ChoiceWriter(Protocol):
-    """A choice writer writes one reply as an entry of a completion's `choices`."""
+    """A choice writer formats one reply as an entry of `choices` in an OpenAI completion.
+
+    `CompletionWriter` keeps one for each reply: a `ChatChoiceWriter` or a `TextChoiceWriter`.
+    """
 
     def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
-        """Return the entries that stream a chunk. The last chunk has a `finish_reason`."""
+        """Return the `choices` entries that stream a chunk, one for each event.
+
+        `finish_reason` is None except with the reply's last chunk.
+        """
 
     def whole(self, chunk: Chunk, finish_reason: str) -> Json:
-        """Return the entry for a chunk that holds the whole reply."""
+        """Return the `choices` entry of an unstreamed response, from a chunk of the whole reply."""
 
 
 def _call_fields(piece: ToolCallDelta) -> Json:
-    """Return a piece of a tool call in OpenAI's shape.
+    """Return a streamed fragment of a tool call, or a whole one, as an entry of `tool_calls`.
 
-    Only a call's first piece has its id, type and name, since clients join the strings of all
-    pieces.
+    Only the first fragment has the id, type and name, since clients join the strings of all
+    fragments.
     """
     if not piece.id:
         return {"function": {"arguments": piece.arguments}}
@@ -33,14 +39,20 @@ def _call_fields(piece: ToolCallDelta) -> Json:
 
 
 class ChatChoiceWriter:
-    """A chat choice writer writes a reply as an assistant's message, or as deltas of one."""
+    """This formats one reply as an entry of `choices` for /v1/chat/completions.
+
+    The entry holds the assistant's `message`, or in a stream a `delta` of it.
+    """
 
     def __init__(self, spell: Spell, wants_logprobs: bool) -> None:
         self._spell, self._wants_logprobs = spell, wants_logprobs
         self._begun = False
 
     def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
-        """Return a delta for each kind of thing in a chunk. The very first delta gives the role."""
+        """Return one `choices` entry each for any reasoning, text and tool calls in a chunk.
+
+        An entry with the role opens the reply, and one with the `finish_reason` ends it.
+        """
 
         def event(delta: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
             """Return this choice's entry in one event of the stream."""
@@ -63,7 +75,7 @@ class ChatChoiceWriter:
         return [*events, event({}, reason=finish_reason)] if finish_reason else events
 
     def whole(self, chunk: Chunk, finish_reason: str) -> Json:
-        """Return the entry that holds the whole reply as a message."""
+        """Return the `choices` entry whose `message` is the whole reply, given as one chunk."""
         message: Json = {"role": "assistant", "content": chunk.text, "refusal": None}
         if chunk.reasoning:
             message["reasoning_content"] = chunk.reasoning
@@ -85,7 +97,10 @@ class ChatChoiceWriter:
 
 
 class TextChoiceWriter:
-    """A text choice writer writes a reply as plain text, after its prompt if `echo` is set."""
+    """This formats one reply as an entry of `choices` for /v1/completions.
+
+    The entry holds plain `text`, after the prompt if `echo` is set, and `logprobs` if asked for.
+    """
 
     def __init__(
         self, spell: Spell, wants_logprobs: bool, prompt: Prompt, tokens: list[int], *, echo: bool
@@ -100,11 +115,14 @@ class TextChoiceWriter:
         self._offset = 0 if echo else len(prompt)
 
     def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
-        """Return the one entry that streams a chunk, which has the shape of a whole one."""
+        """Return a list of the one `choices` entry that streams a chunk, as `whole` makes it."""
         return [self.whole(chunk, finish_reason)]
 
     def whole(self, chunk: Chunk, finish_reason: str | None) -> Json:
-        """Return the entry for a chunk. With `echo`, the first entry opens with the prompt."""
+        """Return the `choices` entry for a chunk, which may be part of the reply or all of it.
+
+        With `echo`, the first entry's text opens with the prompt.
+        """
         text, rows = chunk.text, []
         if self._echo:
             (prompt, first_token), self._echo = self._echo, None
@@ -128,7 +146,10 @@ class TextChoiceWriter:
         }
 
     def _next_logprob_row(self, token: int, score: TokenLogprob | None) -> Json:
-        """Return a token's value for each list in `logprobs`, and move the text offset past it."""
+        """Return a token's value for each list in `logprobs`, and move `text_offset` past it.
+
+        `score` is None for an echoed prompt's first token, which has no log-probability.
+        """
         offset, piece = self._offset, self._spell(token)
         self._offset += len(self._decoder.decode(piece))
         top = score and {

@@ -23,14 +23,20 @@ METADATA = frozenset(
 
 
 class Format(Struct):
-    """A format asks for an answer as free text, any JSON object, or JSON that fits a schema."""
+    """This is the kind of output asked for: free text, any JSON object, or JSON to a schema.
+
+    It is `text.format` in /v1/responses, and the base of `response_format` in OpenAI's completions.
+    """
 
     type: Literal["text", "json_object", "json_schema"]
     schema: Json | None = None
 
 
 def schema_for(wanted: Format | None) -> Json | None:
-    """Return the JSON Schema that a format asks for, or None for free text."""
+    """Return the JSON Schema that an output format asks for, or None for free text or no format.
+
+    Raise InvalidRequest if the type `json_schema` has no schema.
+    """
     if wanted is None or wanted.type == "text":
         return None
     if wanted.schema is None and wanted.type == "json_schema":
@@ -39,7 +45,10 @@ def schema_for(wanted: Format | None) -> Json | None:
 
 
 def keep_allowed_tools(tools: list[Json], names: list[str]) -> list[Json]:
-    """Return the tools that the tool_choice `allowed_tools` names, and refuse an unknown name."""
+    """Return the tools in `names`, for the tool_choice `allowed_tools`.
+
+    Raise InvalidRequest for a name that no tool has.
+    """
     allowed = set(names)
     kept = [tool for tool in tools if tool["function"]["name"] in allowed]
     if unknown := allowed - {tool["function"]["name"] for tool in kept}:

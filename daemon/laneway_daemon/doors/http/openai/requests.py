@@ -57,56 +57,62 @@ _IGNORED_MESSAGE_FIELDS = {
 
 
 class _StreamOptions(Struct):
-    """The stream options say whether a stream ends with the usage."""
+    """This is a body's `stream_options`, which says whether a stream ends with token counts."""
 
     include_usage: bool | None = None
 
 
 class _TemplateSwitches(Struct, forbid_unknown_fields=True):
-    """The template switches are the `chat_template_kwargs` that are supported."""
+    """This is a body's `chat_template_kwargs`, in which only `enable_thinking` is allowed."""
 
     enable_thinking: bool | None = None
 
 
 class _NamedSchema(Struct):
-    """A named schema is the `json_schema` of a response format. Only its schema is read."""
+    """This is a body's `response_format.json_schema`, of which only `schema` is read."""
 
     schema: Json | None = None
 
 
 class _ResponseFormat(Format):
-    """The response format is a format whose schema may be nested in `json_schema`."""
+    """This is a body's `response_format`, which asks for free text or for JSON.
+
+    A JSON Schema may be given in `schema`, or nested in `json_schema`.
+    """
 
     json_schema: _NamedSchema | None = None
 
 
 class _FunctionName(Struct):
-    """This object holds the name of a function that a tool choice refers to."""
+    """This is the `function` object inside a `tool_choice`, which holds only a tool's name."""
 
     name: str
 
 
 class _NamedTool(Struct, tag="function"):
-    """A named tool is a tool choice that refers to one function."""
+    """This names one tool: as a `tool_choice` that forces its call, or within `allowed_tools`."""
 
     function: _FunctionName
 
 
 class _AllowedList(Struct):
-    """This object lists the tools that may be called, and says whether a call is required."""
+    """This is `tool_choice.allowed_tools`: which tools may be called, and whether one must be."""
 
     mode: Literal["auto", "required"]
     tools: list[_NamedTool]
 
 
 class _AllowedTools(Struct, tag="allowed_tools"):
-    """This tool choice limits the model to some of the tools."""
+    """This is a `tool_choice` of the type `allowed_tools`, which permits only some of the tools."""
 
     allowed_tools: _AllowedList
 
 
 class _Body(Struct, kw_only=True):
-    """The body has the fields of both routes that are not simply options."""
+    """These are the fields that the bodies of /v1/chat/completions and /v1/completions share.
+
+    Those that pass straight into a request's options, such as `temperature`, are read separately.
+    """
 
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
@@ -115,7 +121,7 @@ class _Body(Struct, kw_only=True):
 
 
 class _ChatBody(_Body):
-    """The chat body has the fields of /v1/chat/completions."""
+    """This is the JSON body of POST /v1/chat/completions, as `translate_chat` parses it."""
 
     messages: Annotated[list[Json], Meta(max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
@@ -128,7 +134,7 @@ class _ChatBody(_Body):
 
 
 class _CompletionBody(_Body):
-    """The completion body has the fields of /v1/completions."""
+    """This is the JSON body of POST /v1/completions, as `translate_completion` parses it."""
 
     prompt: str | list[Any]
     logprobs: TopCount | None = None
@@ -137,9 +143,10 @@ class _CompletionBody(_Body):
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    """A completion request is a translated body, with one of the socket's requests for each choice.
+    """This is a translated body of /v1/chat/completions or /v1/completions.
 
-    A prompt's `n` choices are next to each other.
+    It holds a `Chat` or `Generate` request for each reply in `choices`, and the settings that
+    `CompletionWriter` needs. A prompt's `n` requests are next to each other.
     """
 
     requests: list[Chat | Generate]
@@ -150,7 +157,7 @@ class CompletionRequest:
 
 
 def translate_chat(fields: Json, priority: Priority) -> CompletionRequest:
-    """Translate the body of /v1/chat/completions."""
+    """Translate the body of /v1/chat/completions into `n` `Chat` requests, one for each reply."""
     body = read_fields(fields, _ChatBody, _ACCEPTED, _NEUTRAL_VALUES)
     logprobs = logprobs_option(body.logprobs, body.top_logprobs)
     options = (
@@ -176,7 +183,10 @@ def translate_chat(fields: Json, priority: Priority) -> CompletionRequest:
 
 
 def translate_completion(fields: Json, priority: Priority) -> CompletionRequest:
-    """Translate the body of /v1/completions, which may have several prompts."""
+    """Translate the body of /v1/completions into `n` `Generate` requests for each prompt.
+
+    Raise InvalidRequest if that makes more than MAX_CHOICES.
+    """
     body = read_fields(fields, _CompletionBody, _ACCEPTED, _NEUTRAL_VALUES)
     several = (
         isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
@@ -201,7 +211,10 @@ def translate_completion(fields: Json, priority: Priority) -> CompletionRequest:
 def _expand_choices(
     body: _Body, requests: list[Chat | Generate], *, echo: bool = False
 ) -> CompletionRequest:
-    """Repeat each prompt's request `n` times, each with its own id and its own draws."""
+    """Return a `CompletionRequest` in which each prompt's request is repeated `n` times.
+
+    Each copy has its index as its id, and its own `branch` option, so that it samples differently.
+    """
     choices = [
         replace(
             request, id=index * body.n + branch, options=replace(request.options, branch=branch)
@@ -219,7 +232,10 @@ def _expand_choices(
 
 
 def _translate_options(fields: Json, body: _Body, priority: Priority) -> Json:
-    """Return the socket's options for the fields that both routes share."""
+    """Return the request options from the fields that both OpenAI completion routes share.
+
+    `response_format` becomes `json_schema`. A schema from both raises InvalidRequest.
+    """
     options = read_shared_options(fields) | {
         name: fields[name] for name in _SAME_NAME & fields.keys()
     }
@@ -233,7 +249,7 @@ def _translate_options(fields: Json, body: _Body, priority: Priority) -> Json:
 
 
 def _tool_options(body: _ChatBody) -> Json:
-    """Return the socket's options for a body's tools and its choice among them."""
+    """Return the request options `tools` and `tool_choice` from an OpenAI chat body."""
     tools = msgspec.to_builtins(body.tools)
     match body.tool_choice:
         case _NamedTool(function):

@@ -33,17 +33,17 @@ class OpenAIRoutes:
         )
 
     async def model(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
-        """Answer GET /v1/models/NAME with the served model that the name means."""
+        """Answer GET /v1/models/NAME with the description of one served model."""
         return web.json_response(
             self._describe_model(self._relay.served_name(request.match_info["name"]))
         )
 
     async def chat(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
-        """Answer POST /v1/chat/completions with a reply for each choice."""
+        """Answer POST /v1/chat/completions with `n` replies, whole or streamed."""
         return await self._complete(request, sender, translate_chat)
 
     async def completions(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
-        """Answer POST /v1/completions with a reply for each choice of each prompt."""
+        """Answer POST /v1/completions with `n` replies to each prompt, whole or streamed."""
         return await self._complete(request, sender, translate_completion)
 
     def _describe_model(self, name: str) -> Json:
@@ -56,7 +56,11 @@ class OpenAIRoutes:
         sender: HttpCaller,
         translate: Callable[[Json, Priority], CompletionRequest],
     ) -> web.StreamResponse:
-        """Translate a body and send its completion, unless its choices could never all fit."""
+        """Read a completion request's body, `translate` it, and respond with its replies.
+
+        Raise InvalidRequest if it asks for more replies than the lanes and the queue can hold
+        together.
+        """
         fields, settings = await self._relay.read(request), self._settings
         places = settings.lanes * settings.workers + settings.max_queue
         with rename_error_fields(

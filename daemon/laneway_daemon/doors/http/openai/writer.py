@@ -22,7 +22,10 @@ from laneway_daemon.doors.http.translation.writers import DATA_EVENTS, Writer
 
 
 class CompletionWriter(Writer):
-    """A completion writer writes the replies of all choices as one completion, or as its events."""
+    """This formats the response of /v1/chat/completions or /v1/completions, whole or streamed.
+
+    A `ChoiceWriter` formats each reply in `choices`, and this adds the id, the model and `usage`.
+    """
 
     framing = DATA_EVENTS
 
@@ -51,7 +54,10 @@ class CompletionWriter(Writer):
         }
 
     def events(self, answer: Answer) -> Iterator[Json]:
-        """Yield the events for one choice's answer, and after the last the usage, if asked."""
+        """Yield the events to stream for one answer to any of the requests.
+
+        With `include_usage`, an event with the token counts follows once every reply has ended.
+        """
         no_usage = {"usage": None} if self._asked.include_usage else {}
         for choice in self._choices[answer.id].events(*self._take_answer(answer)):
             yield {**self._common_fields, "choices": [choice], **no_usage}
@@ -63,7 +69,7 @@ class CompletionWriter(Writer):
         return openai_error(error)
 
     def whole(self, answers: list[Answer]) -> Json:
-        """Return the whole completion, with its choices in order."""
+        """Return the body of an unstreamed completion, with `choices` in order and `usage`."""
         wholes, choices = [Chunk(index, "", []) for index in range(len(self._choices))], {}
         for answer in answers:
             chunk, finish_reason = self._take_answer(answer)
@@ -79,9 +85,9 @@ class CompletionWriter(Writer):
         }
 
     def _take_answer(self, answer: Answer) -> tuple[Chunk, str | None]:
-        """Return an answer's chunk, and OpenAI's finish reason if it is the last of its choice.
+        """Return an answer's chunk and OpenAI's `finish_reason`, which is None until `Finished`.
 
-        The choice's usage, and whether it has called a tool, are noted on the way.
+        It also records the reply's token counts, and whether the reply has called a tool.
         """
         if (chunk := chunk_of(answer)).tool_calls:
             self._calling.add(answer.id)
@@ -93,7 +99,7 @@ class CompletionWriter(Writer):
         return chunk, "tool_calls" if answer.id in self._calling else "stop"
 
     def _usage_fields(self) -> Json:
-        """Return the usage of all choices. A prompt counts once, however many choices it has."""
+        """Return `usage`, the token counts of all replies, with each prompt counted once."""
         firsts = [self._usages[index] for index in range(0, len(self._choices), self._asked.n)]
         prompt = sum(usage.prompt_tokens for usage in firsts)
         completion = sum(usage.generated_tokens for usage in self._usages.values())

@@ -11,28 +11,28 @@ from laneway_daemon.doors.http.translation.fields import Json, convert_fields
 
 
 class _Part(Struct):
-    """A part is one piece of the text of an item."""
+    """This is one text entry in the `content`, `summary` or `output` of an item of `input`."""
 
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
 
 class _Message(Struct, tag="message"):
-    """This item is a message of the chat."""
+    """This is a `message` item in the `input` of /v1/responses: a role and its text."""
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_Part]
 
 
 class _Reasoning(Struct, tag="reasoning"):
-    """This item is the reasoning of an earlier reply, in full or as a summary."""
+    """This is a `reasoning` item in `input`: an earlier reply's reasoning, whole or summarised."""
 
     content: list[_Part] | None = None
     summary: list[_Part] | None = None
 
 
 class _Call(Struct, tag="function_call"):
-    """This item is a tool call from an earlier reply."""
+    """This is a `function_call` item in `input`: a tool call from an earlier reply."""
 
     call_id: str
     name: str
@@ -41,14 +41,14 @@ class _Call(Struct, tag="function_call"):
 
 
 class _Result(Struct, tag="function_call_output"):
-    """This item is the result of a tool call."""
+    """This is a `function_call_output` item in `input`: the result of the tool call `call_id`."""
 
     output: str | list[_Part]
     call_id: str | None = None
 
 
 class _Input(Struct):
-    """This wrapper holds the items under their field's name, so that an error has their path."""
+    """This wraps the `input` list of /v1/responses, so that an error's path starts with `input`."""
 
     input: list[_Message | _Reasoning | _Call | _Result]
 
@@ -62,7 +62,7 @@ def input_messages(items: str | list[Json]) -> list[Message]:
 
 
 def _translate_item(item: _Message | _Reasoning | _Call | _Result) -> Message:
-    """Return an item as a message in the socket's form."""
+    """Return an item of `input` as a `Message`, with the role "developer" changed to "system"."""
     match item:
         case _Message(role, content):
             role = "system" if role == "developer" else role

@@ -40,19 +40,22 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class _Text(Struct):
-    """The field `text` gives the format of the answer."""
+    """This is the `text` object of a /v1/responses body, whose `format` asks for text or JSON."""
 
     format: Format | None = None
 
 
 class _Reasoning(Struct):
-    """The field `reasoning` turns the model's reasoning on or off, by its effort."""
+    """This is a body's `reasoning`: an `effort` of "none" turns reasoning off, and others on."""
 
     effort: str | None = None
 
 
 class _Body(Struct):
-    """The body has the fields of /v1/responses that are not tools or shared options."""
+    """This is the JSON body of POST /v1/responses, as `translate_response` parses it.
+
+    The tools and the SHARED_OPTIONS, such as `temperature`, are read separately.
+    """
 
     model: str
     input: str | Annotated[list[Json], Meta(max_length=MAX_MESSAGES)]
@@ -79,7 +82,10 @@ class ResponsesRequest:
 
 
 def translate_response(fields: Json, priority: Priority) -> ResponsesRequest:
-    """Translate the body of /v1/responses, and refuse one that needs stored state."""
+    """Translate the body of /v1/responses into a `ResponsesRequest`, which holds a `Chat`.
+
+    Raise Unsupported for a field that needs stored state, such as `previous_response_id`.
+    """
     if stateful := next((name for name in _STATEFUL if name in fields), None):
         raise Unsupported.of_field(stateful, "nothing is stored here; send the whole chat as input")
     body = read_fields(fields, _Body, _ACCEPTED, _NEUTRAL_VALUES)

@@ -10,7 +10,7 @@ from laneway_daemon.doors.http.translation.fields import rename_error_fields
 
 
 class ResponsesRoutes:
-    """These routes answer clients of OpenAI's Responses API."""
+    """This holds the handler of POST /v1/responses, which is OpenAI's Responses API."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay

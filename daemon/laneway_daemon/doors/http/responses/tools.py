@@ -10,7 +10,7 @@ from laneway_daemon.doors.http.translation.fields import Json, convert_fields
 
 
 class _Function(Struct, tag="function"):
-    """A function is a tool that is offered, or that a tool choice refers to."""
+    """This is a `function` tool of /v1/responses, defined in `tools` or named in `tool_choice`."""
 
     name: str
     description: str | None = None
@@ -20,33 +20,37 @@ class _Function(Struct, tag="function"):
 
 
 class _Namespace(Struct, tag="namespace"):
-    """A namespace offers several functions under one name."""
+    """This is a `namespace` in `tools`: functions that the model sees as NAMESPACE.NAME."""
 
     name: str
     tools: list[_Function]
 
 
 class _AllowedTools(Struct, tag="allowed_tools"):
-    """This tool choice limits the model to some of the tools."""
+    """This is a `tool_choice` of the type `allowed_tools`, which permits only some of the tools."""
 
     mode: Literal["auto", "required"]
     tools: list[_Function]
 
 
 class _Offer(Struct):
-    """The offer is the two fields of a body that are about tools."""
+    """This holds the `tools` and `tool_choice` of a /v1/responses body, for `OfferedTools`."""
 
     tools: list[_Function | _Namespace] = []
     tool_choice: Literal["none", "auto", "required"] | _Function | _AllowedTools = "auto"
 
 
 def full_name(namespace: str | None, name: str) -> str:
-    """Return the name by which the model knows a function."""
+    """Return a function's name as the model sees it: NAMESPACE.NAME, or NAME with no namespace."""
     return f"{namespace}.{name}" if namespace else name
 
 
 class OfferedTools:
-    """The offered tools are a request's functions, named for both the model and the client."""
+    """This holds the tools of one /v1/responses request, flattened into a list of functions.
+
+    The model sees a function in a namespace as NAMESPACE.NAME, and `client_name_of` maps that back
+    for the response.
+    """
 
     def __init__(self, fields: Json) -> None:
         offer = convert_fields(fields, _Offer)
@@ -59,7 +63,7 @@ class OfferedTools:
                 self._add_function(namespace, function)
 
     def options(self) -> Json:
-        """Return the socket's options for the tools and the choice among them."""
+        """Return the request options `tools` and `tool_choice`, with the names the model sees."""
         match self._choice:
             case _Function(name=name, namespace=namespace):
                 chosen = function_tool(full_name(namespace, name))
@@ -71,11 +75,11 @@ class OfferedTools:
                 return {"tools": self._tools, "tool_choice": mode}
 
     def client_name_of(self, called: str) -> Json:
-        """Return the fields by which the client knows the function that the model called."""
+        """Return the client's `name`, and `namespace` if any, for a function the model called."""
         return self._names[called]
 
     def _add_function(self, namespace: str | None, function: _Function) -> None:
-        """Offer a function to the model under its full name, and remember the client's name."""
+        """Add a function to the model's tools under its `full_name`, and record how to map back."""
         name = full_name(namespace, function.name)
         self._names[name] = {"name": function.name}
         if namespace:

@@ -34,7 +34,10 @@ _ECHOED_DEFAULTS: Json = {
 
 
 class ResponseWriter(Writer):
-    """A response writer writes a reply as a response object, whole or as its events."""
+    """This formats a reply to /v1/responses as a response object, whole or as streamed events.
+
+    Each stretch of reasoning or text, and each tool call, becomes one item of `output`.
+    """
 
     framing = NAMED_EVENTS
 
@@ -52,12 +55,16 @@ class ResponseWriter(Writer):
         }
 
     def opening(self) -> Iterator[Json]:
-        """Yield the events which say that the response is created and in progress."""
+        """Yield the events `response.created` and `response.in_progress`."""
         for name in ("created", "in_progress"):
             yield self._next_event(name, response=self._response_object("in_progress"))
 
     def events(self, answer: Answer) -> Iterator[Json]:
-        """Yield the events of an answer's output items, and at the end the whole response."""
+        """Yield the events that open, extend and close output items for an answer.
+
+        After a `Finished` answer, also yield `response.completed` or `response.incomplete`, which
+        holds the whole response.
+        """
         for change, segment in self._segments.feed(answer):
             if change == "opened":
                 yield from self._open_item(segment)
@@ -76,13 +83,13 @@ class ResponseWriter(Writer):
         return self._next_event("failed", response=failed)
 
     def whole(self, answers: list[Answer]) -> Json:
-        """Return the response that the last event of a stream would hold."""
+        """Return the unstreamed body, which is the response object that would end a stream."""
         *_, last = (event for answer in answers for event in self.events(answer))
         response: Json = last["response"]
         return response
 
     def _open_item(self, segment: Segment) -> Iterator[Json]:
-        """Yield the events that begin a segment's output item."""
+        """Yield `output_item.added` for a segment, and `content_part.added` unless a tool call."""
         item = self._to_output_item(segment, "in_progress", [])
         yield self._next_event("output_item.added", output_index=segment.index, item=item)
         if segment.kind != "call":
@@ -91,7 +98,7 @@ class ResponseWriter(Writer):
             )
 
     def _close_item(self, segment: Segment) -> Iterator[Json]:
-        """Yield the events that end a segment's output item, and add the item to the output."""
+        """Yield the `.done` events of a finished segment, and add its item to `output`."""
         if segment.kind == "call":
             name = self._tools.client_name_of(segment.name)["name"]
             yield self._content_event(segment, "done", arguments=segment.text, name=name)
@@ -107,7 +114,10 @@ class ResponseWriter(Writer):
         yield self._next_event("output_item.done", output_index=segment.index, item=item)
 
     def _to_output_item(self, segment: Segment, status: str, content: list[Json]) -> Json:
-        """Return a segment as an output item. A call has no `content`."""
+        """Return a segment as a `reasoning`, `message` or `function_call` item of `output`.
+
+        `content` is ignored for a tool call.
+        """
         item = {"id": self._item_position(segment)["item_id"], "status": status}
         if segment.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": content}
@@ -117,7 +127,7 @@ class ResponseWriter(Writer):
         return item | call | self._tools.client_name_of(segment.name)
 
     def _item_position(self, segment: Segment) -> Json:
-        """Return the fields by which an event says which output item it is about."""
+        """Return a segment's `item_id`, `output_index` and, unless a tool call, `content_index`."""
         item_id = f"{_ID_PREFIXES[segment.kind]}_{self._key}{segment.index}"
         place = {"item_id": item_id, "output_index": segment.index}
         return place if segment.kind == "call" else place | {"content_index": 0}
@@ -145,7 +155,10 @@ class ResponseWriter(Writer):
         }
 
     def _final_response(self, finished: Finished) -> Json:
-        """Return the response object of a reply that has ended, with its usage."""
+        """Return the response object of an ended reply, with its token counts.
+
+        Its status is "incomplete" if the reply ran out of tokens, and otherwise "completed".
+        """
         used = finished.usage
         usage = {
             "input_tokens": used.prompt_tokens,

@@ -21,28 +21,35 @@ _BILLING = "x-anthropic-billing-header:"
 
 
 def chat_request(messages: list[Message], options: Json) -> Chat:
-    """Return a chat request that has passed the same checks as one on the socket."""
+    """Build a `Chat` request with the id 0, or raise an Error that names the invalid field.
+
+    The checks are the same as for a request on the Unix socket.
+    """
     return convert_fields(
         {"id": 0, "messages": msgspec.to_builtins(messages), "options": options}, Chat
     )
 
 
 def function_tool(name: str, **spec: object) -> Json:
-    """Return a tool in the form of the option `tools`. `spec` has its function's other fields."""
+    """Return `{"type": "function", "function": ...}`, for the option `tools` or `tool_choice`.
+
+    `spec` has the function's fields besides its name, such as `description` and `parameters`.
+    """
     return {"type": "function", "function": {"name": name, **spec}}
 
 
 def past_call(call_id: str, name: str, arguments: Json | str) -> ToolCall:
-    """Return a tool call from a chat's history, whose arguments are an object or its JSON."""
+    """Build the `ToolCall` of an earlier reply, from arguments given as a dict or as JSON text."""
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return ToolCall(Function(name, text), call_id)
 
 
 def without_billing_line(messages: list[Message]) -> list[Message]:
-    """Return the messages without a billing line that opens the system prompt.
+    """Return the messages without any `x-anthropic-billing-header:` line that opens the first.
 
-    An agent writes that line for its vendor. It changes with every turn, and so would spoil the
-    prefix cache. Proxies carry it into the other dialects.
+    Only a system or developer message with others after it is changed. An agent writes that line
+    for its vendor, and proxies carry it into the other dialects. It changes with every turn, and so
+    would spoil the prefix cache.
     """
     if len(messages) < 2 or (first := messages[0]).role not in ("system", "developer"):
         return messages
@@ -75,7 +82,7 @@ def merge_same_role_messages(messages: list[Message]) -> list[Message]:
 
 
 def refuse_continuation(messages: list[Message]) -> None:
-    """Refuse a chat that ends with the assistant's message, which some APIs would continue."""
+    """Raise Unsupported if the last message is the assistant's, which some APIs would continue."""
     if messages and messages[-1].role == "assistant":
         raise Unsupported.of_field(
             "messages",

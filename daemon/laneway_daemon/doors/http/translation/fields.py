@@ -40,7 +40,7 @@ def read_fields(
     *,
     at: str = "",
 ) -> S:
-    """Return a body's fields as the struct `kind`, and refuse any that would be wrongly ignored.
+    """Convert a JSON body's fields to the struct `kind`, and raise for any that is unsupported.
 
     A field that `kind` lacks must be null, be named in `accepted`, or have one of the values that
     `neutral` lists as changing nothing. `at` is the path of a nested object, with its final dot.
@@ -54,10 +54,10 @@ def read_fields(
 
 
 def convert_fields(fields: Json, kind: type[S], *, at: str = "") -> S:
-    """Convert fields to the struct `kind`, or raise an error with the bad field's path after `at`.
+    """Convert JSON fields to the struct `kind`, or raise InvalidRequest that names the bad field.
 
-    An unknown `type` is reported as unsupported, since it is some feature of the API, such as an
-    image, and not a mistake.
+    `at` is put before that field's path. An unknown `type` raises Unsupported instead, since it is
+    some feature of the API, such as an image, and not a mistake.
     """
     try:
         checked: S = validate(fields, kind)
@@ -72,7 +72,11 @@ def convert_fields(fields: Json, kind: type[S], *, at: str = "") -> S:
 
 
 def read_shared_options(fields: Json) -> Json:
-    """Return the options in a body that every dialect takes under the socket's names."""
+    """Return the SHARED_OPTIONS that a JSON body sets, such as `temperature`, as request options.
+
+    The keys of `logit_bias` become integers, a negative `seed` gains 2**63, and a `top_k` of -1
+    becomes 0.
+    """
     options = {name: fields[name] for name in SHARED_OPTIONS if fields.get(name) is not None}
     if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
         options["logit_bias"] = {
@@ -86,7 +90,10 @@ def read_shared_options(fields: Json) -> Json:
 
 
 def logprobs_option(logprobs: bool, top_logprobs: int) -> int | None:
-    """Return the socket's option `logprobs`, from the APIs' switch and count."""
+    """Return the option `logprobs`: how many top alternatives to list, or None for no logprobs.
+
+    Raise InvalidRequest if `top_logprobs` is above 0 while `logprobs` is false.
+    """
     if top_logprobs and not logprobs:
         raise InvalidRequest.of_field("top_logprobs", "it needs logprobs to be true")
     return top_logprobs if logprobs else None
@@ -94,7 +101,10 @@ def logprobs_option(logprobs: bool, top_logprobs: int) -> int | None:
 
 @contextmanager
 def rename_error_fields(names: Mapping[str, str]) -> Iterator[None]:
-    """Report an error under the dialect's name for its field, in place of the socket's name."""
+    """Re-raise an Error from the `with` block under the HTTP API's name for the field at fault.
+
+    `names` maps Laneway's field names to the API's. Any other error passes unchanged.
+    """
     try:
         yield
     except Error as error:

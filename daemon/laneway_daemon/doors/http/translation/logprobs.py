@@ -9,7 +9,7 @@ Spell = Callable[[int], bytes]
 
 
 def token_label(piece: bytes) -> str:
-    """Return a token's text. Part of a character is escaped, so no two tokens share a label."""
+    """Return a token's bytes as text, or as "bytes:" and hex escapes if they are not UTF-8."""
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -17,7 +17,10 @@ def token_label(piece: bytes) -> str:
 
 
 def logprob_entries(scores: list[TokenLogprob], spell: Spell) -> list[Json]:
-    """Return log-probabilities as OpenAI's chat API lists them, each with its likeliest rivals."""
+    """Return an entry for each token in OpenAI's chat format, with its `top_logprobs`.
+
+    `spell` gives the bytes of a token id.
+    """
 
     def describe_token(token: int, logprob: float) -> Json:
         """Return one token's text, bytes and log-probability."""
@@ -25,7 +28,7 @@ def logprob_entries(scores: list[TokenLogprob], spell: Spell) -> list[Json]:
         return {"token": token_label(piece), "logprob": logprob, "bytes": list(piece)}
 
     def describe_with_rivals(score: TokenLogprob) -> Json:
-        """Return a drawn token's entry, with those of its likeliest rivals."""
+        """Return a drawn token's entry, with the likeliest tokens there as its `top_logprobs`."""
         top = [describe_token(*each) for each in score.top.items()]
         return describe_token(score.token, score.logprob) | {"top_logprobs": top}
 

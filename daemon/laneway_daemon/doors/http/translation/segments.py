@@ -1,4 +1,4 @@
-"""A reply is a row of segments, each of reasoning, text or one tool call."""
+"""A reply is split into consecutive segments, each of reasoning, text or one tool call."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ Kind = Literal["reasoning", "text", "call"]
 
 
 def chunk_of(answer: Answer) -> Chunk:
-    """Return the chunk that an answer is, or the last chunk that it holds."""
+    """Return a `Chunk` answer itself, or the final chunk inside a `Finished` answer."""
     chunk = answer.last if isinstance(answer, Finished) else answer
     assert isinstance(chunk, Chunk)
     return chunk
@@ -20,7 +20,11 @@ def chunk_of(answer: Answer) -> Chunk:
 
 @dataclass
 class Segment:
-    """A segment is an unbroken stretch of reasoning or of text, or one tool call."""
+    """A segment is one part of a reply: unbroken reasoning, unbroken text, or one tool call.
+
+    `Segmenter` makes it, and appends the streamed text to `pieces`. It becomes a content block in
+    Anthropic's API, and an output item in OpenAI's Responses.
+    """
 
     index: int
     kind: Kind
@@ -31,12 +35,12 @@ class Segment:
 
     @property
     def text(self) -> str:
-        """Return all of the segment so far. For a call, that is its arguments as JSON."""
+        """Return the segment's text so far. For a tool call, that is its arguments as JSON."""
         return "".join(self.pieces)
 
     @property
     def arguments(self) -> Json | None:
-        """Return a call's parsed arguments, or None if the call was cut inside them."""
+        """Return a tool call's parsed arguments, or None if they are cut short or invalid."""
         try:
             arguments: Json = json.loads(self.text)
         except (ValueError, RecursionError):
@@ -48,7 +52,10 @@ Change = tuple[Literal["opened", "grew", "closed"], Segment]
 
 
 class Segmenter:
-    """A segmenter sorts a reply's chunks into segments, and reports each change to them."""
+    """A segmenter splits one streamed reply into `Segment`s of reasoning, text and tool calls.
+
+    A dialect's writer feeds it each answer, and learns which segments opened, grew or closed.
+    """
 
     def __init__(self) -> None:
         self.all: list[Segment] = []
@@ -61,9 +68,10 @@ class Segmenter:
         return any(segment.kind == "call" for segment in self.all)
 
     def feed(self, answer: Answer) -> Iterator[Change]:
-        """Take an answer, and yield each segment that it opens, extends or closes.
+        """Add a `Chunk` or `Finished` answer, and yield a (change, segment) pair for each effect.
 
-        A segment stays as its change left it only until the next change is taken.
+        The change is "opened", "grew" or "closed". Segments are changed in place as the iteration
+        goes on, so use each one before taking the next pair.
         """
         chunk = chunk_of(answer)
         self._tokens += len(chunk.tokens)

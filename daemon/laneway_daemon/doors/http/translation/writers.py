@@ -14,7 +14,11 @@ from laneway_daemon.doors.http.translation.fields import Json
 
 @dataclass(frozen=True)
 class Framing:
-    """A framing says how a stream's events, its keep-alive comments and its end become bytes."""
+    """A framing is the wire format of a streamed response: server-sent events or JSON lines.
+
+    Each `Writer` names one. `frame` encodes an event, `comment` is the keep-alive (empty for none),
+    and `end` is sent after the last event.
+    """
 
     content_type: str
     frame: Callable[[Json], bytes]
@@ -33,17 +37,21 @@ JSON_LINES = Framing("application/x-ndjson", lambda event: encode(event) + b"\n"
 
 
 class Writer(ABC):
-    """A writer turns the answers to one HTTP request into a dialect's events, or its whole body."""
+    """A writer formats the Backend's answers to one HTTP request as the JSON of one dialect.
+
+    A stream uses `opening`, then `events` for each answer, and `failure` on an error. A response
+    that is not streamed uses only `whole`.
+    """
 
     framing: ClassVar[Framing]
 
     def opening(self) -> Iterable[Json]:
-        """Return the events that open a stream, which need not wait for a token."""
+        """Return the events to send before the first token. By default there are none."""
         return ()
 
     @abstractmethod
     def events(self, answer: Answer) -> Iterable[Json]:
-        """Return the events that a chunk or a last answer adds to a stream."""
+        """Return the events to stream for one `Chunk` or `Finished` answer."""
 
     @abstractmethod
     def failure(self, error: Error) -> Json:
