@@ -23,7 +23,11 @@ _NOT_NICED = {"runtime_env": {"env_vars": {"RAY_worker_niceness": "0"}}}
 
 
 def build(arguments: dict[str, Any]) -> Any:
-    """Build the application from `replicas`, `gateways`, and the keys of Laneway's TOML file."""
+    """Return the Ray Serve application for `serve run`, from its KEY=VALUE arguments.
+
+    Those are `replicas` (2 by default), `gateways` (1 by default) and the settings of Laneway's
+    TOML file.
+    """
     table = dict(arguments)
     replicas, gateways = int(table.pop("replicas", 2)), int(table.pop("gateways", 1))
     settings = settings_from(table, "the application's arguments")
@@ -34,10 +38,10 @@ def build(arguments: dict[str, Any]) -> Any:
 def assemble(
     settings: Settings, keys: list[Key], replicas: int, gateways: int, home: str | None = None
 ) -> Any:
-    """Return the Ray Serve application: a deployment of gateways bound to one of replicas.
+    """Return the Ray Serve application: `gateways` copies of Gateway, over `replicas` of Replica.
 
-    Without `threads`, a daemon takes all of its node's cores, so no node gets two. `home` is the
-    daemons' home folder, for when Ray runs with another.
+    Without the setting `threads`, a daemon takes all of its node's cores, so no node gets two.
+    `home` is the daemons' HOME, for when Ray runs with another.
     """
     placement: dict[str, Any] = {"max_replicas_per_node": 1} if not settings.threads else {}
     daemons = serve.deployment(

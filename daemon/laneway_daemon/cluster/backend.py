@@ -34,7 +34,10 @@ _STATUS_S = 5.0
 
 
 class _RelayedRequest:
-    """A relayed request is a front door's handle on work that a replica is doing."""
+    """This is the `Handle` that `ClusterBackend.submit` returns for a request sent to a replica.
+
+    It holds the task that relays the answers, and the bytes of each of the model's tokens.
+    """
 
     task: asyncio.Task[Answer]
     spellings: list[bytes]  # once the request has been admitted
@@ -55,7 +58,10 @@ class _RelayedRequest:
 
 
 class ClusterBackend:
-    """The cluster's backend answers a gateway's requests by relaying each to a replica."""
+    """This is the Backend of a cluster's `Gateway`, which sends each request to a `Replica`.
+
+    A replica is a Ray process with its own daemon. If one dies, its requests resume on another.
+    """
 
     def __init__(self, settings: Settings, handle: Any) -> None:
         self.models: Sequence[ModelSpec] = model_specs(settings)
@@ -65,7 +71,10 @@ class ClusterBackend:
         self._status_task: asyncio.Task[Status] | None = None
 
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
-        """Start to relay a request. All its answers, and any failure, go to `sink`."""
+        """Start a task that sends a request to a replica, and return the handle that cancels it.
+
+        All its answers, and any failure, go to `sink`.
+        """
         handle = _RelayedRequest()
         handle.task = asyncio.create_task(self._answer(request, caller, sink, handle))
         handle.task.add_done_callback(lambda task: sink(last_answer(request.id, task)))
@@ -88,7 +97,11 @@ class ClusterBackend:
     async def _answer(
         self, request: StreamRequest | Call, caller: Caller, sink: Sink, handle: _RelayedRequest
     ) -> Answer:
-        """Relay a request and return its last answer. A stream first needs the vocabulary."""
+        """Run a request on a replica, pass its earlier answers to `sink`, and return the last.
+
+        A streamed request first gets the model's vocabulary for `handle.spell`, which is fetched
+        once and cached.
+        """
         if isinstance(request, StreamRequest):
             if (model := request.options.model) not in self._spellings:
                 answer = await self._relay_with_failover(
@@ -103,7 +116,11 @@ class ClusterBackend:
     async def _relay_with_failover(
         self, request: StreamRequest | Call, caller: Caller, sink: Sink
     ) -> Answer:
-        """Send a request to a replica, and resume it on another each time that one dies."""
+        """Send a request to a replica, and resume it on another whenever one dies or shuts down.
+
+        Return the last answer, and pass the earlier ones to `sink`. Raise Unavailable if no replica
+        takes it within `_FIND_REPLICA_S`, or `_FRUITLESS_REPLICAS` in a row die without progress.
+        """
         received, loop = ResumeState(request), asyncio.get_running_loop()
         hello = encode(Hello(SOCKET_PROTOCOL, caller.owner, str(caller.client)))
         shared = self._settings.share_prefixes == "all"
@@ -143,7 +160,10 @@ class ClusterBackend:
         raise Unavailable("replicas keep dying before they answer; see Ray's logs")
 
     async def _collect_statuses(self) -> Status:
-        """Ask every replica for its status, and merge those that answer in time."""
+        """Ask every replica for its status, and merge those that answer in time.
+
+        If none does, return a status that is not ready.
+        """
         reports: list[Any] = []
         with suppress(TimeoutError, RayError, RayServeException):
             async with asyncio.timeout(2 * _STATUS_S):

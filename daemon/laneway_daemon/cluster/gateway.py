@@ -23,7 +23,10 @@ _SET_BY_PROXY = {b"connection", b"date", b"server"}
 
 
 class _MemoryConnection(asyncio.Transport):
-    """A memory connection stands in for a socket, and collects what the HTTP door writes."""
+    """This asyncio transport stands in for a socket between a `Gateway` and its `HttpDoor`.
+
+    It serves one HTTP request, and collects the response's bytes in `written`.
+    """
 
     def __init__(self, protocol: asyncio.Protocol, addresses: dict[str, Any]) -> None:
         super().__init__(addresses)
@@ -32,7 +35,7 @@ class _MemoryConnection(asyncio.Transport):
         protocol.connection_made(self)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        """Add the door's bytes to `written`, from which the response is read."""
+        """Append bytes of the HTTP response to `written`, from which the `Gateway` reads them."""
         self.written.feed_data(bytes(data))
 
     def is_closing(self) -> bool:
@@ -40,7 +43,7 @@ class _MemoryConnection(asyncio.Transport):
         return self._closing
 
     def close(self) -> None:
-        """End the response, and tell the door that the connection is lost."""
+        """Mark the end of `written`, and tell the HTTP server that the connection is lost."""
         if not self._closing:
             self._closing = True
             self.written.feed_eof()
@@ -49,15 +52,15 @@ class _MemoryConnection(asyncio.Transport):
     abort = close
 
     def pause_reading(self) -> None:
-        """Do nothing, since the whole request is given to the door at the start."""
+        """Do nothing, since the HTTP server is given the whole request at the start."""
 
     resume_reading = pause_reading
 
 
 class _ConnectionResponse(StreamingResponse):  # type: ignore[misc]
-    """This ASGI response streams a memory connection's body, and then closes the connection.
+    """This ASGI response streams the body that `HttpDoor` writes to a `_MemoryConnection`.
 
-    Closing it early is what stops the work of a client that has left.
+    It closes that connection when it ends, which is what stops the work of a client that has left.
     """
 
     def __init__(self, connection: _MemoryConnection, status: int) -> None:
@@ -70,13 +73,17 @@ class _ConnectionResponse(StreamingResponse):  # type: ignore[misc]
 
 
 async def _read_body(written: asyncio.StreamReader) -> AsyncIterator[bytes]:
-    """Yield the response's bytes as the door writes them, until it closes the connection."""
+    """Yield a response's body as `HttpDoor` writes it, until the connection closes."""
     while data := await written.read(REQUEST_LIMIT_BYTES):
         yield data
 
 
 class Gateway:
-    """A gateway is the Ray deployment that takes HTTP requests and relays them to the replicas."""
+    """A gateway is the Ray Serve deployment that takes a cluster's HTTP requests.
+
+    It runs the same `HttpDoor` as a daemon, over a `ClusterBackend` that sends the work to the
+    replicas, each of which runs a daemon.
+    """
 
     async def __init__(self, settings: Settings, keys: list[Key], replicas: Any) -> None:  # type: ignore[misc]
         self._door = HttpDoor(settings, keys, ClusterBackend(settings, replicas))

@@ -25,7 +25,10 @@ _OBJECT_STORE_BYTES = 80 * 2**20  # about the least that Ray takes; little passe
 
 
 def launch(settings: Settings, replicas: int, gateways: int, address: str | None) -> None:
-    """Deploy on the Ray at `address`, or else on a private one, and block until interrupted."""
+    """Deploy a cluster on the Ray at `address`, and block until SIGINT or SIGTERM ends it.
+
+    With no address, a private Ray is started on this machine. Raise Unavailable if deploying fails.
+    """
     host, port = http_address(settings)
     keys = keys_for(settings)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
@@ -69,10 +72,10 @@ def launch(settings: Settings, replicas: int, gateways: int, address: str | None
 
 
 def _configure_private_ray(folder: str, cpus: int) -> dict[str, Any]:
-    """Set the environment for a Ray that talks to nothing else, and return its options.
+    """Set `os.environ` for a Ray that stays on this machine, and return `ray.init`'s options.
 
     Even with usage reporting off, Ray asks the clouds' metadata addresses where it is, unless its
-    home folder describes a cluster. So it gets a home of its own.
+    home folder describes a cluster. So `folder` becomes its HOME, and gets such a file.
     """
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(

@@ -17,7 +17,11 @@ _REMEMBERED_HASHES = 2**18
 
 
 class PrefixHashes(NamedTuple):
-    """Prefix hashes name the prefixes of one prompt, shortest first."""
+    """These hashes of one prompt's prefixes route it to a replica that may have them cached.
+
+    `prefixes_of` makes them, shortest first. `ReplicaChooser` looks up `sought`, remembers
+    `offered`, and with several gateways picks by `anchor` when no prefix is known.
+    """
 
     sought: Sequence[bytes] = ()  # to look up: after each piece, and after each message
     offered: Sequence[bytes] = ()  # to remember: after each piece, and after the whole prompt
@@ -25,7 +29,11 @@ class PrefixHashes(NamedTuple):
 
 
 def prefixes_of(request: Request, owner: str) -> PrefixHashes:
-    """Hash a request's prompt in pieces, in a chain that starts from its owner and model."""
+    """Hash a request's prompt up to every `_PIECE_BYTES` of its JSON, and to each message's end.
+
+    The hashes also depend on `owner` and the model. A request that is neither a `Chat` nor a
+    `Generate` gets none.
+    """
     if isinstance(request, Chat):
         parts = [msgspec.json.encode(part) for part in (request.options.tools, *request.messages)]
         opening = next((i for i, m in enumerate(request.messages, 1) if m.role == "user"), 0)
@@ -50,10 +58,10 @@ def prefixes_of(request: Request, owner: str) -> PrefixHashes:
 
 
 class ReplicaChooser(Generic[R]):
-    """A replica chooser remembers where each prefix was sent, and picks a replica by that.
+    """This picks a cluster's replica for each request, favouring one that has seen its prefix.
 
-    `room` is how many requests a replica runs at once. Unless it is `alone`, a gateway has seen
-    only some of the requests, so all gateways place an unknown prefix by the same hash.
+    `room` is how many requests a replica runs at once. `alone` says that there is only one gateway.
+    With several, each sees only some requests, so all route an unknown prefix by the same hash.
     """
 
     def __init__(self, room: int, *, alone: bool = True) -> None:
@@ -62,9 +70,11 @@ class ReplicaChooser(Generic[R]):
         self._turn = 0
 
     def choose(self, prefixes: PrefixHashes, loads: Mapping[R, int]) -> R:
-        """Choose the replica with the longest known prefix, or the least busy if that is full.
+        """Return the replica that was last sent the longest of these prefixes, and record it.
 
-        The choice is remembered for the request's own prefixes.
+        `loads` counts each replica's open requests. With no prefix known, several gateways pick by
+        `anchor`, and a lone one takes the least busy. The least busy is also taken if the favoured
+        replica is full and busier than it.
         """
         known = (self._last_replica.get(prefix) for prefix in reversed(prefixes.sought))
         chosen, least = next((r for r in known if r in loads), None), min(loads.values())

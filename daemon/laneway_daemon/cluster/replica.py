@@ -28,9 +28,10 @@ _GATHER_S = 0.05  # Ray takes milliseconds of CPU over a message, however little
 
 
 class Replica:
-    """A replica is the Ray deployment that starts a daemon and relays requests to it.
+    """A replica is the Ray Serve deployment that runs one daemon of a cluster as its child.
 
-    It dies with its daemon, and its daemon with it, so Ray has one kind of failure to mend.
+    It passes the gateways' requests to that daemon's Unix socket. It dies with its daemon, and its
+    daemon with it, so Ray has one kind of failure to mend.
     """
 
     _retired = False
@@ -56,9 +57,10 @@ class Replica:
         self._retired = True
 
     async def relay(self, frames: bytes, prefixes: object) -> AsyncIterator[list[Answer]]:
-        """Send the daemon a hello and a request, and yield its answers in batches as they come.
+        """Send the daemon `frames`, an encoded `Hello` and request, and yield lists of answers.
 
-        Only the router reads `prefixes`.
+        A list may be empty, and streamed chunks are gathered for `_GATHER_S`. It ends at the last
+        answer, or when the daemon closes the connection. Only `PrefixRouter` reads `prefixes`.
         """
         incoming, outgoing = await asyncio.open_unix_connection(self._path)
         decoder = FrameDecoder(TRUSTED_LIMIT_BYTES)
@@ -85,7 +87,7 @@ class Replica:
             raise RuntimeError(status.detail)
 
     def _wait_until_ready(self, socket: Path) -> None:
-        """Block until the daemon can serve, or raise if it exits first."""
+        """Block until the daemon's status says ready, or raise RuntimeError if it exits first."""
         while self._daemon.poll() is None:
             with suppress(laneway.Unavailable), laneway.connect(socket, reconnect_s=0) as client:
                 if client.status().ready:

@@ -8,16 +8,22 @@ from laneway_daemon.cluster.prefixes import PrefixHashes, ReplicaChooser
 
 
 class PrefixRouter(RequestRouter):  # type: ignore[misc]
-    """The prefix router plugs a ReplicaChooser into Ray Serve."""
+    """This Ray Serve request router sends a request to a replica that has seen its prompt prefix.
+
+    One runs in each gateway, and leaves the decision to a `ReplicaChooser`.
+    """
 
     def initialize_state(self, room: int, alone: bool) -> None:
-        """Make the chooser. Ray calls this with the deployment's `request_router_kwargs`."""
+        """Make the `ReplicaChooser`. Ray passes the deployment's `request_router_kwargs` here."""
         self._chooser: ReplicaChooser[Any] = ReplicaChooser(room, alone=alone)
 
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> list[list[Any]]:
-        """Return replicas in ranks: the chosen one, and then all, in case it does not answer."""
+        """Return the lists of replicas for Ray to try in order: the chosen one, and then all.
+
+        With no `pending_request`, there is only the list of all.
+        """
         if not pending_request:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True

@@ -8,10 +8,11 @@ from laneway_abi.protocol.records import LaneStatus, Status, Totals, WorkerStatu
 
 
 def merge_statuses(by_replica: Mapping[str, Status]) -> Status:
-    """Return the cluster's status, in which every worker has a number of its own.
+    """Merge the statuses of one or more replicas, given by replica id, into the cluster's.
 
-    Workers are numbered in the order of their replicas' ids, so the numbers hold from one call to
-    the next. Process ids would not do, since replicas on different machines can have the same one.
+    Workers and lanes are joined, `queued` and `totals` are summed, and the rest comes from one
+    replica, a ready one if possible. Workers are renumbered in the order of replica ids, so the
+    numbers hold between calls; process ids could repeat across machines.
     """
     statuses = [by_replica[replica] for replica in sorted(by_replica)]
     workers: list[WorkerStatus] = []
