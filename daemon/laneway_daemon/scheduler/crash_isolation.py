@@ -15,7 +15,11 @@ _STRIKES_EXCUSED_WHILE_RECOMPUTING = 12
 
 
 def _is_recomputing(lane: Lane) -> bool:
-    """Return whether a lane is redoing work that once went well, and is still excused for it."""
+    """Return whether a lane is only redoing tokens that its job has computed before.
+
+    Such a job is not blamed for a worker's death. The result is False until the lane has had a
+    step, and once the job has run in `_STRIKES_EXCUSED_WHILE_RECOMPUTING` deaths without progress.
+    """
     job = lane.job
     return (
         lane.stepped
@@ -30,9 +34,9 @@ def is_suspect(lane: Lane) -> bool:
 
 
 def safe_length(lane: Lane, until: int) -> int:
-    """Return how far a lane may compute on this plan, which is usually `until`.
+    """Return the sequence length that a lane may reach in the next tick, usually `until`.
 
-    A job with enough strikes to be suspected stops at the end of what it has computed before, so
+    A job that is suspected of killing workers gets `job.furthest` while it is short of that, so
     that its recomputation and its new work fall in different ticks.
     """
     job = lane.job
@@ -41,7 +45,10 @@ def safe_length(lane: Lane, until: int) -> int:
 
 
 def record_progress(lane: Lane, now_s: float) -> None:
-    """Record that a lane had a step, and clear its job's strikes if it got further than ever."""
+    """Record that a lane had a step, for the aging of jobs and for crash isolation.
+
+    If the job has now computed more tokens than ever, its counts of worker deaths are reset.
+    """
     job, lane.stepped = lane.job, True
     job.progress_s = now_s
     if lane.computed > job.furthest:
@@ -50,7 +57,11 @@ def record_progress(lane: Lane, now_s: float) -> None:
 
 
 def record_death(running: list[Lane], *, alone: bool) -> list[Job]:
-    """Give a strike to each job that ran when its worker died. Return those that must now fail."""
+    """Count a worker's death against each running job, and return the jobs that must fail.
+
+    `alone` says that the tick had only one lane. A job must fail after `SOLO_DEATHS_TO_FAIL` such
+    deaths without progress.
+    """
     for lane in running:
         lane.job.solo_deaths += alone and not _is_recomputing(lane)
         lane.job.strikes += 1

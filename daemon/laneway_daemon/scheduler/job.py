@@ -15,14 +15,20 @@ Tokens = NDArray[np.uint32]
 
 
 class MaskRing(NamedTuple):
-    """A mask ring carries a job's external masks from the process that makes them to a worker."""
+    """This names the ring in which a controller's process writes token masks for a worker.
+
+    It holds the ring's shape and a descriptor to read it. A mask says which tokens may be sampled.
+    """
 
     shape: RingShape
     read_fd: int
 
 
 class AllowedDraw(NamedTuple):
-    """An allowed draw lets a job with external masks sample one token, under the given mask."""
+    """This is a controller's permission for a job to sample one more token.
+
+    It holds the number of that draw, and a reference to its token mask in the job's `MaskRing`.
+    """
 
     number: int
     mask: RingRef
@@ -30,7 +36,11 @@ class AllowedDraw(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """A job holds a request's tokens, settings and progress, and can be put on any worker."""
+    """A job holds the tokens, settings, priority and progress that a `Scheduler` works with.
+
+    `RequestHandle` makes one for a request, and a controller has one for each branch. It holds no
+    KV, so it outlasts a preemption or a worker's death and can move to another worker.
+    """
 
     settings: LaneSettings
     priority: Priority
@@ -68,10 +78,11 @@ class Job:
 
     @property
     def last_length(self) -> int:
-        """Return the longest that the job's sequence may get.
+        """Return the most tokens whose KV a worker may compute for this job.
 
-        A reply's last token is never computed. A job that sends logits is also held to what its
-        ring has room for, until the client releases more.
+        That is the prompt and `max_tokens`, less the last token, which is never fed back. A job
+        that sends logits is also limited by the room in its logits ring, until the client releases
+        more.
         """
         reply = self.settings.max_tokens
         if self.logits_slots:
@@ -79,19 +90,26 @@ class Job:
         return self.settings.prompt_tokens + reply - 1
 
     def length_after(self, lookahead: int) -> int:
-        """Return the sequence's length once the known tokens and `lookahead` more are computed."""
+        """Return the job's token count plus `lookahead`, but no more than `last_length`."""
         return min(self.length + lookahead, self.last_length)
 
     @property
     def blocked(self) -> bool:
-        """Return whether the job waits for its client, or can compute no more without a mask."""
+        """Return whether the job cannot run until its client or its controller acts.
+
+        It is blocked while it is paused or its logits ring is full. A job with a controller is
+        blocked only while it has nothing to compute before its next token mask comes.
+        """
         if self.masks:  # even after its last draw, such a job waits until it is removed
             return self.draw is None and self.furthest >= min(self.length, self.last_length)
         return self.paused or (self.logits_slots > 0 and self.length > self.last_length)
 
     @property
     def reusable(self) -> Tokens:
-        """Return the tokens that may come from the cache: those whose logits nobody needs."""
+        """Return the job's leading tokens whose KV may be taken from the prefix cache.
+
+        That leaves out the last token, and any whose logits are still needed to score the prompt.
+        """
         return self._tokens[: (self.score_from or self.length) - 1]
 
     def record_scored(self, count: int) -> None:

@@ -14,7 +14,10 @@ _WORTH_TAKING_OVER = 3 / 4  # of a cached sequence, on an engine whose forks cop
 
 @dataclass(eq=False, slots=True)
 class Lane:
-    """A lane is a job's place in a worker, with the sequence that holds its KV."""
+    """This record pairs a job that holds a lane with the sequence that has its KV.
+
+    `LaneTable.assign` makes it. A job that is preempted gets a new one when it runs again.
+    """
 
     job: Job
     sequence: KVSequence
@@ -37,9 +40,10 @@ class Lane:
 
 
 class LaneTable:
-    """A lane table tracks the lanes, KV pages and prefix cache of one worker process.
+    """This is a `Scheduler`'s record of one worker's lanes, KV pages and prefix cache.
 
-    A worker that replaces another gets a new table.
+    It gives each new lane a sequence, evicts cached sequences for room, and collects the edits that
+    the next plan must carry. A worker that replaces another gets a new table.
     """
 
     def __init__(self, info: EngineInfo) -> None:
@@ -52,11 +56,18 @@ class LaneTable:
         self._closed: list[Close] = []
 
     def cached_prefix(self, job: Job) -> tuple[KVSequence | None, int]:
-        """Return the sequence that could save a job the most work, and how many tokens that is."""
+        """Return the sequence with a job's longest reusable prefix, and that prefix's length.
+
+        Return `(None, 0)` if the prefix cache has nothing for the job.
+        """
         return self.prefix_cache.longest_prefix(job.reusable, job.cache_domain)
 
     def assign(self, job: Job, source: KVSequence | None, shared: int) -> Lane:
-        """Give a job a lane, which starts with `shared` tokens of `source` if there is room."""
+        """Give a job a new lane that reuses the first `shared` tokens of `source`, and return it.
+
+        Cached sequences may be evicted for it. It reuses fewer tokens if there is no room to copy
+        them.
+        """
         lane = self.lanes[job] = Lane(job, self._sequence_for(job, source, shared))
         self.lanes_held[job.client] += 1
         self._unopened.append(lane)
@@ -69,7 +80,10 @@ class LaneTable:
         self.prefix_cache.update(lane.sequence)
 
     def release(self, job: Job, *, preempted: bool = False) -> None:
-        """Take a job's lane away. What it computed stays in the prefix cache."""
+        """Take a job's lane away, and leave what it computed in the prefix cache.
+
+        With `preempted`, that sequence is among the last to be evicted while the job waits.
+        """
         lane = self.lanes.pop(job)
         self.lanes_held -= Counter([job.client])
         if lane in self._unopened:
@@ -84,13 +98,14 @@ class LaneTable:
             self._drop(lane.sequence)
 
     def stop_awaiting(self, job: Job) -> None:
-        """Stop favouring the sequence that a preempted job left, as the job no longer waits."""
+        """Stop keeping a preempted job's sequence for last in the order of eviction."""
         self._preempted.pop(job, None)
 
     def make_room(self, pages: int, spare: KVSequence | None = None) -> bool:
-        """Evict from the prefix cache, but never `spare`. Return whether that many pages are free.
+        """Evict cached sequences until `pages` pages are free, and return whether they are.
 
-        Where forks share pages, a sequence loses only as much of its end as is needed.
+        `spare` is never evicted. Where forks share pages, a sequence loses only as much of its end
+        as is needed.
         """
         victims = self._eviction_order(spare, per_page=True)
         while self.pages.free < pages and (victim := next(victims, None)):
@@ -116,13 +131,17 @@ class LaneTable:
         return max(0, self.pages.pages_for(length) - len(lane.sequence.pages))
 
     def take_changes(self) -> tuple[list[Close | Fork | Cut | Drop], list[Lane]]:
-        """Return the edits that the worker has yet to make, and the lanes for it to open then."""
+        """Return and clear the edits and the new lanes that the worker has not been sent yet."""
         changes = [*self._closed, *self.pages.edits], self._unopened
         self._closed, self.pages.edits, self._unopened = [], [], []
         return changes
 
     def _sequence_for(self, job: Job, source: KVSequence | None, shared: int) -> KVSequence:
-        """Fork `source` for a job, or hand it over whole where a fork would be a costly copy."""
+        """Return the sequence for a job's new lane, with up to `shared` tokens of `source`.
+
+        It is a fork of `source`, or empty if there is none. Where forks copy, an idle `source` is
+        itself cut and taken over if most of it is wanted or a copy would not fit.
+        """
         cache, pages = self.prefix_cache, self.pages
         sharable = len(pages.shared_by_fork(source, shared))
         to_copy = pages.pages_for(shared) - sharable

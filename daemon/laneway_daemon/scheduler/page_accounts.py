@@ -10,7 +10,10 @@ from laneway_daemon.scheduler.job import Tokens
 
 @dataclass(eq=False, slots=True)
 class KVSequence:
-    """A KV sequence is the daemon's record of the tokens whose KV a worker has computed."""
+    """This is the daemon's copy of one sequence in a worker: its number, tokens and pages.
+
+    `PageAccounts` creates and changes it. It holds no KV itself.
+    """
 
     number: int
     tokens: Tokens
@@ -18,9 +21,11 @@ class KVSequence:
 
 
 class PageAccounts:
-    """Page accounts count each KV page's holders, so that no plan asks for more than there are.
+    """This is the daemon's reference count of each page in one worker's KV pool.
 
-    Each fork, cut and drop is also queued in `edits`, for the worker to repeat.
+    `LaneTable` creates, grows, cuts and drops sequences through it, so that no plan needs more
+    pages than there are. Each `Fork`, `Cut` and `Drop` is queued in `edits` for the worker to
+    repeat.
     """
 
     def __init__(self, info: EngineInfo) -> None:
@@ -45,11 +50,17 @@ class PageAccounts:
         return -(-tokens // self.page_tokens)
 
     def shared_by_fork(self, source: KVSequence | None, length: int) -> list[int]:
-        """Return the pages of `source` that a fork of this length would share with it."""
+        """Return the full pages of `source` that a fork of `length` tokens would share with it.
+
+        The list is empty if there is no source, or if the engine's forks copy their pages.
+        """
         return source.pages[: length // self.page_tokens] if source and self._forks_share else []
 
     def create(self, tokens: Tokens, source: KVSequence | None) -> KVSequence:
-        """Start a sequence of `tokens`, which are either none or a prefix of `source`."""
+        """Return a new sequence of `tokens`, which must be empty or a prefix of `source`.
+
+        For a prefix, a `Fork` is queued for the worker.
+        """
         shared = self.shared_by_fork(source, len(tokens))
         sequence = KVSequence(next(self._sequence_numbers), tokens, shared)
         if source and len(tokens):
@@ -59,21 +70,21 @@ class PageAccounts:
         return sequence
 
     def grow(self, sequence: KVSequence, tokens: Tokens) -> None:
-        """Record that the worker has computed a sequence as far as the end of `tokens`."""
+        """Extend a sequence to `tokens`, and count the new pages that it takes as used."""
         sequence.tokens = tokens
         while len(sequence.pages) < self.pages_for(len(tokens)):
             sequence.pages.append(next(self._page_numbers))
             self._holders[sequence.pages[-1]] = 1
 
     def cut(self, sequence: KVSequence, length: int) -> None:
-        """Shorten a sequence to `length` tokens, and let go of the pages after them."""
+        """Shorten a sequence that is longer than `length` tokens, and queue a `Cut` for it."""
         if length < len(sequence.tokens):
             self._release(sequence, self.pages_for(length))
             sequence.tokens = sequence.tokens[:length]
             self.edits.append(Cut(sequence.number, length))
 
     def drop(self, sequence: KVSequence) -> None:
-        """End a sequence, and let go of all its pages."""
+        """Release all of a sequence's pages, and queue a `Drop` for the worker."""
         self._release(sequence, 0)
         self.edits.append(Drop(sequence.number))
 

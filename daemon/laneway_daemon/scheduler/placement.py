@@ -8,7 +8,11 @@ _RECENT_JOBS = 32
 
 
 def choose_scheduler(job: Job, schedulers: list[Scheduler]) -> Scheduler:
-    """Choose the worker that has a job's prefix, or soon will, unless it is much busier."""
+    """Return the scheduler of the best worker for a new job.
+
+    A worker that is up beats one that is down. After that, the longest prefix shared with its cache
+    or its recent jobs wins, less `_TOKENS_PER_RIVAL` for each job that would compete there.
+    """
     if len(schedulers) == 1:
         return schedulers[0]
 
@@ -30,7 +34,7 @@ def choose_scheduler(job: Job, schedulers: list[Scheduler]) -> Scheduler:
 
 
 def jobs_without_lanes(scheduler: Scheduler) -> list[Job]:
-    """Return the runnable jobs that wait for more lanes than a worker has free.
+    """Return a worker's runnable waiting jobs that are left once its free lanes are filled.
 
     While the worker is down, that is all of its runnable jobs.
     """

@@ -22,7 +22,7 @@ _WORTH_COPYING = 1 / 50  # of a sequence, on an engine whose forks copy all of i
 
 @dataclass(eq=False, slots=True)
 class _Entry:
-    """An entry holds what the cache knows about one sequence."""
+    """This is `PrefixCache`'s record of one sequence: its page hashes and its eviction weight."""
 
     sequence: KVSequence
     hashes: list[bytes]  # hashes[n] names its first n pages
@@ -32,12 +32,11 @@ class _Entry:
 
 
 class PrefixCache:
-    """A prefix cache indexes one worker's sequences by their prefixes.
+    """This index finds which of a worker's sequences shares the longest prefix with a prompt.
 
-    It has no I/O, and changes no sequence. A sequence that is in a lane can be found but not
-    evicted. Once released, it is idle, and is worth the work of computing again what it alone
-    holds, times the weight of its priority, divided by its age. The clock for that age advances
-    once for each release.
+    `LaneTable` keeps it up to date, and does the evicting. Only an idle sequence, one in no lane,
+    is offered for eviction. Its worth is the work of recomputing what it alone holds, times a
+    weight for its priority, divided by its age, which is counted in calls of `release`.
     """
 
     def __init__(self, info: EngineInfo) -> None:
@@ -56,7 +55,11 @@ class PrefixCache:
         return sequence in self._idle
 
     def longest_prefix(self, tokens: Tokens, domain: str) -> tuple[KVSequence | None, int]:
-        """Return the sequence from which the most of `tokens` can be reused, and how many."""
+        """Return the sequence from which the most of `tokens` can be reused, and how many.
+
+        Only sequences that were added under the same `domain` are searched. Return `(None, 0)` if
+        none is worth reusing.
+        """
         hashes = [self._first_hash(domain)]
         for digest in self._hash_pages(hashes[0], tokens):
             if digest not in self._holders:
@@ -72,7 +75,7 @@ class PrefixCache:
         return None, 0
 
     def add(self, sequence: KVSequence, domain: str) -> None:
-        """Index a new sequence, which is in a lane."""
+        """Index a new sequence under `domain`. It cannot be evicted until it is released."""
         entry = self._entries[sequence] = _Entry(sequence, [])
         self._push_hash(entry, self._first_hash(domain))
         self.update(sequence)
@@ -88,11 +91,15 @@ class PrefixCache:
                 self._push_hash(entry, digest)
 
     def claim(self, sequence: KVSequence) -> None:
-        """Record that a lane has taken over an idle sequence."""
+        """Mark an idle sequence as being in a lane again, so that it cannot be evicted."""
         del self._idle[sequence]
 
     def release(self, sequence: KVSequence, priority: Priority) -> list[KVSequence]:
-        """Record that a sequence has left its lane. Return the idle ones that it replaces."""
+        """Mark a sequence that has left its lane as idle, so that it may be evicted.
+
+        Return the other idle sequences that it makes redundant, because they are prefixes of it.
+        The caller drops those.
+        """
         entry, length = self._entries[sequence], len(sequence.tokens)
         redundant = [
             other.sequence
@@ -109,7 +116,11 @@ class PrefixCache:
         return redundant
 
     def remove(self, sequence: KVSequence) -> None:
-        """Forget an idle sequence. Another that is mostly the same inherits its priority."""
+        """Take an idle sequence out of the index.
+
+        The shortest sequence that has all its shared pages inherits its priority weight, if those
+        pages are at least half of that sequence.
+        """
         entry = self._entries.pop(sequence)
         del self._idle[sequence]
         if pages := entry.shared_pages:
@@ -142,7 +153,7 @@ class PrefixCache:
                 yield entry.sequence
 
     def audit(self) -> None:
-        """Raise if the index differs from the one that its sequences' tokens would give."""
+        """Raise AssertionError if the index differs from one rebuilt from the tokens."""
         holders: dict[bytes, set[_Entry]] = {}
         for sequence, entry in self._entries.items():
             if entry.hashes[1:] != list(self._hash_pages(entry.hashes[0], sequence.tokens)):
@@ -156,7 +167,12 @@ class PrefixCache:
                 raise AssertionError(f"sequence {sequence.number} miscounts its shared pages")
 
     def _worth(self, entry: _Entry, per_page: bool) -> float:
-        """Return what it is worth to keep an idle sequence, in all or for each page."""
+        """Return an idle sequence's score for eviction, where the lowest goes first.
+
+        It is the cost of recomputing the sequence's unshared tokens, times its priority weight,
+        divided by its age. With `per_page`, it is also divided by the pages that evicting it would
+        free.
+        """
         info, sequence = self._info, entry.sequence
         # On an engine that cannot cut, no other sequence can stand in for a part of this one.
         start = entry.shared_pages * self._page_tokens if info.can_cut else 0
@@ -167,9 +183,10 @@ class PrefixCache:
         return worth / (self._clock - entry.released_at + 1)
 
     def _matches(self, hashes: list[bytes], tokens: Tokens) -> Iterator[list[tuple[_Entry, int]]]:
-        """Yield a domain's entries, each with the number of `tokens` that it shares.
+        """Yield lists of cache entries, each entry with how many of `tokens` it starts with.
 
-        They come in groups that leave `hashes` at the same page, the deepest group first.
+        `hashes` are the prefix hashes of `tokens`. The entries of one list match the same number of
+        whole pages, and the list with the most comes first.
         """
         deeper: dict[_Entry, None] = {}
         for pages in reversed(range(len(hashes))):
@@ -185,7 +202,10 @@ class PrefixCache:
             deeper = holders
 
     def _first_hash(self, domain: str) -> bytes:
-        """Return the hash of the empty prefix in a cache domain."""
+        """Return the hash that starts every chain of page hashes in one cache domain.
+
+        It covers the engine's fingerprint and `domain`, so different domains share no prefix.
+        """
         return hashlib.sha256(f"{self._info.fingerprint} {domain}".encode()).digest()
 
     def _hash_pages(self, digest: bytes, tokens: Tokens) -> Iterator[bytes]:

@@ -13,7 +13,11 @@ _HANDICAP_S_PER_TOKEN = 0.005  # a prompt 1,000 tokens longer counts as arriving
 
 
 class Rank(IntEnum):
-    """A rank is a job's priority after aging. A lower one takes lanes and pages from a higher."""
+    """A rank is the level at which a job is scheduled, and a lower value goes first.
+
+    Three ranks are the request priorities. `Ranking` gives `AGED` to one job that has waited too
+    long, and `STARVED`, which passes even interactive work, if that brought it no step.
+    """
 
     STARVED = 0
     INTERACTIVE = 1
@@ -26,10 +30,11 @@ _RANKS = {"interactive": Rank.INTERACTIVE, "normal": Rank.NORMAL, "background": 
 
 
 class Ranking:
-    """A ranking orders one worker's jobs, and ages them so that none starves.
+    """This is a `Scheduler`'s policy for which jobs get a lane first, and which lose one first.
 
-    Aging promotes one job at a time, for a few tokens. If every waiting job rose with age, a long
-    queue of batch work would end up level with chat.
+    So that none starves, a job that has had no step for `AGING_S` is promoted for
+    `AGED_TURN_TOKENS` tokens. Only one is promoted at a time, or a long queue of batch work would
+    end up level with chat.
     """
 
     def __init__(self) -> None:
@@ -39,7 +44,11 @@ class Ranking:
         self._next_turn_s = 0.0
 
     def age(self, jobs: list[Job], now_s: float) -> None:
-        """End a promotion that is used up, and promote the longest-waiting job when that is due."""
+        """Promote the non-interactive job that has gone longest without a step, if one is due.
+
+        A job is due after `AGING_S`, and only one is promoted at a time. Its promotion ends here
+        once it has computed `AGED_TURN_TOKENS` more tokens, is blocked or has gone.
+        """
         aged = self._aged
         if aged and (aged not in jobs or aged.blocked or aged.furthest >= self._turn_ends_at):
             self._aged, self._next_turn_s = None, now_s + AGING_S
@@ -61,7 +70,8 @@ class Ranking:
     def order(self, jobs: Iterable[Job], lanes_held: Counter[Hashable]) -> Iterator[Job]:
         """Yield jobs by rank, then by the fewest lanes that their client holds, then by arrival.
 
-        `lanes_held` is read anew for each job, so the caller can count what it hands out.
+        A long prompt counts as arriving later. `lanes_held` is read again after each job is
+        yielded, so the caller can count the lanes that it hands out.
         """
         queues: defaultdict[tuple[Rank, Hashable], list[Job]] = defaultdict(list)
         for job in sorted(jobs, key=_handicapped_arrival_s)[::-1]:
@@ -93,8 +103,8 @@ class Ranking:
     def outranks(self, job: Job, holder: Job, lanes_held: Counter[Hashable]) -> bool:
         """Return whether `job` may take the lane of `holder`.
 
-        Within a rank, the holder's client must have two lanes more, which stops two clients from
-        trading one back and forth.
+        It may if the holder is blocked or has a worse rank. Within a rank, the holder's client must
+        have at least two lanes more, which stops two clients from trading one back and forth.
         """
         if holder.blocked or self.rank(job) != self.rank(holder):
             return holder.blocked or self.rank(job) < self.rank(holder)

@@ -25,7 +25,11 @@ _HEADROOM_TOKENS = 32  # room to grow that a newcomer must leave, or it would be
 
 @dataclass(frozen=True, slots=True)
 class PlanOutline:
-    """A plan outline says what the next tick must do, before its tokens are put in a ring."""
+    """This is a tick's work as `Scheduler.plan` decides it, before it becomes a `Plan` message.
+
+    It holds the edits to lanes and sequences, the lanes to open, how far each lane may run, and
+    whether to stop after one step. `WorkerRings.plan` makes the message from it.
+    """
 
     edits: list[Close | Fork | Cut | Drop]
     opened: list[Lane]
@@ -34,9 +38,11 @@ class PlanOutline:
 
 
 class Scheduler:
-    """A scheduler decides which of one worker's jobs get lanes, and how far each runs.
+    """A scheduler queues one worker's jobs, and decides which get lanes and how far each runs.
 
-    Jobs may be added and removed at any time. Lanes change only in `plan`, between ticks.
+    It does no I/O: the worker's `Supervisor` asks it for plans and tells it of each step. Jobs may
+    be added and removed at any time, but lanes are given and released only in `plan`, between
+    ticks.
     """
 
     def __init__(self, totals: Totals) -> None:
@@ -94,7 +100,7 @@ class Scheduler:
         return culprits
 
     def running(self, lane: int) -> Lane:
-        """Return the lane with this number, which must be in the current tick."""
+        """Return the `Lane` with this number in the current tick, or raise KeyError."""
         return self._running[lane]
 
     def stepped(self, step: LaneStep, tokens: list[int], now_s: float) -> None:
@@ -115,7 +121,10 @@ class Scheduler:
         record_progress(lane, now_s)
 
     def tick_ended(self, pages_used: int) -> None:
-        """Record the end of a tick, and raise if the worker's count of pages differs from ours."""
+        """Record the end of a tick, and check the worker's count of used KV pages.
+
+        Raise AssertionError if `pages_used` differs from the daemon's own count.
+        """
         assert self.lane_table
         self._running = {}
         if pages_used != self.lane_table.pages.used:
@@ -124,7 +133,7 @@ class Scheduler:
             )
 
     def plan(self, now_s: float) -> PlanOutline | None:
-        """Release, preempt and admit jobs, and return the next tick's work, if there is any."""
+        """Release, preempt and admit jobs, and return the next tick's work, or None if idle."""
         lane_table = self.lane_table
         assert lane_table
         while self._leaving:
@@ -177,10 +186,10 @@ class Scheduler:
         return False
 
     def _follow_leader(self, lane_table: LaneTable, job: Job, shared: int) -> bool:
-        """Make a job wait for a lane that is about to compute a good part of its prompt.
+        """Hold a job back if another lane is about to prefill a prefix that it could then reuse.
 
-        Return whether there is such a lane. Jobs that share a mask ring step together, so one loses
-        nothing by waiting for another over any length.
+        Return whether the job now waits. The prefix must be a page longer than the `shared` tokens
+        that are cached already. Between branches of one controller, any longer prefix is enough.
         """
         longest = shared
         for leader in lane_table.lanes.values():
@@ -251,9 +260,10 @@ class Scheduler:
         return (suspects[:1] if self._suspect_ran_last else others), bool(suspects)
 
     def _plan_runs(self, lane_table: LaneTable, lanes: list[Lane]) -> list[Run]:
-        """Decide how far each lane may compute in the next tick.
+        """Return a `Run` for each lane, with the length that it may reach in the next tick.
 
-        Every page that the runs could take is freed now, so a tick never finds the pool empty.
+        Cached sequences are evicted now for every page that the runs could take, so a tick never
+        finds the KV pool empty.
         """
         pages = lane_table.pages
         spare = pages.capacity - lane_table.pages_needed(lane_table.lanes.values(), 0)
