@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 def check_tokens(field: str, tokens: Iterable[int], model: LoadedModel) -> None:
-    """Refuse the request's `field` if any of its tokens is outside the model's vocabulary."""
+    """Raise InvalidRequest, naming `field`, if a token is outside the model's vocabulary."""
     if (highest := max(tokens, default=0)) >= model.vocabulary_size:
         raise InvalidRequest.of_field(
             field, f"the token {highest} is outside the vocabulary of {model.vocabulary_size}"
@@ -42,7 +42,7 @@ def check_tokens(field: str, tokens: Iterable[int], model: LoadedModel) -> None:
 
 
 def check_fit(what: str, count: int, model: LoadedModel) -> None:
-    """Refuse `count` tokens that do not fit the context. `what` names them in the error."""
+    """Raise ContextExceeded if `count` tokens do not fit the context. `what` names them."""
     if count > model.context:
         raise ContextExceeded(
             f"{what} has {count} tokens, and the context holds {model.context}; shorten it or "
@@ -51,7 +51,10 @@ def check_fit(what: str, count: int, model: LoadedModel) -> None:
 
 
 def check_prompt(prompt: Encoded, model: LoadedModel) -> None:
-    """Refuse a prompt that is empty, is too long, or has a token outside the vocabulary."""
+    """Raise InvalidRequest for a prompt that is empty or has a token outside the vocabulary.
+
+    Raise ContextExceeded for one that is longer than the context.
+    """
     if not prompt.count:
         raise InvalidRequest.of_field("prompt", "it is empty; give at least one token")
     check_fit("the prompt", prompt.count, model)
@@ -79,9 +82,10 @@ def issue_ticket(prompt: Encoded, options: o.Options, model: LoadedModel, revisi
 
 
 def renew_ticket(resume: Resume, model: LoadedModel) -> Ticket:
-    """Check that a stream can go on here, and return its ticket.
+    """Check that an interrupted stream can resume on this model, and return its ticket.
 
-    This daemon's context may be shorter than the last one's, and then the reply ends sooner.
+    Raise Unavailable if the fingerprint has changed, and InvalidRequest or ContextExceeded if the
+    tokens are invalid or too many. `max_tokens` is lowered if the context is now too short for it.
     """
     ticket = resume.ticket
     if ticket.fingerprint != model.fingerprint:
@@ -98,9 +102,10 @@ def renew_ticket(resume: Resume, model: LoadedModel) -> Ticket:
 
 
 def needs_grammar(options: o.Options, model: LoadedModel) -> bool:
-    """Return whether a reply needs a grammar, for a constraint or for tools.
+    """Return whether the options have `json_schema`, `regex`, `grammar` or tools.
 
-    Constraints and tools that contradict each other or the model are refused.
+    Raise InvalidRequest if those options contradict each other, `tool_choice` or `ignore_eos`, and
+    Unsupported if the model has no end-of-sequence token to end a grammar with.
     """
     given = [name for name in CONSTRAINTS if getattr(options, name) is not None]
     names, choice = [tool.function.name for tool in options.tools], options.tool_choice
@@ -128,7 +133,11 @@ def needs_grammar(options: o.Options, model: LoadedModel) -> bool:
 def lane_settings(
     ticket: Ticket, options: o.Options, model: LoadedModel, grammar: str | None
 ) -> LaneSettings:
-    """Check the options' tokens, and return all that a worker needs to generate the reply."""
+    """Return the `LaneSettings` for a reply: its length, seed, sampler, stop tokens and grammar.
+
+    Raise InvalidRequest if `stop_tokens` or a logit bias has a token outside the vocabulary, or if
+    the sampling options conflict.
+    """
     chain = _sampler_chain(options, model.sampling)
     check_tokens("stop_tokens", options.stop_tokens, model)
     for stage in chain:
@@ -150,10 +159,10 @@ def lane_settings(
 
 
 def _sampler_chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
-    """Return the sampler's stages: the request's `samplers`, or those its shorthand options mean.
+    """Return the request's `samplers`, or else stages made from options such as `temperature`.
 
-    The shorthand options stand for one fixed order, without the stages that would do nothing. One
-    that the request leaves out is taken from `usual`, the model's defaults.
+    Those options give one fixed order, without the stages that would do nothing, and `usual` has
+    the model's defaults for them. Raise InvalidRequest if a request uses both ways.
     """
     if asked.samplers is not None:
         if both := [name for name in _SHORTHANDS if getattr(asked, name) is not None]:

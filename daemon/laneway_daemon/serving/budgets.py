@@ -18,9 +18,10 @@ Queue = Priority | Literal["laneless"]  # laneless: tokenizing, calls on the sto
 
 
 class QueueBudget:
-    """The queue budget limits how many requests may be running or waiting.
+    """This counts a daemon's open requests, so that `Service` can refuse those over the limit.
 
-    Each priority has its own places, so a queue full of batch work never turns a person away.
+    The limit is the number of lanes plus `--max-queue`. It applies separately to each priority, and
+    to requests that need no lane, so a queue full of batch work never turns a chat away.
     """
 
     def __init__(self, lanes: int, max_queue: int) -> None:
@@ -28,9 +29,9 @@ class QueueBudget:
         self._taken: Counter[Queue] = Counter()
 
     def take(self, priority: Queue, *, resumed: bool) -> None:
-        """Take a place in a queue, or raise Overloaded if it is full.
+        """Count one more open request of this priority, or raise Overloaded at the limit.
 
-        A resumed stream was admitted once, so it has extra places that newcomers cannot fill.
+        A resumed stream was admitted once before, so its limit is twice as high.
         """
         if self._taken[priority] >= (self._lanes + self._max_queue) * (2 if resumed else 1):
             raise Overloaded(
@@ -40,19 +41,26 @@ class QueueBudget:
         self._taken[priority] += 1
 
     def give_back(self, priority: Queue) -> None:
-        """Free the place of a request that has ended."""
+        """Stop counting a request that `take` counted, now that it has ended."""
         self._taken[priority] -= 1
 
 
 class LogitsBudget:
-    """The logits budget limits the number and total size of the rings that carry logits."""
+    """This limits the number and total size of the rings that carry logits to clients.
+
+    A daemon has one. Each request with the `logits` option holds a reservation in it until it ends.
+    """
 
     def __init__(self) -> None:
         self._rings = self._bytes = 0
 
     @contextmanager
     def ring(self, vocabulary: int) -> Iterator[int]:
-        """Reserve room for one logits ring and yield its number of slots, or raise Overloaded."""
+        """Reserve memory for one logits ring during a `with` block, and yield its slot count.
+
+        The ring itself is not created. Raise Overloaded if it would pass `LOGITS_BUDGET_BYTES` or
+        `_MOST_LOGITS_RINGS`, though a first ring is allowed at any size.
+        """
         size = LOGITS_SLOTS * vocabulary * WORD_BYTES
         over_budget = self._rings and self._bytes + size > LOGITS_BUDGET_BYTES
         if over_budget or self._rings >= _MOST_LOGITS_RINGS:

@@ -13,7 +13,11 @@ from laneway_daemon.workers.pool import WorkerPool
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A loaded model is ready for requests, with its workers and its text processes."""
+    """This holds what a request needs of a model that has loaded.
+
+    That is its spec, fingerprint, context length and vocabulary, with its `WorkerPool` and
+    `TextService`. `ModelProcesses.load` makes it, and requests get it from `ModelRegistry.use`.
+    """
 
     spec: ModelSpec
     fingerprint: str  # of all that decides a reply, but for the request
@@ -30,7 +34,7 @@ class LoadedModel:
 
     @property
     def eos_tokens(self) -> list[int]:
-        """Return the tokens with which the model ends its turn."""
+        """Return the end-of-sequence tokens, with which the model ends a reply."""
         return self._tokens_with_logits(self.text_info.eos_tokens)
 
     @cached_property
@@ -40,7 +44,7 @@ class LoadedModel:
 
     @cached_property
     def sampling(self) -> SamplingDefaults:
-        """Return the operator's sampling defaults for this model, or else the checkpoint's."""
+        """Return each sampling default as the operator set it, or else as the checkpoint did."""
         return self.spec.sampling.over(self.text_info.defaults)
 
     @property
@@ -50,7 +54,7 @@ class LoadedModel:
         return Spellings(self.text_info.token_bytes, whole, self.eos_tokens)
 
     def spell(self, token: int) -> bytes:
-        """Return a token's bytes. For a control token, those are the bytes of its marker."""
+        """Return a token's bytes. A control token gives its name, such as `<|im_end|>`."""
         if token in self.text_info.control_text:
             return self.text_info.control_text[token].encode()
         return b"".join(self.text_info.token_bytes[token : token + 1])
@@ -62,5 +66,8 @@ class LoadedModel:
         return spelt.decode(errors="replace")
 
     def _tokens_with_logits(self, tokens: list[int]) -> list[int]:
-        """Return the tokens that have logits. A tokenizer may know more than the model does."""
+        """Return those of `tokens` that are in the model's vocabulary.
+
+        A tokenizer may know more tokens than the model has logits for.
+        """
         return [token for token in tokens if token < self.vocabulary_size]

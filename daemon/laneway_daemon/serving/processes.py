@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class ModelProcesses:
-    """A model's processes are its workers and text processes, with the memory they may use."""
+    """This starts and stops one model's workers and text processes, and counts their memory.
+
+    `ModelRegistry` makes a new one each time that it loads the model.
+    """
 
     def __init__(
         self, spec: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
@@ -43,9 +46,10 @@ class ModelProcesses:
     async def load(
         self, packer: Packer | None, make_room: Callable[[int], Awaitable[int]]
     ) -> LoadedModel:
-        """Pack the model, unless `packer` is already at it, and load it into its processes.
+        """Have the packer prepare the weights, load them in every process, and return the model.
 
-        `make_room` frees that many bytes of memory or raises, and returns how many more there are.
+        A packer is started unless `packer` is given. `make_room` must free the number of bytes that
+        it is passed or raise, and returns the free bytes beyond that, which size the KV pools.
         """
         spec, workers = self._spec, self._settings.workers
         if spec.engine == "native":  # a GGUF's processes must inherit its files as they start

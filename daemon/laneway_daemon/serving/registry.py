@@ -27,7 +27,11 @@ _SHORT_OF_MEMORY = 0.05  # memory is short when less than this share of it is av
 
 @dataclass(eq=False)
 class RegistryEntry:
-    """A registry entry says whether one listed model is loaded, and when it was last used."""
+    """This is `ModelRegistry`'s record of one configured model, whether or not it is loaded.
+
+    It holds the model's processes and its load task, how many requests are using it, when it was
+    last used, and why its last load failed.
+    """
 
     spec: ModelSpec
     index: int
@@ -40,7 +44,11 @@ class RegistryEntry:
 
 
 class ModelRegistry:
-    """The registry loads models on demand, and unloads idle ones after a time or for memory."""
+    """This loads each of a daemon's configured models on first use, and unloads idle ones.
+
+    `Service` owns it, and requests get their model through `use`. An idle model is unloaded after
+    `--unload-after`, or when another model or the machine needs its memory.
+    """
 
     def __init__(
         self,
@@ -59,7 +67,11 @@ class ModelRegistry:
 
     @asynccontextmanager
     async def use(self, spec: ModelSpec) -> AsyncIterator[LoadedModel]:
-        """Load a model if need be, and keep it loaded. A load outlasts a cancelled request."""
+        """Yield a model, loading it if need be, and keep it loaded during the `with` block.
+
+        Raise Unavailable if it cannot load or its file was overwritten while in use, and Overloaded
+        if busy models hold the memory that it needs. Cancelling the caller does not stop a load.
+        """
         entry = self.entries[spec.name]
         self._unload_if_overwritten(entry)
         entry.users += 1
@@ -75,7 +87,10 @@ class ModelRegistry:
     def begin_load(
         self, spec: ModelSpec, packer: Packer | None = None
     ) -> asyncio.Task[LoadedModel | Error]:
-        """Start loading a model, with a `packer` if one was started for it ahead of time."""
+        """Start loading a model, and return a task whose result is the model or its error.
+
+        `packer` is one that was started for this model ahead of time, if there is one.
+        """
         entry = self.entries[spec.name]
         entry.processes = ModelProcesses(spec, self._settings, self._shared, entry.index)
         entry.loading = asyncio.create_task(self._load(entry, entry.processes, packer))
@@ -94,7 +109,11 @@ class ModelRegistry:
     async def _load(
         self, entry: RegistryEntry, processes: ModelProcesses, packer: Packer | None
     ) -> LoadedModel | Error:
-        """Return the loaded model, or else the error for every request that waits for it."""
+        """Load a model and record the outcome in its entry, and return the model or the error.
+
+        The error is returned and not raised: Overloaded if busy models hold the memory, and
+        otherwise Unavailable.
+        """
         try:
             model = await processes.load(packer, self._make_room)
         except Exception as error:  # of any kind, or the model would be loading for ever
@@ -123,7 +142,10 @@ class ModelRegistry:
             task.add_done_callback(self._stopping.discard)
 
     def _unload_if_overwritten(self, entry: RegistryEntry) -> None:
-        """Unload a model whose file was written to, or raise Unavailable while it is in use."""
+        """Unload a model if its weight files have been written to since it loaded.
+
+        If requests are still using such a model, raise Unavailable instead.
+        """
         if entry.model and entry.processes and entry.processes.weights:
             try:
                 entry.processes.weights.check_unchanged()
@@ -138,16 +160,17 @@ class ModelRegistry:
         return sorted(idle, key=lambda entry: entry.used_s)
 
     def _room_bytes(self) -> int:
-        """Return the memory that is left for another model, under both limits on it."""
+        """Return the bytes left for another model, by both the memory setting and free memory."""
         running = [entry.processes for entry in self.entries.values() if entry.processes]
         fixed = sum(processes.fixed_bytes for processes in running)
         promised = sum(processes.memory_bytes for processes in running)
         return min(self._settings.memory_bytes - promised, self._machine.available_bytes() - fixed)
 
     async def _make_room(self, needed_bytes: int) -> int:
-        """Unload idle models until `needed_bytes` are free, and return how many more are.
+        """Unload idle models until `needed_bytes` are free, and return the free bytes beyond that.
 
-        Nothing is unloaded for a model that would still not fit.
+        If that would not be enough, nothing is unloaded. Overloaded is raised if models in use hold
+        the memory, and Unavailable if the model could never fit.
         """
         while (room_bytes := self._room_bytes()) < needed_bytes:
             held = {e: e.processes.memory_bytes for e in self.entries.values() if e.processes}

@@ -30,7 +30,10 @@ AnyPrompt = r.Prompt | tuple[r.Message, ...]  # text, tokens or a chat
 
 
 class RunningReply(Protocol):
-    """A running reply is one that is being generated, which its request's handle can act on."""
+    """This is the interface by which a `RequestHandle` ends or pauses a reply in progress.
+
+    `Stream` and `ControlledReply` implement it.
+    """
 
     def end(self, reason: FinishReason) -> None:
         """Stop generating, and finish the reply with what it has."""
@@ -43,9 +46,11 @@ class RunningReply(Protocol):
 
 
 class RequestHandle:
-    """A request handle holds one request, from its arrival to its last answer.
+    """This runs one request in a task, and holds its model and reply until its last answer.
 
-    A front door uses it as a `Handle`. Whatever answers the request takes its steps through it.
+    `Service.submit` makes it, and the front door cancels or pauses the request through it. Its
+    other methods do the work: they load the model, tokenize, issue the ticket and open the
+    `Stream`.
     """
 
     model: LoadedModel  # once `use_model` has returned
@@ -70,7 +75,10 @@ class RequestHandle:
     def start(
         self, work: Callable[[], Awaitable[a.Answer]], on_end: Callable[[a.Answer], None]
     ) -> None:
-        """Run `work` in a task, and give its last answer to `on_end` and then to the sink."""
+        """Run `work` in a task, and give its last answer to `on_end` and then to the front door.
+
+        There is such an answer even if `work` raises or is cancelled.
+        """
 
         async def run() -> a.Answer:
             async with self._held:
@@ -119,7 +127,11 @@ class RequestHandle:
         return self.model
 
     async def answer(self, request: r.Generate | r.Chat | r.ModelCall) -> a.Answer:
-        """Do all the work of a request that needs only a model, and return its last answer."""
+        """Do all the work of a request that needs only a model, and return its last answer.
+
+        That is a `Generate`, `Chat`, `Score`, `Tokenize`, `Detokenize`, `CountTokens` or
+        `GetVocabulary`.
+        """
         model = await self.use_model()
         match request:
             case r.Generate() | r.Chat():
@@ -145,7 +157,11 @@ class RequestHandle:
     async def issue_ticket(
         self, request: r.StreamRequest, prompt: AnyPrompt, revision: int = 0
     ) -> r.Ticket:
-        """Tokenize the prompt and settle the seed, length and date. A resume has its ticket."""
+        """Tokenize and check the prompt, and return a ticket with the seed, length and date.
+
+        A resumed request brings its own ticket, which is checked instead. `revision` is that of the
+        conversation, for a turn.
+        """
         if request.resume:
             return admission.renew_ticket(request.resume, self.model)
         options = admission.with_date(request.options)
@@ -153,7 +169,11 @@ class RequestHandle:
         return admission.issue_ticket(encoded, options, self.model, revision)
 
     async def open_stream(self, request: r.StreamRequest, ticket: r.Ticket) -> Stream:
-        """Prepare the reply to a ticket, and tell the client that the request is admitted."""
+        """Build the grammar and the job for a ticket, and return a `Stream` that is ready to run.
+
+        The client is sent `Started`, unless it is resuming. In that case the stream takes in the
+        tokens that the client already has.
+        """
         options, resume = request.options, request.resume
         grammar, calls = await self._build_grammar(request, ticket)
         settings = admission.lane_settings(ticket, options, self.model, grammar)
@@ -174,13 +194,16 @@ class RequestHandle:
     def reply_text(
         self, request: r.StreamRequest, ticket: r.Ticket, calls: CallParser | None = None
     ) -> ReplyText:
-        """Return the decoder that turns this request's tokens into text, reasoning and calls."""
+        """Return a decoder of the reply's tokens into text, reasoning and tool calls."""
         info, stops = self.model.text_info, request.options.stop_strings
         reasoning = self._reasoning_splitter(request, ticket)
         return ReplyText(info.token_bytes, stops, reasoning, calls, info.control_text)
 
     async def _score(self, request: r.Score) -> a.Scores | a.Finished:
-        """Compute the log-probability of each of a prompt's tokens after the first."""
+        """Return `Scores` with the log-probability of each prompt token after the first.
+
+        If the request is cancelled while it runs, return `Finished` instead.
+        """
         options = Options(priority=request.priority)
         prompt = await self._encode(request.prompt, options)
         admission.check_prompt(prompt, self.model)
@@ -221,7 +244,11 @@ class RequestHandle:
     async def _build_grammar(
         self, request: r.StreamRequest, ticket: r.Ticket
     ) -> tuple[str | None, CallParser | None]:
-        """Return the reply's grammar, which is known to compile, and the parser of its calls."""
+        """Have a text process build the reply's grammar, and return it with a tool call parser.
+
+        The parser is None if the reply can have no tool calls, and both are None if it needs no
+        grammar.
+        """
         options = request.options
         if not admission.needs_grammar(options, self.model):
             return None, None
@@ -237,7 +264,10 @@ class RequestHandle:
     def _reasoning_splitter(
         self, request: r.StreamRequest, ticket: r.Ticket
     ) -> ReasoningSplitter | None:
-        """Return what parts reasoning from the answer, for a chat with a model that reasons."""
+        """Return a splitter that separates the model's reasoning from its answer.
+
+        Return None for a `Generate` request, or if the model has no reasoning tags.
+        """
         if isinstance(request, r.Generate) or not (tags := self.model.text_info.reasoning_tags):
             return None
         return ReasoningSplitter(tags, self.model.text_of(ticket.prompt[-_PROMPT_END_TOKENS:]))
@@ -259,7 +289,10 @@ class RequestHandle:
 
 
 def prompt_of(request: r.Generate | r.Chat) -> AnyPrompt:
-    """Return what a request asks the model to continue."""
+    """Return a chat's messages as a tuple, or a `Generate` request's text or tokens.
+
+    Raise InvalidRequest if a `Generate` request has tools.
+    """
     if isinstance(request, r.Chat):
         return tuple(request.messages)
     if request.options.tools:

@@ -32,7 +32,10 @@ from laneway_daemon.workers.shared import SharedResources
 
 
 class Plugin(Protocol):
-    """A plugin is a feature outside this package that answers some requests itself."""
+    """This is the interface of a feature that takes over some requests from `Service`.
+
+    `Service` offers each request to its plugins first. `ControllerPlugin` implements it.
+    """
 
     def claims(self, request: r.StreamRequest | r.Call) -> bool:
         """Return whether this plugin is the one to answer a request."""
@@ -45,7 +48,11 @@ class Plugin(Protocol):
 
 
 class Service:
-    """The service answers one daemon's requests. Those that need a model wait until it loads."""
+    """This is the `Backend` of a single daemon, to which the front doors submit every request.
+
+    It owns the model registry, the conversation store and the queue limits, and runs each request
+    in a `RequestHandle`. A request that needs a model waits until the model has loaded.
+    """
 
     def __init__(
         self, settings: Settings, models: Sequence[ModelSpec], plugins: Sequence[Plugin] = ()
@@ -64,7 +71,10 @@ class Service:
         self._fatal = ""  # why the daemon cannot start
 
     def preload(self, packer: Packer) -> Awaitable[LoadedModel | Error]:
-        """Begin to load the only model. If that fails, later requests are given the cause too."""
+        """Start loading a one-model daemon's model, and return an awaitable of it or its error.
+
+        If the load fails, later requests are refused with Unavailable and the cause.
+        """
 
         def note_failure(load: asyncio.Task[LoadedModel | Error]) -> None:
             """Keep the reason for a failed load, with which later requests are refused."""
@@ -76,14 +86,18 @@ class Service:
         return asyncio.shield(load)
 
     async def drain(self) -> None:
-        """Take no more requests, and give the open ones until the drain timeout to finish."""
+        """Refuse new requests, and wait up to `--drain-timeout` for the open ones to finish.
+
+        Resumed streams and status requests are still taken. There is no wait if no model is loaded
+        and none has failed to load.
+        """
         self._draining = True
         settled = any(entry.failure or entry.model for entry in self._registry.entries.values())
         if settled and (tasks := [handle.task for handle in self._open]):
             await asyncio.wait(tasks, timeout=self._settings.drain_timeout)
 
     def abort(self) -> None:
-        """Fail every request that is still open, because the daemon is about to exit."""
+        """Fail every open request with ShuttingDown, and end every watch of the timeline."""
         self._shared.metrics.timeline.close()
         self._turn_order.close()
         for handle in self._open:
@@ -99,7 +113,11 @@ class Service:
             self._shared.trace.close()
 
     def submit(self, request: r.StreamRequest | r.Call, caller: Caller, sink: Sink) -> Handle:
-        """Start on a request, or raise if no more are taken. A later failure goes to `sink`."""
+        """Start answering a request in a task, and return the handle that can cancel or pause it.
+
+        Answers and later failures go to `sink`. A refusal is raised at once, as Overloaded,
+        ShuttingDown, Unavailable or ModelNotFound. `GetStatus` is never refused.
+        """
         handle = RequestHandle(
             request.id,
             caller,
@@ -115,7 +133,7 @@ class Service:
         queue = self._admit(request)
 
         def on_end(answer: Answer) -> None:
-            """Count the request's outcome, and free its place in the queue."""
+            """Count a `Finished` or `Failed` answer in the metrics, and mark the request closed."""
             if isinstance(answer, Finished | Failed):
                 outcome = answer.code if isinstance(answer, Failed) else answer.finish_reason
                 self._shared.metrics.outcomes.labels(outcome).inc()
@@ -140,7 +158,11 @@ class Service:
         return self._shared.metrics.timeline.watch()
 
     def _admit(self, request: r.StreamRequest | r.Call) -> Queue:
-        """Take a place for a request and return the queue that it is in, or raise the refusal."""
+        """Count a request against its queue's limit, and return that queue.
+
+        Raise Unavailable if the preload failed, ShuttingDown while draining unless the request is a
+        resume, ModelNotFound for an unknown model, and Overloaded if the queue is full.
+        """
         if self._fatal:
             raise Unavailable(self._fatal)
         resumed = isinstance(request, r.StreamRequest) and request.resume is not None
@@ -159,7 +181,11 @@ class Service:
         return queue
 
     async def _answer(self, request: r.StreamRequest | r.Call, handle: RequestHandle) -> Answer:
-        """Hand a request to the part that deals with its kind, and return its last answer."""
+        """Route a request by its type, and return its last answer.
+
+        Plugins are asked first. The rest go to the status, the conversation store, `answer_turn` or
+        `RequestHandle.answer`.
+        """
         for plugin in self._plugins:
             if plugin.claims(request):
                 return await plugin.answer(request, handle)
@@ -180,14 +206,18 @@ class Service:
         return find_model(self.models, request.model)
 
     def _cache_domain(self, caller: Caller) -> str:
-        """Return the name of the group of requests with which this caller's share prefixes."""
+        """Return the key that requests must have in common to share cached prefixes.
+
+        It follows `--share-prefixes`: it is random for "off", the caller's owner and tenant for
+        "user", and otherwise the same for everyone.
+        """
         if self._settings.share_prefixes == "off":
             return secrets.token_hex(16)
         return f"{caller.owner} {caller.tenant}" if self._settings.share_prefixes == "user" else ""
 
 
 def _queue_of(request: r.StreamRequest | r.Call) -> Queue:
-    """Return the queue whose places bound a request: its priority's, if it needs a lane."""
+    """Return the request's priority if it needs a lane, or else "laneless", to name its queue."""
     if isinstance(request, r.StreamRequest):
         return request.options.priority
     return request.priority if isinstance(request, r.Score) else "laneless"

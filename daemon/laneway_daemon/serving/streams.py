@@ -16,7 +16,11 @@ from laneway_daemon.workers.rings import LaneOutput
 
 
 class Stream:
-    """A stream runs one job, keeps its whole reply, and sends what the client does not yet have."""
+    """A stream runs one job on a `WorkerPool`, and sends its reply to the client as `Chunk`s.
+
+    `RequestHandle` makes it. As the job's listener it decodes the tokens to text, ends at a stop
+    string, and batches `buffer_tokens` tokens to a chunk. `whole` collects the entire reply.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,11 @@ class Stream:
         self._take_unsent()
 
     async def run(self) -> Finished:
-        """Give the job to the workers, wait until the reply ends, and return the last answer."""
+        """Give the job to the workers, wait until the reply ends, and return `Finished`.
+
+        That answer carries the last chunk, the finish reason and the usage. If the job fails, its
+        error is raised.
+        """
         job = self.job
         if self._text.stopped:
             self.end("stop_string")
@@ -132,7 +140,7 @@ class Stream:
         self._text.feed(token, self._unsent)
 
     def _flush_if_due(self) -> None:
-        """Send the unsent chunk if it has enough tokens, or takes over half of the logits ring."""
+        """Send the unsent chunk if it has `buffer_tokens` tokens or over half the logits ring."""
         ring_half_full = 2 * len(self._unsent.logits) > self.job.logits_slots
         if ring_half_full or len(self._unsent.tokens) >= self._buffer_tokens:
             self._flush()

@@ -8,7 +8,10 @@ from laneway_daemon.workers.pool import WorkerPool
 
 
 class RequestTimer:
-    """A request timer measures one request's queueing, prefill, decoding and use of its worker."""
+    """This times one request's queueing, prefill and decoding, and samples its worker's use.
+
+    It feeds the latency histograms, and gives the `Usage` and `Resources` of the last answer.
+    """
 
     def __init__(self, workers: WorkerPool) -> None:
         self._workers = workers
@@ -26,7 +29,11 @@ class RequestTimer:
         self._before = self._workers.worker_use(job)
 
     def record_token(self, job: Job) -> None:
-        """Record in the metrics the wait for the first token, or the gap since the last one."""
+        """Record the latency of a step that gave the job tokens, in the Prometheus histograms.
+
+        The first call records the time to the first token and the time in the queue. Later calls
+        record the gap since the call before.
+        """
         metrics, now_s = self._workers.metrics, time.monotonic()
         if self._first_token_s is None:
             self._first_token_s = now_s

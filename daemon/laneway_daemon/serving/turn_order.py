@@ -20,7 +20,10 @@ _MARKERS = "running-turns-v1"  # a file is named by a hash of its conversation, 
 
 @dataclass
 class _TurnQueue:
-    """A turn queue holds the lock for which one conversation's turns wait."""
+    """This holds the lock that lets one conversation's turns run one at a time.
+
+    After a restart, `TurnOrder` may hold the lock for the interrupted turn named in `reserved_for`.
+    """
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     reserved_for: bytes | None = None  # the lock is held for this interrupted turn
@@ -33,9 +36,10 @@ class _TurnQueue:
 
 
 class TurnOrder:
-    """The turn order gives each conversation to one turn at a time.
+    """This is a lock for each conversation, which makes its turns run one at a time by arrival.
 
-    Turns go by arrival, but one that the last daemon's death interrupted goes first.
+    A running turn leaves a marker file. For `RESUME_GRACE_S` after a restart, the conversation is
+    kept for the turn that was interrupted, so that it resumes before any other.
     """
 
     def __init__(self, state_dir: Path) -> None:
@@ -45,12 +49,15 @@ class TurnOrder:
         self._closed = False
 
     def close(self) -> None:
-        """Leave the markers of the turns that still run, since they resume on the next daemon."""
+        """Stop deleting marker files, so that the running turns go first on the next daemon."""
         self._closed = True
 
     @asynccontextmanager
     async def hold(self, owner: str, conversation: str, turn_id: str) -> AsyncIterator[None]:
-        """Wait for the turns ahead of this one, and keep the later ones waiting until it ends."""
+        """Wait for a conversation's earlier turns, and lock it for this one in the `with` block.
+
+        A marker file names the turn meanwhile, so that it goes first if the daemon restarts.
+        """
         marker = self._folder / hashlib.sha256(f"{owner} {conversation}".encode()).hexdigest()
         queue = self._queues.get(marker) or await self._new_queue(marker)
         if queue.reserved_for == turn_id.encode():
@@ -70,7 +77,11 @@ class TurnOrder:
             queue.lock.release()
 
     async def _new_queue(self, marker: Path) -> _TurnQueue:
-        """Start a conversation's queue, reserved for the turn that the last daemon was running."""
+        """Make and return a conversation's `_TurnQueue`.
+
+        Within `RESUME_GRACE_S` of the daemon's start, it is locked for the turn that `marker`
+        names, if that file exists.
+        """
         queue = self._queues[marker] = _TurnQueue()
         if (left_s := self._grace_ends_s - time.monotonic()) > 0:
             with suppress(OSError):  # usually there is no marker

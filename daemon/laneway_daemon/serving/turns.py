@@ -16,7 +16,12 @@ _UNSTORABLE = ("logits", "prompt_logprobs", "tools")
 async def answer_turn(
     request: Turn, handle: RequestHandle, database: Database, order: TurnOrder
 ) -> Finished:
-    """Generate a turn on the history that the turn before it left, and store it."""
+    """Generate the reply to a conversation's next message, store both, and return `Finished`.
+
+    It first waits for the conversation's earlier turns. A `turn_id` that is already stored is
+    answered from the store, and a cancelled turn is not stored. The options `logits`,
+    `prompt_logprobs` and `tools` raise Unsupported.
+    """
     for option in _UNSTORABLE:
         if getattr(request.options, option):
             raise unsupported_in_conversation(option)
@@ -43,7 +48,7 @@ async def answer_turn(
 
 
 def unsupported_in_conversation(option: str) -> Unsupported:
-    """Return the refusal of an option whose results a conversation cannot store."""
+    """Return the Unsupported error for an option that a conversation's turn may not use."""
     message = f"the option {option!r} is not supported in a conversation; use chat()"
     return Unsupported(message, field=option)
 
