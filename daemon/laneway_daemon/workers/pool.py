@@ -31,28 +31,35 @@ from laneway_daemon.workers.supervisor import Supervisor
 
 
 class JobListener(Protocol):
-    """A job listener hears what becomes of one job."""
+    """This is the interface by which a `WorkerPool` delivers one job's output or its failure.
+
+    A listener, such as a `Stream`, is passed to `WorkerPool.add` with its job.
+    """
 
     def on_output(self, output: LaneOutput) -> None:
-        """Take what one step generated for the job."""
+        """Handle the tokens, log-probabilities and any ending that one step gave the job."""
 
     def on_logits_ring(self, shape: RingShape, read_fd: int) -> None:
-        """Take the ring to which the job's logits are written from now on."""
+        """Handle the news that the job's logits go to a new ring, which `read_fd` opens."""
 
     def on_failure(self, error: Error) -> None:
-        """Take the error with which the job has ended."""
+        """Handle the error that ended the job, which the pool has already removed."""
 
 
 @dataclass(slots=True)
 class _Assignment:
-    """An assignment says which worker has a job, and who listens to it."""
+    """This is `WorkerPool`'s record of one job: its worker's `Supervisor`, and its listener."""
 
     listener: JobListener
     supervisor: Supervisor
 
 
 class WorkerPool:
-    """A worker pool places each job on one of a model's workers, and passes on its output."""
+    """A pool runs one model's jobs on its workers, with a `Supervisor` for each worker.
+
+    It picks a worker for each job that is added, moves waiting jobs to workers with free lanes, and
+    passes each job's output to its `JobListener`. `ModelProcesses` starts and stops it.
+    """
 
     def __init__(
         self, model: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
@@ -94,14 +101,17 @@ class WorkerPool:
 
     @property
     def failure(self) -> str | None:
-        """Return why nothing can be served, if no worker can start, or else None."""
+        """Return a message if every one of the workers has failed to start, or else None."""
         reasons = [supervisor.failure for supervisor in self.supervisors]
         return f"no worker can start: {reasons[0]}" if all(reasons) else None
 
     async def start(
         self, packed: PackedModel, weights: WeightFiles, kv_budget_bytes: int
     ) -> list[EngineInfo]:
-        """Start the workers, and return once all of them have loaded the model."""
+        """Start the workers, and return each one's `EngineInfo` once all have loaded the model.
+
+        Raise Unavailable if any of them cannot. `kv_budget_bytes` is for each worker's KV pool.
+        """
         model, settings = self._model, self._settings
         if model.engine == "llama.cpp":
             arguments = [UNCONFINED] if model.uses_gpu else weights.gguf_paths
@@ -113,7 +123,10 @@ class WorkerPool:
         async def load(
             share: CpuShare, process: WorkerProcess, first: EngineInfo | None
         ) -> EngineInfo | None:
-            """Load the model into a worker, with a pool as large as its first predecessor's."""
+            """Load the model into a worker, and return its `EngineInfo`, or None if it ended.
+
+            A replacement gets a KV pool of the size in `first`, the original worker's info.
+            """
             weights.check_unchanged()
             describe = partial(
                 Load,
@@ -167,7 +180,10 @@ class WorkerPool:
             self._shared.latency.count_interactive(+1)
 
     def remove(self, job: Job, *, cancelled: bool = False) -> None:
-        """Take a job off its worker, if it is still there. Its listener hears no more."""
+        """Take a job off its worker, if it is still there, and stop calling its listener.
+
+        `cancelled` only adds a cancellation to the trace.
+        """
         if assignment := self._assignments.pop(job, None):
             if cancelled:
                 lane_table = assignment.supervisor.scheduler.lane_table
@@ -188,7 +204,7 @@ class WorkerPool:
                 supervisor.wake()
 
     def allow_draw(self, job: Job, draw: AllowedDraw) -> None:
-        """Give a job with external masks the mask for its next draw."""
+        """Let a controller's job sample its next token, under the token mask that `draw` names."""
         was_blocked, job.draw = job.blocked, draw
         if assignment := self._assignments.get(job):
             assignment.supervisor.allow_draw(job)
@@ -196,13 +212,17 @@ class WorkerPool:
             self.wake(job)
 
     def worker_use(self, job: Job) -> WorkerUse:
-        """Return the CPU time and memory that a job's worker has used in all."""
+        """Return the total CPU time and the memory of a job's worker, or zeros if it has none."""
         assignment = self._assignments.get(job)
         process = assignment.supervisor.process if assignment else None
         return process_use(process.pid) if process else WorkerUse()
 
     def before_plan(self, supervisor: Supervisor) -> None:
-        """Let a worker take jobs from others, and wake idle ones if it has too many itself."""
+        """Move other workers' waiting jobs to a worker that is about to plan, if it has room.
+
+        It takes a dead worker's runnable jobs in any case. If it has more jobs than lanes itself,
+        idle workers are woken to take some.
+        """
         for job in steal_jobs(supervisor.scheduler, self._schedulers):
             self._assignments[job].supervisor = supervisor
         if jobs_without_lanes(supervisor.scheduler):

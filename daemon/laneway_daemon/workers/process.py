@@ -34,7 +34,11 @@ _LOAD_TIMEOUT_FACTOR = 20  # a cold start reads all the weights from disk
 
 
 class WorkerProcess:
-    """A worker process is one run of a worker, with its rings and its watchdog."""
+    """This starts one worker's OS process, and holds the daemon's socket and rings to it.
+
+    It sends plans, passes the events of ticks to `on_event`, and kills a worker that stays silent
+    for `hang_timeout_s` during a tick. A `Supervisor` makes a new one for every restart.
+    """
 
     def __init__(
         self,
@@ -67,10 +71,10 @@ class WorkerProcess:
         weights_fd: int,
         describe: Callable[[RingShape, RingShape], Load],
     ) -> EngineInfo | None:
-        """Have the worker load the model, and return its report, or None if it ended instead.
+        """Have the worker load the model, and return its `EngineInfo`, or None if it ended.
 
-        The worker gets new rings, so no reference of an earlier worker can pass. `describe` makes
-        the Load message from their shapes.
+        A worker that takes too long is killed. It gets new rings, so that no earlier worker's
+        reference is valid in them, and `describe` makes the `Load` message from their shapes.
         """
         shapes = token_ring_shapes(lanes, context)
         with ExitStack() as stack:
@@ -102,7 +106,10 @@ class WorkerProcess:
         self._watchdog.asked()
 
     def send_to_hook(self, order: AttachMasks | AllowDraw, fds: Sequence[int] = ()) -> None:
-        """Send a message for a lane's hook, which may be done in the middle of a tick."""
+        """Send a lane its controller's ring of token masks, or the mask for its next token.
+
+        Unlike a plan, this may be sent in the middle of a tick.
+        """
         self._child.link.send(order, fds)
 
     async def gone(self) -> None:

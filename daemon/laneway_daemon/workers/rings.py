@@ -19,7 +19,11 @@ _STEPS_OF_SLOTS = 16
 
 
 class LaneOutput(NamedTuple):
-    """A lane's output is all that one step produced for it, read out of the rings."""
+    """This holds what one step produced for one lane, as a job's listener receives it.
+
+    `WorkerRings.read` copies out the tokens and log-probabilities, while `logits` are only
+    references into the job's logits ring. `end` is None unless the reply is over.
+    """
 
     tokens: list[int]
     logprobs: list[TokenLogprob]
@@ -41,7 +45,11 @@ def token_ring_shapes(lanes: int, context: int) -> tuple[RingShape, RingShape]:
 
 
 class WorkerRings:
-    """Worker rings are the daemon's end of one worker's two token rings and its signals."""
+    """This is the daemon's end of the shared memory of one `WorkerProcess`.
+
+    It writes new lanes' tokens to the token-in ring, and reads each step's output from the
+    token-out ring. `signals` holds `yield_requested` and `latency_wanted`.
+    """
 
     def __init__(self, shapes: tuple[RingShape, RingShape], regions: list[Region]) -> None:
         self._token_in = RingWriter(shapes[0], regions[0])
@@ -55,10 +63,11 @@ class WorkerRings:
         logits_rings: Mapping[Job, RingShape],
         spellings: Spellings | None = None,
     ) -> Plan:
-        """Write the tokens of newly opened lanes to the ring, and return the plan for the worker.
+        """Write new lanes' tokens to the token-in ring, and return the `Plan` for the worker.
 
         Call this only between ticks, when the worker has read all that the last plan brought.
-        `spellings` are sent once, with the first lane that has a grammar.
+        `spellings`, the vocabulary that grammars need, is sent once, with the first lane that has a
+        grammar.
         """
         self._token_in.release()
         opens = [

@@ -15,9 +15,10 @@ LATENCY_LINGER_S = 2.0  # after the last interactive request, in case another fo
 
 
 class LatencyDemand:
-    """Latency demand tells workers when to keep their steps short.
+    """This daemon-wide flag tells workers to keep their steps short for interactive requests.
 
-    It is on while an interactive request is live on any model, and for a little while after.
+    `wanted` is true while any model has an interactive job, and for `LATENCY_LINGER_S` after. Each
+    `Supervisor` watches it, and copies it to its worker's `latency_wanted` signal.
     """
 
     def __init__(self) -> None:
@@ -46,9 +47,10 @@ class LatencyDemand:
 
 
 class SharedResources:
-    """Shared resources are what all of a daemon's models use in common.
+    """This holds the metrics, trace, totals and CPU scheduling that all models have in common.
 
-    The CPUs are cut into shares, and every model has one worker on each share.
+    `Service` makes one, and every `WorkerPool` uses it. The CPUs are divided into `shares`. Every
+    model has one worker on each share, and a `TimeSharing` for that share picks among them.
     """
 
     def __init__(

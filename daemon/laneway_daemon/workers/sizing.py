@@ -20,7 +20,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class CpuShare:
-    """A CPU share is the cores that one worker runs on, and how many threads it uses there."""
+    """This holds the cores that one worker is pinned to, and its thread counts.
+
+    `cpu_shares` makes one for each of a model's workers. `decode_threads` is the count for
+    decoding, and each core is listed as its logical CPUs.
+    """
 
     cores: list[list[int]]  # the CPUs of each
     threads: int
@@ -33,9 +37,10 @@ class CpuShare:
 
 
 def cpu_shares(settings: Settings, machine: Machine) -> list[CpuShare]:
-    """Divide the cores among the workers. No two share a core unless there are too few cores.
+    """Divide the machine's cores into one `CpuShare` for each of a model's workers.
 
-    Decoding waits on memory, so by default it uses only one hardware thread of each core.
+    Shares overlap only if there are too few cores for the workers or their threads. Decoding waits
+    on memory, so by default it uses only one hardware thread of each core.
     """
     every, workers = machine.cores(), settings.workers
     divisible = every if workers <= len(every) else [[cpu] for cpu in _joined(every)]
@@ -51,10 +56,10 @@ def cpu_shares(settings: Settings, machine: Machine) -> list[CpuShare]:
 
 
 def llama_cpp_environment(share: CpuShare) -> dict[str, str]:
-    """Return the variables that give llama.cpp huge pages, and each thread CPUs of its own.
+    """Return the environment variables that give llama.cpp huge pages and pin its threads.
 
-    Its threads spin at every barrier. Beside any busy program the kernel would put two of them on
-    one CPU, where each spins away the time that the other needs.
+    Its threads spin at every barrier, so two that land on one CPU waste each other's time. They are
+    not pinned if the share has fewer CPUs than threads.
     """
     environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "GOMP_SPINCOUNT": str(_SPINS)}
     if (threads := max(share.threads, share.decode_threads)) <= len(share.cpus):
@@ -64,9 +69,10 @@ def llama_cpp_environment(share: CpuShare) -> dict[str, str]:
 
 
 def _thread_places(share: CpuShare, threads: int) -> list[list[int]]:
-    """Return the CPUs of each thread. Every core gets one thread before any gets a second.
+    """Return the CPUs that each thread is pinned to, for `OMP_PLACES`.
 
-    A step with fewer threads takes the first places, so its threads are on different cores too.
+    Every core gets one thread before any gets a second. A step with fewer threads uses the first
+    entries, so its threads are on different cores too.
     """
     places = [_joined(cores) for cores in _divide(share.cores, min(threads, len(share.cores)))]
     for cpus in cycle(list(places)):
@@ -78,7 +84,7 @@ def _thread_places(share: CpuShare, threads: int) -> list[list[int]]:
 
 
 def _divide(items: list[T], parts: int) -> list[list[T]]:
-    """Cut a list into runs of nearly equal length. With too few items, runs repeat an item."""
+    """Cut a list into `parts` slices of nearly equal length, repeating items if it has too few."""
     bounds = pairwise(len(items) * part // parts for part in range(parts + 1))
     return [items[start : max(stop, start + 1)] for start, stop in bounds]
 
@@ -94,5 +100,9 @@ def fixed_bytes(model: ModelSpec, packed: PackedModel, workers: int) -> int:
 
 
 def kv_budget_bytes(left_bytes: int, model_count: int, workers: int) -> int:
-    """Return the memory that each worker's KV pool may take by default, of that which is left."""
+    """Return the default bytes for one worker's KV pool, out of `left_bytes` of free memory.
+
+    `_KV_SHARE` of that is divided among the models, counting at most `_MODELS_AT_ONCE`, and then
+    among a model's workers.
+    """
     return int(left_bytes * _KV_SHARE) // min(model_count, _MODELS_AT_ONCE) // workers

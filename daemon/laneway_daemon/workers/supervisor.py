@@ -41,7 +41,11 @@ _STARTS_TO_GIVE_UP = 5
 
 
 class PoolCallbacks(Protocol):
-    """Through these callbacks a supervisor reports to the worker pool that it belongs to."""
+    """This is the interface by which a `Supervisor` calls the `WorkerPool` that owns it.
+
+    Through it the supervisor delivers jobs' output and failures, reports that its worker started or
+    died, and lets the pool move waiting jobs before each plan.
+    """
 
     spellings: Spellings | None
 
@@ -66,7 +70,11 @@ LoadModel = Callable[[WorkerProcess, EngineInfo | None], Awaitable[EngineInfo | 
 
 
 class Supervisor:
-    """A supervisor sends one worker its plans, records its steps, and replaces it when it dies."""
+    """A supervisor keeps one worker running, and starts a new `WorkerProcess` when it dies.
+
+    It sends the worker the plans of its `Scheduler`, records each step there, and passes the output
+    to the `WorkerPool` that made it. Jobs carry on in the new process, unless they keep killing it.
+    """
 
     def __init__(
         self,
@@ -116,7 +124,10 @@ class Supervisor:
         return self.process
 
     async def run(self, load: LoadModel) -> None:
-        """Keep a worker serving until cancelled. Return only if the first cannot load."""
+        """Start a worker, load it with `load`, and replace it whenever it dies, until cancelled.
+
+        Return, with `failure` set, only if no worker has ever loaded and none can.
+        """
         self._time_sharing.join(self)
         self._latency.watchers.append(self._signal_latency)
         try:
@@ -169,7 +180,7 @@ class Supervisor:
         self._time_sharing.wake_waiters()
 
     def allow_draw(self, job: Job) -> None:
-        """Send the worker the mask for a job's next draw, if the job has a lane.
+        """Send the worker the controller's mask for a job's next token, if the job has a lane.
 
         Otherwise the mask is sent when the job gets one.
         """
@@ -184,7 +195,7 @@ class Supervisor:
         self.telemetry.yield_asked()
 
     def plan_soon(self) -> None:
-        """Make a plan after the event loop's ready callbacks, to take in all their changes."""
+        """Schedule one plan for the event loop's next pass, however often this is called first."""
         if not self._plan_due:
             self._plan_due = True
             asyncio.get_running_loop().call_soon(self._plan_now)
@@ -195,7 +206,10 @@ class Supervisor:
             self.process.rings.signals.latency_wanted = self._latency.wanted
 
     def _start_serving(self, info: EngineInfo) -> None:
-        """Put a newly loaded worker to use, or raise if its engine differs from the first one's."""
+        """Mark a newly loaded worker as ready for plans, and tell the pool.
+
+        Raise Unavailable if its `EngineInfo` differs from that of the first worker.
+        """
         if self.info and info != self.info:
             raise Unavailable("the weights or Laneway itself changed on disk; restart the daemon")
         self.info, self.failure, self._failed_starts = info, None, 0
@@ -232,7 +246,8 @@ class Supervisor:
     def _plan(self) -> None:
         """Send the worker its next plan, if it is idle, may use the cores, and has work.
 
-        A newly opened lane also gets its logits ring or its external masks here.
+        A newly opened lane also gets its logits ring or its controller's ring of masks here. If
+        `TimeSharing` says to wait, a timer is set to try again.
         """
         process = self.process
         if not (process and self.info and self.ready) or process.ticking:
@@ -274,7 +289,11 @@ class Supervisor:
             self._pool.fail(job, refusal)
 
     def _on_event(self, event: Stepped | TickEnded | RingRefused) -> None:
-        """Handle a message from the worker: a step, the end of a tick, or a refused reference."""
+        """Handle a worker's `Stepped`, `TickEnded` or `RingRefused` message.
+
+        A step's output is delivered, the end of a tick leads to the next plan, and a refused ring
+        reference is counted in the metrics.
+        """
         match event:
             case TickEnded():
                 self.telemetry.tick_ended()

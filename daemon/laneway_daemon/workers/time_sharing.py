@@ -34,7 +34,11 @@ class TimeShareMember(Protocol):
 
 
 class TickPermit(NamedTuple):
-    """A tick permit says whether a worker may start a tick now, and whether for only one step."""
+    """This is the answer of `TimeSharing.request_tick` to a worker that wants to compute.
+
+    With a `wait_s` of 0 it may start a tick now, of only one step if `one_step` is set. Otherwise
+    it must ask again after that many seconds, or when it is woken.
+    """
 
     wait_s: float = 0.0  # if not 0, ask again after this long, or when woken
     one_step: bool = False
@@ -42,17 +46,18 @@ class TickPermit(NamedTuple):
 
 @dataclass
 class _TimeAccount:
-    """A time account holds how long a worker has computed, and since when it has been waiting."""
+    """`TimeSharing` keeps here a worker's seconds of computing, and when it began to wait."""
 
     used_s: float = 0.0
     waiting_since_s: float | None = None
 
 
 class TimeSharing:
-    """Time sharing decides which of the workers on one set of cores may compute next.
+    """This decides which of the workers of different models may compute next on shared cores.
 
-    A higher priority starts at once, and equals take turns by the time that they have used. Work
-    that is outranked gets one step every AGING_S.
+    There is one for each `CpuShare`, and a `Supervisor` asks it before every tick. The worker with
+    the highest-priority job starts at once, equals alternate by the time that they have used, and
+    an outranked worker gets one step every `AGING_S`.
     """
 
     def __init__(self) -> None:
