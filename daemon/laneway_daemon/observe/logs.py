@@ -9,9 +9,9 @@ _SYSLOG_ERROR = 3
 
 
 class _JournalFormatter(logging.Formatter):
-    """This formatter starts each line with its syslog level, which systemd's journal reads.
+    """This log formatter starts each line with its syslog level, such as `<6>`, for systemd.
 
-    It leaves out the time, since the journal adds that.
+    `start_logging` uses it when standard error leads to the journal.
     """
 
     def format(self, record: logging.LogRecord) -> str:

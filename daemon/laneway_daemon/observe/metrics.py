@@ -14,7 +14,11 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics:
-    """Metrics hold a daemon's histograms and counters, and its timeline of the lanes."""
+    """This holds a daemon's Prometheus histograms and counters, and its `Timeline`.
+
+    All models record their latencies, yields, ring errors and request outcomes in the same one.
+    `render` gives the body of `GET /metrics`.
+    """
 
     def __init__(self) -> None:
         self.timeline = Timeline()
@@ -60,7 +64,7 @@ def render_status(status: Status) -> bytes:
 
 
 class _StatusCollector(Collector):
-    """A status collector presents one status to Prometheus as gauges and counters."""
+    """This Prometheus collector turns one `Status` into gauges and counters for `render_status`."""
 
     def __init__(self, status: Status) -> None:
         self._status = status

@@ -9,14 +9,18 @@ from laneway_daemon.scheduler.lane_table import Lane
 
 
 class Telemetry:
-    """Telemetry hears of one worker's events from its supervisor, and records each of them."""
+    """This records one worker's loads, steps and yields in the metrics, timeline and trace.
+
+    Each `Supervisor` has one, and calls it as those things happen. `trace` is None without
+    `--trace`.
+    """
 
     def __init__(self, worker: int, metrics: Metrics, trace: Trace | None) -> None:
         self._worker, self._metrics, self._trace = worker, metrics, trace
         self._yield_asked_s: float | None = None
 
     def loaded(self, began_s: float) -> None:
-        """Record that a new worker has loaded the model, which it began to do at `began_s`."""
+        """Add a span to the trace for a worker's load of the model, from `began_s` until now."""
         self._yield_asked_s = None
         if self._trace:
             self._trace.name_lane(self._worker, 0, "worker")
@@ -24,13 +28,16 @@ class Telemetry:
             self._trace.flush()
 
     def opened(self, lane: Lane) -> None:
-        """Record that a job has been given a lane."""
+        """Tell the timeline that a job has been given a lane, and label that lane in the trace."""
         self._metrics.timeline.moved()
         if self._trace:
             self._trace.name_lane(self._worker, lane.number, f"{lane.job.priority} lane")
 
     def stepped(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
-        """Record one lane's part of a step. Call this before the scheduler records the step."""
+        """Record one lane's part of a step in the timeline and the trace.
+
+        Call this before `Scheduler.stepped`, since it reads the lane's length from before the step.
+        """
         self._metrics.timeline.stepped(event, step, lane)
         if self._trace:
             name, tokens = "decode" if lane.decoding else "prefill", step.computed - lane.computed
@@ -67,5 +74,5 @@ class Telemetry:
             self._trace.flush()
 
     def ring_failed(self) -> None:
-        """Count a reference that a ring refused."""
+        """Count an invalid reference to a ring's slot in the `laneway_ring_errors` metric."""
         self._metrics.ring_errors.inc()

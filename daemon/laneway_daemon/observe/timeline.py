@@ -25,7 +25,10 @@ _SEAMLESS_MS = 3.0  # a shorter gap between two steps is only the worker's own b
 
 @dataclass(eq=False, slots=True)
 class _Watcher:
-    """A watcher is one client of the timeline, with the updates that it has yet to read."""
+    """This holds the unread updates of one caller of `Timeline.watch`, and an event to wake it.
+
+    Beyond `BACKLOG_UPDATES`, the oldest update is dropped.
+    """
 
     backlog: deque[Update] = field(default_factory=lambda: deque(maxlen=BACKLOG_UPDATES))
     news: asyncio.Event = field(default_factory=asyncio.Event)
@@ -33,21 +36,24 @@ class _Watcher:
 
 @dataclass(slots=True)
 class _Track:
-    """A track records where one request has been since the last update."""
+    """This is `Timeline`'s record of when one job was queued, in a lane or preempted.
+
+    It covers the time since the last update, and `take_update` turns it into a `TimelineEntry`.
+    """
 
     id: int
     stays: list[Stay] = field(default_factory=list)
     lane: Lane | None = None
 
     def move(self, stay: Stay, lane: Lane | None = None) -> None:
-        """End the request's present stay and begin `stay`, which is in `lane` if one is given."""
+        """End the job's current `Stay` and begin `stay`, with `lane` as the lane it now holds."""
         if self.stays:
             self.stays[-1].ended_ms = stay.began_ms
         self.stays.append(stay)
         self.lane = lane
 
     def take_update(self, job: Job) -> TimelineEntry:
-        """Return the request's stays since the last update, and keep only the present one."""
+        """Return the job's `TimelineEntry` for an update, and forget all but its current state."""
         stays, self.stays = self.stays, [replace(self.stays[-1], steps=[])]
         return TimelineEntry(
             self.id, job.priority, job.settings.prompt_tokens, job.generated, stays
@@ -55,10 +61,10 @@ class _Track:
 
 
 class Timeline:
-    """The timeline follows every job through the queue and the lanes, and publishes updates.
+    """This publishes the `Update`s from which the web page draws the lanes and the queue.
 
-    It reads the schedulers when told that something moved, so they need not know of it. While
-    nobody watches, it records nothing.
+    It reads every worker's `Scheduler` when `moved` is called, and is told of each step. Clients
+    read it through `watch`, and while there are none it records nothing.
     """
 
     def __init__(self) -> None:
@@ -81,13 +87,20 @@ class Timeline:
         self.moved()
 
     def moved(self) -> None:
-        """Take note that a request came, went or got a lane, or that a worker started or died."""
+        """Read again which jobs are queued or in lanes, and schedule an update, if anyone watches.
+
+        Call this when a job comes, goes or gets a lane, and when a worker starts or dies.
+        """
         if self._watchers:
             self._update_tracks()
             self._publish_soon()
 
     def stepped(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
-        """Add a step to its request's track. Call this before the scheduler records the step."""
+        """Add one lane's part of a step to the next update, if its job is being shown.
+
+        Steps of one kind with no gap between them are merged. Call this before `Scheduler.stepped`,
+        since it reads the lane's length from before the step.
+        """
         if not (track := self._tracks.get(lane.job)):
             return
         kind: Work = "decode" if lane.decoding else "prefill"
@@ -103,7 +116,7 @@ class Timeline:
         """Yield a snapshot of the lanes and the queue now, and more as they change, until shutdown.
 
         Changes are gathered for 0.1 s, and a slow reader misses some snapshots. Raise Overloaded if
-        `MAX_WATCHERS` are watching already.
+        `MAX_WATCHERS` are watching already, and ShuttingDown if `close` has been called.
         """
         if self._closed:
             raise ShuttingDown("the daemon is shutting down; watch again once it is back")
@@ -138,7 +151,7 @@ class Timeline:
         return round((monotonic_s - self._epoch_s) * 1000, 1)
 
     def _update_tracks(self) -> None:
-        """Bring every track up to date with where the schedulers have its job.
+        """Read the schedulers, and record which jobs are now queued, in a lane, preempted or gone.
 
         Departures come first, so that a newcomer is shown in the lane that it took.
         """
@@ -154,7 +167,7 @@ class Timeline:
                     track.move(Stay("queued" if job.lane_given_s is None else "preempted", now_ms))
 
     def _record_departures(self, lanes: dict[Job, Lane], now_ms: float) -> None:
-        """End the tracks of jobs that have gone, and mark as preempted those that lost a lane."""
+        """Record which jobs have ended or been preempted, given the `lanes` that are held now."""
         for job, track in list(self._tracks.items()):
             if job not in lanes and not any(job in each.waiting for each in self._workers):
                 track.stays[-1].ended_ms = now_ms
@@ -163,9 +176,10 @@ class Timeline:
                 track.move(Stay("preempted", now_ms))
 
     def _record_new_lanes(self, worker: int, lanes: list[Lane], now_ms: float) -> None:
-        """Begin a stay for each of a worker's jobs that has newly got a lane.
+        """Record the start of a "lane" `Stay` for each of a worker's jobs that has just got one.
 
-        The scheduler's lane numbers grow without end, so each is shown in the first free row.
+        The scheduler's lane numbers grow without end, so each is shown under the lowest free
+        number.
         """
         tracks = {lane: self._track_of(lane.job) for lane in lanes}
         taken = {track.stays[-1].lane for track in tracks.values() if track.lane}
@@ -175,7 +189,7 @@ class Timeline:
                 track.move(Stay("lane", now_ms, worker=worker, lane=next(free)), lane)
 
     def _track_of(self, job: Job) -> _Track:
-        """Return a job's track, starting one if it has none."""
+        """Return a job's `_Track`, making one with a new id if the job has none."""
         if job not in self._tracks:
             self._tracks[job] = _Track(next(self._ids))
         return self._tracks[job]

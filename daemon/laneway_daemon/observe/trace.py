@@ -13,9 +13,11 @@ TRACE_LIMIT_BYTES = 256 * 2**20
 
 
 class Trace:
-    """A trace writes events to a file, on a track for each lane. Lane 0 is the worker itself.
+    """This writes the file of `--trace`, in the Trace Event JSON format that Perfetto opens.
 
-    The format lets the closing bracket be missing, so a killed daemon's trace opens too.
+    Each worker appears as a process and each lane as a thread, with lane 0 for the worker itself.
+    Writing stops at `TRACE_LIMIT_BYTES`. The closing bracket is optional, so a killed daemon's
+    trace opens too.
     """
 
     def __init__(self, path: Path) -> None:
@@ -34,7 +36,7 @@ class Trace:
         self._write(name, "i", worker, lane, {}, ts=at_s * 1e6, s="t")
 
     def name_lane(self, worker: int, lane: int, label: str) -> None:
-        """Label a lane's track, and its worker too if that is new to the trace."""
+        """Write the label that a trace viewer shows for a lane, and for its worker if new."""
         if worker not in self._named:
             self._named.add(worker)
             self._write("process_name", "M", worker, 0, {"name": f"worker {worker}"})

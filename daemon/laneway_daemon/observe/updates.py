@@ -11,7 +11,10 @@ Work = Literal["prefill", "decode"]
 
 
 class Steps(Struct):
-    """This record sums up steps of one kind that followed each other without a gap."""
+    """This is a run of one lane's back-to-back prefill or decode steps, for the timeline.
+
+    It holds when the run began and ended, and how many tokens it computed.
+    """
 
     kind: Work
     began_ms: float
@@ -20,7 +23,11 @@ class Steps(Struct):
 
 
 class Stay(Struct, omit_defaults=True):
-    """A stay is a request's time in one place, such as a lane. It has no end while it lasts."""
+    """This is a period in the timeline when a request was queued, in a lane or preempted.
+
+    `ended_ms` is None while it lasts. A period in a lane also has the worker, the lane and its
+    steps.
+    """
 
     place: Place
     began_ms: float
@@ -45,7 +52,7 @@ class TimelineEntry(Struct, frozen=True):
 
 
 class WorkerLanes(Struct, frozen=True):
-    """This record names a worker and its model, and says how many lanes it has."""
+    """This gives a worker's number, its model's name and its lane count, in a timeline `Update`."""
 
     worker: int
     model: str
@@ -53,7 +60,10 @@ class WorkerLanes(Struct, frozen=True):
 
 
 class Update(Struct, frozen=True):
-    """An update gives the whole present state, so a watcher that misses some loses only history."""
+    """This is one snapshot from `Timeline.watch`: the workers, the queue length and the requests.
+
+    Each stands alone, so a watcher that misses some loses only history.
+    """
 
     now_ms: float
     workers: list[WorkerLanes]
