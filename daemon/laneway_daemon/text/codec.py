@@ -24,10 +24,10 @@ _TAG = re.compile(r"[<\[].+[>\]]")
 
 
 class Codec:
-    """A codec encodes one model's prompts and chats, and writes the grammars of its replies.
+    """This tokenizes one model's prompts and chats, and builds its grammars, in a text process.
 
-    A marker is the text of a control token, or of an added token such as <think> that the template
-    writes.
+    In its methods, a marker is the text of a control token, or of an added token such as <think>
+    that the chat template writes.
     """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -49,7 +49,7 @@ class Codec:
         }
 
     def info(self) -> TextInfo:
-        """Return all that the daemon must know about the vocabulary to turn replies into text."""
+        """Return the `TextInfo` with which the daemon decodes replies without a tokenizer."""
         table, controls = self._vocabulary.token_bytes(), self._vocabulary.controls
         ends = sorted(token for token in self._conventions.eos_tokens if 0 <= token < len(table))
         for token in ends:
@@ -74,9 +74,9 @@ class Codec:
         )
 
     def encode(self, text: str) -> list[int]:
-        """Tokenize a raw prompt, in which markers become their tokens.
+        """Tokenize a raw prompt, turning the text of each special token into that token.
 
-        The prompt gets the model's BOS unless it opens with one.
+        The tokenizer adds its beginning-of-sequence token (BOS), unless the text opens with one.
         """
         bos = self._conventions.special_tokens.get("bos_token")
         return self._vocabulary.encode(text, add_special=not (bos and text.startswith(bos)))
@@ -88,11 +88,11 @@ class Codec:
         tools: Sequence[Tool] = (),
         date: datetime.date = SAMPLE_DATE,
     ) -> tuple[list[int], str]:
-        """Render a chat through the template, and return the prompt as tokens and as text.
+        """Render a chat through the chat template, and return the prompt as tokens and as text.
 
-        Only the template's own markers become tokens; those in a message stay text. To tell them
-        apart, a message's markers pass through the template under secret names. The model's own
-        turns keep their tags, which templates look for.
+        Special-token text that the template writes becomes those tokens, while such text in a
+        message or tool stays plain text. Only assistant messages keep tags such as <think>, which
+        templates look for.
         """
         disguised = [
             self._disguise_markers(
@@ -111,7 +111,11 @@ class Codec:
         return [bos, *tokens], marker + text
 
     def _encode_rendered(self, rendered: str) -> tuple[list[int], str]:
-        """Return the tokens and the true text of a prompt that may hold disguised markers."""
+        """Tokenize a chat template's output, and return the tokens and the restored text.
+
+        Placeholders from `_disguise_markers` become special-token text again, but are tokenized as
+        plain text.
+        """
         if self._secret not in rendered:
             return self._vocabulary.encode(rendered, add_special=False), rendered
         parts = [
@@ -121,7 +125,11 @@ class Codec:
         return self._vocabulary.encode_parts(parts, self._markers), self._reveal_markers(rendered)
 
     def build_grammar(self, options: Options, phase: Phase) -> BuiltGrammar:
-        """Return the grammar of a reply that starts in `phase`, and the form of its tool calls."""
+        """Build the llguidance grammar for a request's options, and pick its tool call syntax.
+
+        `phase` says whether the reply starts inside its reasoning. The result's `tool_form` is None
+        if no tool may be called.
+        """
         from laneway_daemon.text.grammar import build_grammar  # llguidance is for this alone
 
         form = (self._template.tool_form or HERMES) if options.tools else None
@@ -131,7 +139,11 @@ class Codec:
     def _render(
         self, messages: list[Fields], think: bool | None, tools: list[Fields], date: datetime.date
     ) -> str:
-        """Fit a chat and its tools to what the template can show, and return the prompt's text."""
+        """Adapt a chat and its tools to what the chat template supports, and return the prompt.
+
+        `with_tool_prompt` stands in for missing tool support, and `fold_chat` fixes the order of
+        roles.
+        """
         template = self._template
         if not (template.tool_form if tools else template.writes_past_calls):
             messages, tools = with_tool_prompt(messages, tools), []
@@ -141,11 +153,14 @@ class Codec:
         return template.render(folded, think, tools, date)
 
     def _secret_name_of(self, marker: str) -> str:
-        """Return the secret name under which a quoted marker passes through the template."""
+        """Return the secret placeholder that hides a special token's text from the template."""
         return f"{self._secret}{self._markers[marker]}x"
 
     def _disguise_markers(self, value: Any, markers: re.Pattern[str]) -> Any:
-        """Return a JSON value in whose strings each of `markers` has become its secret name."""
+        """Copy a JSON value, replacing special-token text in its strings with placeholders.
+
+        `markers` matches the text to replace. `_reveal_markers` puts it back after rendering.
+        """
         if isinstance(value, dict):
             return {
                 self._disguise_markers(key, markers): self._disguise_markers(item, markers)
@@ -158,26 +173,29 @@ class Codec:
         return value
 
     def _reveal_markers(self, text: str) -> str:
-        """Return text in which each secret name has become its marker again."""
+        """Replace each placeholder from `_disguise_markers` with its special token's text."""
         return re.sub(
             f"{self._secret}[0-9]+x", lambda found: self._markers_by_secret_name[found[0]], text
         )
 
 
 def pattern_for_any(markers: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern that captures any one of the markers, and prefers the longest."""
+    """Return a regex that captures any one of these literal strings, preferring the longest."""
     longest_first = sorted(markers, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _fill_in_function(function: Fields) -> Fields:
-    """Return a tool's function with empty values for the fields that it leaves out."""
+    """Return a tool definition with an empty name, description or parameters where it has none."""
     empty = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     return empty | function
 
 
 def _to_template_message(message: Message) -> Fields:
-    """Return a message as templates expect it: content as one string, and arguments as objects."""
+    """Convert a `Message` to the dict that chat templates expect, with its content as one string.
+
+    Tool call arguments are parsed if they are JSON, and the role "developer" becomes "system".
+    """
     role = "system" if message.role == "developer" else message.role
     fields: Fields = msgspec.to_builtins(message) | {"role": role, "content": message.text}
     if reasoning := fields.pop("reasoning", None):

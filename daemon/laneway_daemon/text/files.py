@@ -14,9 +14,10 @@ from laneway_daemon.text.vocabulary import Conventions
 
 
 class TextFiles:
-    """The text files are a folder's tokenizer and configs, parsed from their bytes.
+    """This parses a checkpoint folder's tokenizer and config files, for `FolderVocabulary`.
 
-    Every file that is read goes into the fingerprint in `conventions`.
+    It is given the files' bytes, and exposes `tokenizer_json` and `conventions`, whose fingerprint
+    hashes every file read. It raises Unavailable if a file is invalid or tokenizer.json is missing.
     """
 
     def __init__(self, folder: Path, contents: Mapping[str, bytes]) -> None:
@@ -83,7 +84,7 @@ def _token_text(token: object) -> object:
 
 
 class _NamedTemplate(msgspec.Struct):
-    """A named template is one of several that tokenizer_config.json may list."""
+    """This is one entry of `chat_template` in tokenizer_config.json, when that is a list."""
 
     name: str
     template: str

@@ -21,7 +21,11 @@ _REPEATED = {"system": ["SSU"], "user": ["UU", "UAUU"], "assistant": ["UAAU"], "
 
 
 def fold_chat(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
-    """Return the chat in a form of which the template loses nothing. It takes linear time."""
+    """Merge, move or relabel a chat's messages so that its chat template renders them all.
+
+    Each change is made only if `mishandles` says that the template fails on a sample chat with that
+    order of roles. It takes linear time.
+    """
     messages = [part for message in messages for part in _drop_or_split_reply(message, mishandles)]
     if not messages:  # they were all empty replies
         return [_EMPTY_USER_TURN]
@@ -32,9 +36,10 @@ def fold_chat(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
 
 
 def _drop_or_split_reply(message: Fields, mishandles: Mishandles) -> Iterator[Fields]:
-    """Yield a message, unless it is a reply that the template cannot show as one turn.
+    """Yield a message unchanged, or drop or split it if the chat template cannot render it.
 
-    An empty reply is then left out, and text beside tool calls becomes a turn before them.
+    An empty assistant message is dropped. One with both text and tool calls becomes two messages,
+    with the text first.
     """
     text, calls = message["content"], message.get("tool_calls")
     is_empty = not (text or calls or message.get("reasoning_content"))
@@ -47,7 +52,10 @@ def _drop_or_split_reply(message: Fields, mishandles: Mishandles) -> Iterator[Fi
 
 
 def _move_system_after_results(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
-    """Move any system message that parts a call from its results to after the last of them."""
+    """Move system messages from between a tool call and its results to after the results.
+
+    Nothing moves if the chat template can render system messages in the middle of a chat.
+    """
     moved: list[Fields] = []
     samples = ("UCST", *_SYSTEM_BEFORE_USER, *_SYSTEM_BEFORE_REPLY)
     for _, group in groupby(messages, lambda message: message["role"] in ("system", "tool")):
@@ -61,7 +69,10 @@ def _move_system_after_results(messages: list[Fields], mishandles: Mishandles) -
 
 
 def _turn_system_into_user(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
-    """Make each system message that cannot stay where it is a part of the user's turn there."""
+    """Merge each system message that the template cannot render in place into a user message.
+
+    One that has no neighbouring user message becomes a user message itself.
+    """
     opening, last_role = _count_opening_system(messages), messages[-1]["role"]
     sample = "S" if opening == len(messages) else "SUA" if last_role == "assistant" else "SU"
     if opening and mishandles(sample):
@@ -80,10 +91,11 @@ def _turn_system_into_user(messages: list[Fields], mishandles: Mishandles) -> li
 def _find_misplaced_system(
     run: list[Fields], mishandles: Mishandles, *, opens_chat: bool
 ) -> int | None:
-    """Return the index of the first system message in `run` that must become the user's, if any.
+    """Return the index in `run` of the first system message that the template cannot render.
 
-    `run` is all the system and user messages between two replies. With `opens_chat`, nothing comes
-    before it, since the template cannot keep an opening system message.
+    Return None if there is none. `run` is a stretch of consecutive system and user messages.
+    `opens_chat` means that it starts the chat, and that the template cannot keep a system message
+    there.
     """
     roles = [message["role"] for message in run]
     if "system" not in roles:
@@ -96,7 +108,7 @@ def _find_misplaced_system(
 
 
 def _merge_repeated_roles(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
-    """Merge neighbours of one role, if the template cannot show two of that role in a row."""
+    """Merge consecutive messages of one role, if the chat template cannot render two in a row."""
     merged: list[Fields] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         run = list(group)
@@ -106,7 +118,7 @@ def _merge_repeated_roles(messages: list[Fields], mishandles: Mishandles) -> lis
 
 
 def _open_with_user(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
-    """Put an empty turn of the user's first, if the template needs the user to speak first."""
+    """Insert an empty user message before an opening assistant one, if the template needs it."""
     opening = _count_opening_system(messages)
     roles = [message["role"] for message in messages[opening:]]
     sample = ("SA" if opening else "A") + ("U" if "user" in roles else "")
@@ -121,7 +133,7 @@ def _count_opening_system(messages: list[Fields]) -> int:
 
 
 def _merge_messages(run: list[Fields]) -> Fields:
-    """Return one message that has the text, reasoning and calls of several."""
+    """Join the text, reasoning and tool calls of several messages, under the first one's role."""
     merged = run[0] | {"content": join_paragraphs(message["content"] for message in run)}
     if reasoning := join_paragraphs(message.get("reasoning_content") for message in run):
         merged["reasoning_content"] = reasoning

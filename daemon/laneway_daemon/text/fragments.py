@@ -10,16 +10,19 @@ _LEAD = "\x02"  # it merges with nothing, and takes the space that some tokenize
 
 
 class FragmentEncoder:
-    """A fragment encoder tokenizes text without the BOS or space that would open a prompt."""
+    """This tokenizes text that continues a sequence, which controllers ask for.
+
+    It adds neither the beginning-of-sequence token nor the leading space that would open a prompt.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
 
     def encode(self, text: str) -> list[int]:
-        """Return the tokens that spell exactly this text. Markers become their tokens.
+        """Return the tokens that spell exactly this text, with special-token text as those tokens.
 
-        Some tokenizers add a space after each special token too, so the text between special tokens
-        is encoded piece by piece.
+        Some tokenizers add a space after each special token too, so each stretch of text between
+        special tokens is encoded separately.
         """
         tokens: list[int] = []
         for index, part in enumerate(self._special_pattern.split(text)):
@@ -37,17 +40,20 @@ class FragmentEncoder:
 
     @cached_property
     def _special_tokens(self) -> dict[str, int]:
-        """Return the ids of all added and control tokens, by their markers."""
+        """Return a map from the text of each added or control token to its id."""
         return {**self._vocabulary.added, **self._vocabulary.controls}
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        """Return a pattern that captures the marker of any added or control token."""
+        """Return a regex that captures the text of any added or control token."""
         return pattern_for_any(self._special_tokens)
 
     @cached_property
     def _lead_tokens(self) -> list[int]:
-        """Return the tokens of the character that absorbs an added space, if one is added."""
+        """Return the tokens of `_LEAD`, or [] if the tokenizer adds no space before a text.
+
+        `encode` puts `_LEAD` before a text to absorb that space, and then cuts these tokens off.
+        """
         table = self._vocabulary.token_bytes()
         spelled = b"".join(table[token] for token in self._tokenize("a"))
         return [] if spelled == b"a" else self._tokenize(_LEAD)

@@ -34,14 +34,20 @@ def read_sampling_defaults(stated: Mapping[str, object]) -> SamplingDefaults:
 
 
 def read_token_ids(stated: Mapping[str, object], name: str) -> set[int]:
-    """Return the ids in a setting that holds one or a list. Null and negative ones mean none."""
+    """Return the token ids under the config key `name`, which holds one id or a list of them.
+
+    Null and negative ids are left out. Raise ValueError for a value that is not an integer.
+    """
     listed = value if isinstance(value := stated.get(name), list) else [value]
     ids = (_convert(name, each, int) for each in listed if each is not None)
     return {token for token in ids if token >= 0}
 
 
 def _read_number(name: str, value: object) -> float | None:
-    """Return a sampling setting within the range that a request may give, or None if unset."""
+    """Parse a checkpoint's sampling setting, or return None if it is null, false or NaN.
+
+    A number outside the range that a request may give is replaced by its fallback in `_RANGES`.
+    """
     if value is None or value is False or math.isnan(number := _convert(name, value, float)):
         return None
     kind, below, above = _RANGES[name]
@@ -53,7 +59,7 @@ def _read_number(name: str, value: object) -> float | None:
 
 
 def _convert(name: str, value: object, kind: type[T]) -> T:
-    """Convert a value leniently, so that "40" and 40.0 are both 40."""
+    """Convert a value to `kind` leniently ("40" becomes 40), or raise ValueError with `name`."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:

@@ -25,7 +25,11 @@ _SAMPLING_KEYS = {
 
 
 class GgufVocabulary:
-    """A GGUF vocabulary is the `Vocabulary` of a GGUF file, loaded without its weights."""
+    """This implements `Vocabulary` with llama.cpp's tokenizer, for a model in a GGUF file.
+
+    A text process loads it without the weights. It raises Unavailable if the file cannot be loaded
+    or has no tokenizer.
+    """
 
     def __init__(self, paths: Sequence[str]) -> None:
         path = os.path.realpath(paths[0])  # for messages
@@ -52,14 +56,17 @@ class GgufVocabulary:
         return [b"" if attributes & _CONTROL else piece for piece, attributes in pairs]
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        """Tokenize text, with markers as their tokens. `add_special` adds the model's BOS."""
+        """Tokenize text, turning the text of each special token into that token.
+
+        With `add_special`, the tokenizer also adds its usual tokens, such as beginning-of-sequence.
+        """
         return self._tokenize(text, add_special=add_special, parse_special=True)
 
     def encode_parts(self, parts: Sequence[str | int], markers: Mapping[str, int]) -> list[int]:
-        """Tokenize a mix of tokens and text, in which `markers` stay text.
+        """Tokenize a mix of token ids and strings, keeping special-token text in strings as text.
 
-        Each text is encoded by itself, as llama.cpp does between two markers. It always matches an
-        added token that is no control token, so the text is also broken inside those.
+        Each string is encoded by itself. llama.cpp always matches an added token that is no control
+        token, so strings are also split inside any such token in `markers`.
         """
         inside = [
             f"(?<={re.escape(m[0])})(?={re.escape(m[1:])})" for m in markers if m in self.added
@@ -78,7 +85,7 @@ class GgufVocabulary:
         return tokens
 
     def decode(self, tokens: list[int]) -> str:
-        """Return the text of tokens, with control tokens as their markers.
+        """Return the text of tokens, with control tokens written out, as in <|im_end|>.
 
         llama_detokenize is not used, since for some vocabularies it drops a space before
         punctuation.
@@ -86,15 +93,18 @@ class GgufVocabulary:
         return self._join_pieces(tokens).removeprefix(self._added_space).decode(errors="replace")
 
     def _join_pieces(self, tokens: list[int]) -> bytes:
-        """Return the bytes of tokens, with control tokens as their markers."""
+        """Concatenate the bytes of tokens, with control tokens written out, as in <|im_end|>."""
         return b"".join(self._pieces[token] for token in tokens)
 
     def _strips_space(self, neighbour: Sequence[str | int], side: int) -> bool:
-        """Return whether `neighbour` holds a token that swallows white space on that `side`."""
+        """Return whether `neighbour` holds a token id that swallows adjacent white space.
+
+        `side` is `LLAMA_TOKEN_ATTR_LSTRIP` or `LLAMA_TOKEN_ATTR_RSTRIP`.
+        """
         return any(isinstance(part, int) and self._attributes[part] & side for part in neighbour)
 
     def _tokenize(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
-        """Call llama.cpp's tokenizer, and again with more room if the tokens did not fit."""
+        """Return llama_tokenize's tokens for a text, retrying with a larger buffer if needed."""
         data = text.encode()
         count = -(len(data) // 2 + 8)
         while count < 0:  # which says how much room it needs
@@ -105,7 +115,7 @@ class GgufVocabulary:
         return list(tokens[:count])
 
     def _read_piece(self, token: int) -> bytes:
-        """Ask llama.cpp for one token's bytes. For a control token, those are its marker."""
+        """Ask llama.cpp for one token's bytes. A control token is written out, as in <|im_end|>."""
         write = llama_cpp.llama_token_to_piece
         while (length := write(self._vocab, token, self._buffer, len(self._buffer), 0, True)) < 0:
             self._buffer = create_string_buffer(-length)

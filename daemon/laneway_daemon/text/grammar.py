@@ -22,10 +22,11 @@ _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
 def build_grammar(options: Options, form: ToolForm | None, tags: Tags | None, phase: Phase) -> str:
-    """Return the grammar that a request's reply must follow, checked to compile.
+    """Return the llguidance grammar, as JSON, that a request's whole reply must follow.
 
-    `form` is given if tools are offered, and `tags` if the model reasons. The reply starts in
-    `phase`. If the grammar does not compile, the error names the option at fault.
+    `form` is the tool call syntax if tools are offered, `tags` enclose reasoning if the model
+    reasons, and the reply starts in `phase`. If the grammar does not compile, raise an
+    InvalidRequest that names the option at fault.
     """
     parts: dict[str, Subgrammar] = {}  # by the option that an error in each should name
     if answer := _answer_grammar(options):
@@ -63,7 +64,10 @@ def build_grammar(options: Options, form: ToolForm | None, tags: Tags | None, ph
 
 
 def _answer_grammar(options: Options) -> tuple[str, Subgrammar] | None:
-    """Return the name of the option that constrains the answer, and its grammar, if one does."""
+    """Return the name and grammar of the option `json_schema`, `regex` or `grammar`, or None.
+
+    The first of them that is set wins. GBNF is converted to Lark, or InvalidRequest is raised.
+    """
     if options.json_schema is not None:
         return "json_schema", _schema_grammar(options.json_schema, strict=True)
     if options.regex is not None:
@@ -80,10 +84,10 @@ def _answer_grammar(options: Options) -> tuple[str, Subgrammar] | None:
 
 
 def _schema_grammar(schema: dict[str, Any], *, strict: bool) -> Subgrammar:
-    """Return the grammar of the JSON that fits a schema, in the one layout of `tojson`.
+    """Return the llguidance grammar for JSON that fits a schema, spaced as `json.dumps` does.
 
-    With a fixed layout a model cannot wander in white space, more tokens are forced, and a call
-    reads the same when a template writes it back into the next prompt.
+    Fixed spacing stops a model wandering in white space, forces more tokens, and matches how a chat
+    template writes a tool call back. Unless `strict`, unsupported keywords are tolerated.
     """
     style = {
         "whitespace_flexible": False,
@@ -124,9 +128,10 @@ def _callable_tools(options: Options) -> list[FunctionSpec]:
 def _tool_rules(
     options: Options, form: ToolForm, tools: list[FunctionSpec], *, answered: bool
 ) -> list[str]:
-    """Return the Lark rules for `reply` when tools are offered: text, calls or both.
+    """Return the Lark rules that let a reply be text, tool calls or both, as `tool_choice` says.
 
-    `tools` are those that may be called. With `answered`, the answer has a grammar of its own.
+    `tools` are those that may be called. `answered` means that a schema, regex or grammar
+    constrains the text. Raise Unsupported if that text could not be told from a tool call.
     """
     trigger = _quote_literal(form.trigger)
     lead_up = "FREE" if form.before else "/\\s*/"
@@ -162,7 +167,7 @@ def _quote_literal(text: str) -> str:
 
 
 def _serialize_grammars(*parts: Subgrammar) -> str:
-    """Write grammars as the JSON list that llguidance takes. The first is the one to follow."""
+    """Return grammars as the JSON that llguidance takes, in which the first is the main one."""
     try:
         return json.dumps({"grammars": parts}, allow_nan=False)
     except (TypeError, ValueError) as error:

@@ -2,7 +2,10 @@
 
 
 def possible_start(text: str, marker: str) -> int:
-    """Return where the longest end of `text` that begins `marker` starts, or else `len(text)`."""
+    """Return the index from which the end of `text` could be an incomplete `marker`.
+
+    Return `len(text)` if no end of it could be. A stream holds back the text from that index on.
+    """
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)

@@ -12,9 +12,10 @@ from laneway_daemon.text.tool_forms import ToolForm
 
 
 class Setup(Struct, tag=True):
-    """The setup is a text process's first message, and says which model to load.
+    """The daemon sends this first to a text process, to say which model's tokenizer to load.
 
-    For a folder, it comes with a descriptor for each of the named files.
+    For a checkpoint folder, a file descriptor comes with each name in `files`. The answer is a
+    `TextInfo`, or a `Refusal`.
     """
 
     folder: str | None  # None for a GGUF
@@ -22,20 +23,26 @@ class Setup(Struct, tag=True):
 
 
 class EncodeText(Struct, tag=True):
-    """This task tokenizes a raw prompt."""
+    """This asks a text process to tokenize a raw prompt, and is answered with `Encoded`."""
 
     text: str
     limit: int | None  # more tokens than this are counted, and not sent
 
 
 class EncodeFragment(Struct, tag=True):
-    """This task tokenizes text from the middle of a sequence, with nothing put before it."""
+    """This asks a text process to tokenize a controller's text, and is answered with `Encoded`.
+
+    The text continues a sequence, so no beginning-of-sequence token or leading space is added.
+    """
 
     text: str
 
 
 class EncodeChat(Struct, tag=True):
-    """This task renders a chat through the model's template, and tokenizes the prompt."""
+    """This asks a text process to apply the chat template and tokenize the resulting prompt.
+
+    It is answered with `Encoded`, which has only the count if there are more than `limit` tokens.
+    """
 
     messages: list[Message]
     limit: int
@@ -45,20 +52,29 @@ class EncodeChat(Struct, tag=True):
 
 
 class BuildGrammar(Struct, tag=True):
-    """This task writes and checks the grammar that a request's options ask for."""
+    """This asks a text process for the grammar that enforces a request's format and tools.
+
+    It is answered with `BuiltGrammar`.
+    """
 
     options: Options
     phase: Phase  # in which the reply starts
 
 
 class Decode(Struct, tag=True):
-    """This task turns tokens into text, with control tokens as their markers."""
+    """This asks a text process to turn tokens into text, and is answered with `Decoded`.
+
+    Control tokens are written out, as in <|im_end|>.
+    """
 
     tokens: list[int]
 
 
 class TextInfo(Struct, frozen=True, tag=True):
-    """The text info answers a setup with all that the daemon needs to know of a vocabulary."""
+    """A text process answers `Setup` with this, so the daemon needs no tokenizer for replies.
+
+    It holds each token's bytes, the special tokens, the reasoning tags and the sampling defaults.
+    """
 
     fingerprint: str
     token_bytes: list[bytes]  # as they appear in a reply: control tokens are empty
@@ -72,7 +88,10 @@ class TextInfo(Struct, frozen=True, tag=True):
 
 
 class Encoded(Struct, tag=True):
-    """This outcome is a tokenized text. Its `tokens` are empty if `count` is over the limit."""
+    """A text process returns this for a tokenized text: its tokens, their count and its length.
+
+    `tokens` is empty if `count` is over the `limit` that the daemon gave.
+    """
 
     tokens: list[int]
     count: int
@@ -80,20 +99,23 @@ class Encoded(Struct, tag=True):
 
 
 class BuiltGrammar(Struct, tag=True):
-    """This outcome is a reply's grammar, which is known to compile."""
+    """A text process answers `BuildGrammar` with this llguidance grammar, checked to compile.
+
+    `tool_form` is the syntax of the reply's tool calls, or None if it may make none.
+    """
 
     grammar: str
     tool_form: ToolForm | None  # if calls may be made
 
 
 class Decoded(Struct, tag=True):
-    """This outcome is the text of some tokens."""
+    """A text process answers `Decode` with this, which holds the text of the tokens."""
 
     text: str
 
 
 class Refusal(Struct, tag=True):
-    """A refusal carries the error with which a task or a setup failed."""
+    """A text process sends this when a task or `Setup` fails, and the daemon raises its error."""
 
     code: str
     message: str

@@ -21,7 +21,10 @@ def _byte_level_alphabet() -> dict[int, int]:
 
 
 def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes]:
-    """Return the bytes of each token of a tokenizer.json, which are empty for a control token."""
+    """Return the bytes of each token of a tokenizer.json by id, empty for a control token.
+
+    Raise Unavailable if the tokenizer is neither byte-level nor SentencePiece.
+    """
     decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": None}
     steps = {step["type"] for step in decoder.get("decoders", [decoder])}
     if not steps & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:

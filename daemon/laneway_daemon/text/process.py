@@ -28,7 +28,11 @@ _Done = asyncio.Future[Outcome | Exception]
 
 
 class TextProcess:
-    """A text process is driven from here, one task at a time, and replaced when it dies."""
+    """This is the daemon's handle on one text process, which it sends one task at a time.
+
+    It queues tasks by priority, kills the process if one takes over `timeout_s`, and restarts it
+    when it dies. `TextService` has three for each model.
+    """
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
@@ -42,10 +46,10 @@ class TextProcess:
         self._child: Child | None = None
 
     def spawn(self) -> Child:
-        """Return the running child, after starting one if there is none.
+        """Return the child process, after starting one if there is none.
 
-        For a folder, this may be called before `start`, so that the child's imports overlap other
-        work.
+        For a model that is not a GGUF, this may be called before `start`, so that the child's
+        imports overlap other work.
         """
         self._child = self._child or Child(
             self._command, self._on_frame, lambda: self._resolve(None)
@@ -53,7 +57,7 @@ class TextProcess:
         return self._child
 
     async def start(self, command: ChildCommand, setup: Setup, fds: list[int]) -> TextInfo:
-        """Start the process, have it load the model's text, and return what it found."""
+        """Start the process, have it load the tokenizer and template, and return its `TextInfo`."""
         self._command, self._setup, self._fds = command, setup, fds
         info = await self._perform_with_restarts(setup)
         assert isinstance(info, TextInfo)
@@ -61,12 +65,12 @@ class TextProcess:
         return info
 
     def start_on_demand(self, like: "TextProcess") -> None:
-        """Copy another process's setup, and put off starting until the first task arrives."""
+        """Prepare to load the same model as `like`, but start no process until the first task."""
         self._setup, self._fds, self._fingerprint = like._setup, like._fds, like._fingerprint
         self._command = like._command
 
     async def perform(self, task: Task, priority: Priority, kind: type[T]) -> T:
-        """Queue a task, and return its outcome or raise its error."""
+        """Queue a task by priority, and return its result, of type `kind`, or raise its error."""
         done: _Done = asyncio.get_running_loop().create_future()
         self._queue.put_nowait((PRIORITIES.index(priority), next(self._arrivals), task, done))
         if isinstance(outcome := await done, Exception):
@@ -95,7 +99,10 @@ class TextProcess:
             await child.reap()
 
     async def _perform_with_restarts(self, task: Task | Setup) -> Outcome:
-        """Have the process perform a task, and replace the process if it dies meanwhile."""
+        """Send the process a task and return its result, retrying in a new process if it dies.
+
+        Raise Unavailable after `TASK_ATTEMPTS` deaths.
+        """
 
         async def once() -> Outcome:
             """Start the process if there is none, and give it the task."""
@@ -109,7 +116,7 @@ class TextProcess:
             raise Unavailable(f"the text process keeps failing: it {death}") from None
 
     async def _restart(self) -> None:
-        """Start a new child, and check that it loads the same tokenizer as the first did."""
+        """Start and set up a new process, and raise Unavailable if its tokenizer has changed."""
         try:
             info = await self._send_and_wait(self._setup)
             if not isinstance(info, TextInfo) or info.fingerprint != self._fingerprint:
@@ -119,7 +126,10 @@ class TextProcess:
             raise
 
     async def _send_and_wait(self, task: Task | Setup) -> Outcome:
-        """Send the child one task and return its outcome. Kill the child if it is too slow."""
+        """Send the process one task and return its result, or raise the error that it reports.
+
+        Raise ChildDied if it dies. If it times out, kill it and raise InvalidRequest.
+        """
         child = self.spawn()
         timeout_s = _SETUP_TIMEOUT_S if isinstance(task, Setup) else self._timeout_s
         self._answer = asyncio.get_running_loop().create_future()
@@ -140,10 +150,10 @@ class TextProcess:
         return outcome
 
     def _on_frame(self, fields: Fields) -> None:
-        """Take a frame from the child as the outcome of the current task."""
+        """Decode a message from the process, and hand it to the waiting `_send_and_wait`."""
         self._resolve(_read_outcome(fields))
 
     def _resolve(self, outcome: Outcome | None) -> None:
-        """End the wait for the current task, with None if the child has died."""
+        """Wake the waiting `_send_and_wait` with a result, or with None if the process has died."""
         if self._answer and not self._answer.done():
             self._answer.set_result(outcome)

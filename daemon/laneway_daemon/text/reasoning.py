@@ -15,12 +15,15 @@ _TAGS = [
 
 
 def reasoning_tags(template: str) -> Tags | None:
-    """Return the tags that open and close reasoning, if a template's source has a known pair."""
+    """Return the known reasoning tags, such as <think> and </think>, in a template, or None."""
     return next((tags for tags in _TAGS if any(tag in template for tag in tags)), None)
 
 
 class Phase(Enum):
-    """A phase says whether a reply is in its reasoning or its answer, or has yet to show which."""
+    """This says whether a streaming reply is in its REASONING or its ANSWER, or is UNDECIDED.
+
+    It is UNDECIDED until its first text shows whether a tag such as <think> opens it.
+    """
 
     UNDECIDED = auto()  # reasoning can open only at the start of a reply
     REASONING = auto()
@@ -28,15 +31,16 @@ class Phase(Enum):
 
 
 class ReasoningSplitter:
-    """A reasoning splitter sorts a streaming reply's text into reasoning and answer.
+    """This splits a streaming reply into reasoning, between tags such as <think>, and answer.
 
-    It drops the tags, and the white space around the reasoning and before the answer.
+    `ReplyText` feeds it. It drops the tags, and the white space around the reasoning and before the
+    answer.
     """
 
     def __init__(self, tags: Tags, prompt_end: str) -> None:
-        """Start in the phase in which the prompt ends.
+        """Set the starting `Phase` by whether `prompt_end` ends with one of the reasoning tags.
 
-        A template may have opened the reasoning itself, or opened and closed it.
+        A chat template may have opened the reasoning itself, or opened and closed it.
         """
         self._open, self._close = tags
         self.phase = Phase.UNDECIDED
@@ -48,7 +52,10 @@ class ReasoningSplitter:
         self._after_tag = self.phase == Phase.REASONING
 
     def feed(self, new: str) -> tuple[str, str]:
-        """Take more text, and return the new reasoning and answer that are certain."""
+        """Take more of the reply, and return the new text as the pair (reasoning, answer).
+
+        Text that may be the start of a reasoning tag, or white space before one, is held back.
+        """
         text, self._held = self._held + new, ""
         reasoning = ""
         if self.phase == Phase.UNDECIDED:

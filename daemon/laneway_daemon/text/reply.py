@@ -13,10 +13,10 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class ReplyText:
-    """A reply's text is built token by token, and split into reasoning, answer and tool calls.
+    """This decodes a reply's tokens as they stream, into reasoning, answer text and tool calls.
 
-    Its state depends only on the tokens so far, so feeding them again restores it. Stop strings
-    apply to the answer's text, and not to reasoning or tool calls.
+    It holds back incomplete characters and possible stop strings, which apply only to the answer
+    text. Its state depends only on the tokens so far, so feeding them again restores it.
     """
 
     def __init__(
@@ -27,7 +27,11 @@ class ReplyText:
         calls: CallParser | None = None,
         control_text: Mapping[int, str] = {},
     ) -> None:
-        """`control_text` has the control tokens' markers, which a stop string may spell."""
+        """Prepare to decode a reply, parsing reasoning and tool calls only if given their parsers.
+
+        `control_text` maps control tokens to text such as <|im_end|>, which a stop string may
+        contain.
+        """
         markers = control_text.items() if stops else ()
         self._stops = StopFinder(stops, {t: m for t, m in markers if m and not token_bytes[t]})
         self._token_bytes = token_bytes
@@ -40,7 +44,7 @@ class ReplyText:
         return self._stops.found
 
     def copy(self) -> "ReplyText":
-        """Return a copy that goes on by itself. The reply must not be parsing tool calls."""
+        """Return an independent copy of the decoding state, for a reply with no `CallParser`."""
         twin = copy.copy(self)
         twin._stops, twin._reasoning = copy.copy(self._stops), copy.copy(self._reasoning)
         twin._decoder = _Decoder("replace")
@@ -48,7 +52,7 @@ class ReplyText:
         return twin
 
     def feed(self, token: int, into: Chunk) -> None:
-        """Take the next token, and add to `into` whatever has become safe to send."""
+        """Decode a token, and add the text, reasoning and tool calls now certain to `into`."""
         known = token < len(self._token_bytes)  # a model's vocabulary may be padded
         if known and (piece := self._token_bytes[token]):
             self._split_reasoning(self._decoder.decode(piece), into)
@@ -74,7 +78,10 @@ class ReplyText:
         self._add_to_chunk(*(self._reasoning.feed(text) if self._reasoning else ("", text)), into)
 
     def _add_to_chunk(self, reasoning: str, answer: str, into: Chunk) -> None:
-        """Add reasoning, and the answer's calls and safe text, unless a stop string has come."""
+        """Append reasoning and answer text to `into`, unless a stop string has ended the reply.
+
+        The answer text is first searched for tool calls, and then for stop strings.
+        """
         if not self._stops.found:
             into.reasoning += reasoning
             into.text += self._stops.feed(self._calls.feed(answer, into) if self._calls else answer)

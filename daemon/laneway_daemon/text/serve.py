@@ -37,7 +37,7 @@ from laneway_daemon.text.vocabulary import Vocabulary
 def _perform_task(
     codec: Codec, fragments: FragmentEncoder, task: Task
 ) -> Encoded | Decoded | BuiltGrammar:
-    """Perform one of the daemon's tasks, and return its outcome."""
+    """Tokenize, decode or build a grammar as `task` asks, and return the message to send back."""
     match task:
         case Decode(tokens):
             return Decoded(codec.decode(tokens))
@@ -69,7 +69,11 @@ def _load_vocabulary(wire: Wire, setup: Setup) -> Vocabulary:
 
 
 def serve(fd: int, confined: bool) -> None:
-    """Load the model's text, and answer the daemon's tasks on the socket `fd` until it closes."""
+    """Run a text process's main loop on the socket `fd`, until the daemon closes it.
+
+    Load the tokenizer that the first message, `Setup`, names, and then answer each task. An error
+    is sent back as a `Refusal`. `confined` is only reported to the daemon.
+    """
     wire = Wire(socket.socket(fileno=fd))
     frames = iter(wire)
     if (setup := next(frames, None)) is None:

@@ -17,9 +17,11 @@ _HUGE_BYTES = 2**16  # tokenizing less takes milliseconds
 
 
 class TextService:
-    """The text service sends each of a model's text tasks to the process for its kind and size.
+    """The daemon tokenizes, decodes and builds grammars for one model through this.
 
-    It keeps a folder's text files open, since a confined process cannot open them itself.
+    It routes each task to one of three text processes: for ordinary tasks, for grammars, and for
+    those over `_HUGE_BYTES`. It keeps the tokenizer's files open, since a confined process cannot
+    open them.
     """
 
     def __init__(self, timeout_s: float) -> None:
@@ -29,11 +31,17 @@ class TextService:
         self._tasks: list[asyncio.Task[None]] = []
 
     def spawn(self) -> None:
-        """Start the first process for a folder ahead of `start`, so that its imports run now."""
+        """Start the main text process ahead of `start`, so that its imports run now.
+
+        Do not call this for a GGUF, whose process must inherit the model's files.
+        """
         self._ordinary.spawn()
 
     async def start(self, packed: PackedModel, weights: WeightFiles) -> TextInfo:
-        """Load the tokenizer and template in the first process, and return what it found."""
+        """Load the tokenizer and template in the main text process, and return its `TextInfo`.
+
+        The processes for grammars and huge tasks start when they get their first task.
+        """
         setup, fds = Setup(None, weights.gguf_paths), []
         if folder := packed.folder:
             paths = [path for name in TEXT_FILES if (path := Path(folder, name)).exists()]
@@ -47,14 +55,17 @@ class TextService:
         return info
 
     async def perform(self, task: Task, priority: Priority, kind: type[T]) -> T:
-        """Have a text process perform a task, and return its outcome, which is of that `kind`."""
+        """Run a task in the text process for its type and size, and return its result or raise.
+
+        `kind` is the result's type, such as `Encoded`.
+        """
         process = self._grammars if isinstance(task, BuildGrammar) else self._ordinary
         if len(msgspec.msgpack.encode(task)) > _HUGE_BYTES:
             process = self._huge
         return await process.perform(task, priority, kind)
 
     async def stop(self) -> None:
-        """End the text processes, and close the model's text files."""
+        """Kill the text processes, and close the model's tokenizer and config files."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -10,14 +10,14 @@ _STAND_IN = re.compile("[\ud800-\udfff]")
 
 
 class StopFinder:
-    """A stop finder passes on an answer's text up to the first stop string to be complete.
+    """This cuts a streaming answer at its first stop string, holding back text that may start one.
 
-    Control tokens print nothing, yet a stop string may hold the whole marker of one. Such a token
-    is fed as one character, its stand-in, which only those stop strings can see.
+    `ReplyText` feeds it. A control token prints nothing, yet a stop string may contain its text,
+    such as <|im_end|>. Such a token is fed as a placeholder character from `stand_ins`.
     """
 
     def __init__(self, stops: Sequence[str], markers: Mapping[int, str]) -> None:
-        """`markers` spells the tokens that print nothing."""
+        """Prepare to find `stops`. `markers` maps each token that prints nothing to its text."""
         self.found = ""  # the stop string that ended the answer
         self.held = ""  # text that may be the start of a stop string
         self.stand_ins: dict[int, str] = {}  # by token
@@ -29,7 +29,10 @@ class StopFinder:
             self._assign_stand_ins(named, markers)
 
     def feed(self, new: str) -> str:
-        """Take more of the answer, and return the text that is certainly no part of a match."""
+        """Take more of the answer, and return the text that cannot be part of a stop string.
+
+        When a stop string is complete, set `found` to it and return only the text before it.
+        """
         if not self._stops:
             return new
         text = self.held + (_STAND_IN.sub("", new) if self._marked_stops else new)
@@ -45,7 +48,10 @@ class StopFinder:
         return text[:safe]
 
     def _assign_stand_ins(self, named: list[str], markers: Mapping[int, str]) -> None:
-        """Give each marker that a stop string names a stand-in, and respell the stop strings."""
+        """Give a placeholder character to each control token whose text is in a stop string.
+
+        Those stop strings are also recorded with the placeholders in place of that text.
+        """
         longest_first = sorted(set(named), key=len, reverse=True)
         by_marker = dict(zip(longest_first, map(chr, _STAND_INS), strict=False))
         self.stand_ins = {token: by_marker[m] for token, m in markers.items() if m in by_marker}
@@ -55,14 +61,15 @@ class StopFinder:
                 self._marked_stops[marked] = stop
 
     def _search_marked(self, new: str, length: int, matches: list[tuple[int, int, str]]) -> int:
-        """Add the matches of stop strings with stand-ins, and return where the next might start.
+        """Search for the stop strings that contain control tokens, and add any found to `matches`.
 
-        Positions count in the unsent text, which has `length` characters and no stand-ins.
+        Return the index at which an incomplete one may start. Indices count in the unsent text,
+        which has `length` characters and no placeholders for control tokens.
         """
         marked = self._marked_held + new
 
         def position(index: int) -> int:
-            """Return where a character of `marked` lies in the unsent text."""
+            """Convert an index in `marked` to one in the unsent text, which has no placeholders."""
             return length - len(_STAND_IN.sub("", marked[index:]))
 
         for spelling, stop in self._marked_stops.items():

@@ -49,7 +49,10 @@ _ENDING_CHARACTERS = 8  # few enough to lie within what a template writes to ask
 
 
 def _sample_chat(shape: str) -> list[dict[str, Any]]:
-    """Return a chat of that shape. Its texts are numbered from the end, so all chats end alike."""
+    """Build a chat for probing a template, with a `_SAMPLE_MESSAGES` entry for each letter.
+
+    Its texts are numbered from the end, so all such chats end alike.
+    """
     return [
         {"content": f"Sample{len(shape) - index}"} | _SAMPLE_MESSAGES[letter]
         for index, letter in enumerate(shape)
@@ -57,7 +60,7 @@ def _sample_chat(shape: str) -> list[dict[str, Any]]:
 
 
 def _refuse_chat(reason: str) -> NoReturn:
-    """Refuse the chat with the reason that a template gave to `raise_exception`."""
+    """Raise InvalidRequest with a chat template's reason. Templates call it `raise_exception`."""
     raise InvalidRequest.of_field("messages", f"the model's chat template refused them: {reason}")
 
 
@@ -78,7 +81,7 @@ def _to_json(
 
 
 class _GenerationTag(Extension):
-    """This extension renders the body of {% generation %}, which only matters in training."""
+    """This Jinja extension renders the body of {% generation %}, a tag meant for training."""
 
     tags = {"generation"}  # noqa: RUF012  (as Jinja declares it)
 
@@ -101,12 +104,16 @@ def _compile_template(source: str) -> Template:
 
 
 def _find_tool_form(text: str) -> ToolForm | None:
-    """Return the known form in which a rendered prompt holds the sample call, if there is one."""
+    """Return the `ToolForm` in which a rendered prompt writes `_SAMPLE_CALL`, or else None."""
     return next((f for f in FORMS if f'{f.head("probe")}{{"x": 1}}{f.tail}' in text), None)
 
 
 class ChatTemplate:
-    """A chat template renders chats, and finds out what it supports by rendering samples."""
+    """This renders a model's Jinja chat template into a prompt, in a sandbox, for `Codec`.
+
+    It also renders sample chats, to find which orders of roles and which tool call syntax the
+    template supports.
+    """
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
@@ -115,9 +122,9 @@ class ChatTemplate:
 
     @functools.cached_property
     def tool_form(self) -> ToolForm | None:
-        """Return the form in which the template writes calls, if it shows tools and that is known.
+        """Return the template's tool call syntax, or None if it is unknown or tools are not shown.
 
-        The form is found by rendering a call, since many templates that mention a form's tags
+        It is found by rendering a sample tool call, since many templates that use the same tags
         differ inside them.
         """
         text = self._try_render(_SAMPLE_TOOL_CHAT, [_SAMPLE_TOOL])
@@ -125,9 +132,9 @@ class ChatTemplate:
 
     @functools.cached_property
     def writes_past_calls(self) -> bool:
-        """Return whether the template writes calls in a known form when no tools are offered.
+        """Return whether earlier tool calls render in a known `ToolForm` when no tools are offered.
 
-        A model may leave that to its separate template for tools.
+        A model may leave that to its separate `tool_use` template.
         """
         return _find_tool_form(self._try_render(_SAMPLE_TOOL_CHAT)) is not None
 
@@ -139,19 +146,19 @@ class ChatTemplate:
         )
 
     def mishandles(self, shape: str, *, with_tools: bool) -> bool:
-        """Return whether the template refuses, drops or reorders any of a sample chat.
+        """Return whether the template refuses, drops or reorders any message of a sample chat.
 
-        `shape` has a letter for each message: System, User, Assistant, an Empty reply, a Call,
-        Both text and a call, or a Tool's result. A template that cannot show even an ordinary
-        chat mishandles nothing, since no rearranging would help it.
+        `shape` has a letter for each message: System, User, Assistant, Empty reply, tool Call, Both
+        text and tool call, or Tool result. The result is False if even an ordinary chat fails,
+        since no rearranging would help.
         """
         return not self._shows(shape, with_tools) and self._shows("UAU", with_tools)
 
     def _shows_sample(self, shape: str, with_tools: bool) -> bool:
-        """Return whether a sample chat's texts all come out, in order and apart.
+        """Return whether the template renders every text of a sample chat, in order and separated.
 
-        After a last system message, the prompt must also end as it does after a question, or the
-        model would not be asked to reply.
+        `shape` gives the roles, as in `mishandles`. After a last system message, the prompt must
+        also end as it does after a user message, or the model would not be asked to reply.
         """
         tools, chat = [_SAMPLE_TOOL] if with_tools else [], _sample_chat(shape)
         prompt = self._try_render(chat, tools)
@@ -177,7 +184,11 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] = (),
         date: datetime.date = SAMPLE_DATE,
     ) -> str:
-        """Return the prompt for a chat. To the template, the time is the midnight of `date`."""
+        """Render a chat into the prompt text that asks the model for the next reply.
+
+        `think` switches reasoning on or off unless it is None, and `date` is the template's today.
+        Raise Unsupported if there is no template, and InvalidRequest if it refuses or fails.
+        """
         source = (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
         if not source:
             raise Unsupported("this model has no chat template; send it a raw prompt")

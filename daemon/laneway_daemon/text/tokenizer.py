@@ -14,7 +14,10 @@ from laneway_daemon.text.pieces import token_bytes
 
 
 class FolderVocabulary:
-    """A folder vocabulary is the `Vocabulary` that a checkpoint's tokenizer.json describes."""
+    """This implements `Vocabulary` with the tokenizers library, from a model's tokenizer.json.
+
+    A text process uses it for any model that is not a GGUF.
+    """
 
     def __init__(self, files: TextFiles) -> None:
         tokenizers.set_max_threads(1)  # the cores belong to the workers
@@ -40,14 +43,17 @@ class FolderVocabulary:
         return token_bytes(self._tokenizer, self._compiled)
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        """Tokenize text, with markers as their tokens. `add_special` adds the model's BOS."""
+        """Tokenize text, turning the text of each special token into that token.
+
+        With `add_special`, the tokenizer also adds its usual tokens, such as beginning-of-sequence.
+        """
         return self._compiled.encode(text, add_special_tokens=add_special).ids
 
     def encode_parts(self, parts: Sequence[str | int], markers: Mapping[str, int]) -> list[int]:
-        """Tokenize a mix of tokens and text, in which `markers` stay text.
+        """Tokenize a mix of token ids and strings, keeping special-token text in strings as text.
 
-        All is encoded in one piece, by a tokenizer that knows the markers only under secret names.
-        Encoding each part alone would give each the space that a tokenizer puts before a text.
+        `markers` maps that text to its ids. The parts are joined, with placeholders for the ids,
+        and encoded once, since a tokenizer may put a space before each text that it is given.
         """
         tokenizer = self._with_secret_names = (
             self._with_secret_names or self._compile_with_secret_names(markers)
@@ -64,15 +70,19 @@ class FolderVocabulary:
         return [real.get(token, token) for token in tokens]
 
     def decode(self, tokens: list[int]) -> str:
-        """Return the text of tokens, with control tokens as their markers."""
+        """Return the text of tokens, with control tokens written out, as in <|im_end|>."""
         return self._compiled.decode(tokens, skip_special_tokens=False)
 
     def _secret_name_of(self, token: int) -> str:
-        """Return the secret name that stands for a marker's token, which no message can guess."""
+        """Return the unguessable placeholder that stands for a special token in `encode_parts`."""
         return f"{self._secret}{token}x"
 
     def _compile_with_secret_names(self, markers: Mapping[str, int]) -> CompiledTokenizer:
-        """Compile a copy of the tokenizer in which each marker has a token for its secret name."""
+        """Compile a copy of the tokenizer with a placeholder token for each token in `markers`.
+
+        Those tokens are also all made special, so that `encode_parts` can treat their text as
+        plain.
+        """
         added = self._compiled.added_tokens
         tokenizer = copy.copy(self._tokenizer)
         tokenizer.add_special_tokens([marker for marker in markers if marker in self.added])

@@ -13,7 +13,10 @@ _HEAD = re.compile(r'"name": "([^"]+)", "\w+": ')
 
 
 class _ParserState(Enum):
-    """The state says which part of a reply the parser is in."""
+    """This says what `CallParser` is reading: plain TEXT, or a tool call's HEAD or ARGUMENTS.
+
+    The head is all that comes before the arguments, including the tool's name.
+    """
 
     TEXT = auto()
     HEAD = auto()  # of the first call, or anywhere after a call's arguments
@@ -21,10 +24,13 @@ class _ParserState(Enum):
 
 
 class CallParser:
-    """A call parser splits a streaming answer into its text and the pieces of its tool calls."""
+    """This extracts tool calls from a streaming answer, as `ToolCallDelta`s, for `ReplyText`.
+
+    It passes on the text before the first tool call, and relies on a grammar for their syntax.
+    """
 
     def __init__(self, form: ToolForm, salt: bytes, *, must_call: bool) -> None:
-        """Prepare to read calls of one form. With `must_call`, the reply opens with one.
+        """Prepare to read tool calls in the syntax `form`. With `must_call`, no text precedes them.
 
         The calls' ids come from `salt`, so that a resumed reply has the same ones.
         """
@@ -37,11 +43,14 @@ class CallParser:
 
     @property
     def has_begun(self) -> bool:
-        """Return whether the reply has reached its first call, after which it has no more text."""
+        """Return whether the reply has reached its first tool call, after which it has no text."""
         return self._state != _ParserState.TEXT
 
     def feed(self, new: str, into: Chunk) -> str:
-        """Take more of the answer, add its calls' pieces to `into`, and return what is no call."""
+        """Take more of the answer, add tool call deltas to `into`, and return the plain text.
+
+        Text that may be the start of a tool call is held back.
+        """
         rest, self._held, text = self._held + new, "", ""
         if self._state == _ParserState.TEXT:
             text, rest = self._read_text(rest)
@@ -51,11 +60,14 @@ class CallParser:
         return text
 
     def finish(self) -> str:
-        """End the reply, and return the held text. A call cut before its name is dropped."""
+        """Return the held-back plain text. A tool call cut before its arguments is dropped."""
         return self._held if self._state == _ParserState.TEXT else ""
 
     def _read_text(self, text: str) -> tuple[str, str]:
-        """Return the text that is certainly no call, and what follows the opening of a call."""
+        """Split text into what is surely plain text, and what follows a tool call's opening.
+
+        An end that may be the start of that opening is held back, and is in neither.
+        """
         if not self._may_call:
             return text, ""
         before, found, after = text.partition(self._form.trigger)
@@ -70,7 +82,10 @@ class CallParser:
         return certain, ""
 
     def _read_head(self, text: str, into: Chunk) -> str:
-        """Begin a call once its name has come, and return the text from its arguments on."""
+        """Add a new tool call's name and id to `into`, and return the text from its arguments on.
+
+        If the arguments have not been reached yet, hold the text back and return "".
+        """
         if not (head := _HEAD.search(text)):
             self._held = text
             return ""
@@ -80,7 +95,7 @@ class CallParser:
         return text[head.end() :]
 
     def _read_arguments(self, text: str, into: Chunk) -> str:
-        """Add text to the call's arguments up to their closing brace, and return the rest."""
+        """Add a tool call's arguments to `into` up to their last brace, and return the rest."""
         end = len(text)
         for at, character in enumerate(text):
             if self._escaped:

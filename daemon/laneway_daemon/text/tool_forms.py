@@ -4,9 +4,10 @@ from msgspec import Struct
 
 
 class ToolForm(Struct, frozen=True):
-    """A tool form says how a model writes a call.
+    """This describes a model's syntax for a tool call, for the grammar and for `CallParser`.
 
-    A call is `before`, then {"name": "NAME", "KEY": ARGUMENTS}, then `after`.
+    A tool call is `before`, then {"name": "NAME", "KEY": ARGUMENTS} with `key` as KEY, then
+    `after`.
     """
 
     before: str  # with none, a call is the whole reply, and there is one at most
@@ -19,12 +20,12 @@ class ToolForm(Struct, frozen=True):
 
     @property
     def tail(self) -> str:
-        """Return the text of a call after its arguments."""
+        """Return the text that closes a tool call after its arguments."""
         return "}" + self.after
 
     @property
     def trigger(self) -> str:
-        """Return the text which shows that a reply has begun a call."""
+        """Return the text that signals a tool call: its opening tag, or "{" if it has none."""
         return self.before.rstrip() or "{"
 
 

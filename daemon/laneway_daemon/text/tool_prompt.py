@@ -19,9 +19,10 @@ Its result then comes inside <tool_response>. If you need no tool, just answer."
 
 
 def with_tool_prompt(messages: list[Fields], tools: list[Fields]) -> list[Fields]:
-    """Return the chat with its calls and results as text, and the tools in its system message.
+    """Rewrite a chat's tool use as plain text, for a chat template with no known tool syntax.
 
-    A call's results and a question after them are one turn, as many templates insist.
+    `tools` are described in the system message. Tool results, and a user message straight after
+    them, become one user message, as many templates insist.
     """
     turns: list[list[Fields]] = []
     for previous, message in zip([None, *messages], messages, strict=False):
@@ -40,7 +41,7 @@ def with_tool_prompt(messages: list[Fields], tools: list[Fields]) -> list[Fields
 
 
 def _to_plain_message(message: Fields) -> Fields:
-    """Return a message with its calls written into its text, or a result as a user's message."""
+    """Return a message with its tool calls as <tool_call> text, or a tool result as user text."""
     if message["role"] == "tool":
         result = message["content"].replace("</tool_response>", "<\\/tool_response>")
         return {"role": "user", "content": f"<tool_response>\n{result}\n</tool_response>"}
@@ -53,5 +54,5 @@ def _to_plain_message(message: Fields) -> Fields:
 
 
 def _to_json(value: object) -> str:
-    """Write JSON without escaping other alphabets, as templates do."""
+    """Return a value as JSON with non-ASCII characters unescaped, as chat templates write it."""
     return json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,10 @@ from laneway_abi.model_spec import SamplingDefaults
 
 @dataclass(frozen=True)
 class Conventions:
-    """The conventions are what a checkpoint says about prompting and sampling its model."""
+    """This holds a model's chat templates, special tokens and sampling defaults, for `Codec`.
+
+    They are read from a checkpoint's config files or a GGUF's metadata.
+    """
 
     fingerprint: str
     templates: dict[str, str]  # by name: "default", and perhaps "tool_use"
@@ -21,7 +24,10 @@ class Conventions:
 
 
 class Vocabulary(Protocol):
-    """A vocabulary turns one model's text into tokens and back."""
+    """This is the tokenizer interface through which `Codec` turns text into tokens and back.
+
+    `FolderVocabulary` implements it for a tokenizer.json, and `GgufVocabulary` for a GGUF.
+    """
 
     conventions: Conventions
     controls: Mapping[str, int]  # tokens that have no text in a reply
@@ -31,10 +37,16 @@ class Vocabulary(Protocol):
         """Return the bytes of each token, which are empty for a control token."""
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
-        """Tokenize text, with markers as their tokens. `add_special` adds the model's BOS."""
+        """Tokenize text, turning the text of each special token into that token.
+
+        With `add_special`, the tokenizer also adds its usual tokens, such as beginning-of-sequence.
+        """
 
     def encode_parts(self, parts: Sequence[str | int], markers: Mapping[str, int]) -> list[int]:
-        """Tokenize a mix of tokens and text, in which `markers` stay text."""
+        """Tokenize a mix of token ids and strings, keeping special-token text in strings as text.
+
+        `markers` maps the text of those special tokens to their ids.
+        """
 
     def decode(self, tokens: list[int]) -> str:
-        """Return the text of tokens, with control tokens as their markers."""
+        """Return the text of tokens, with control tokens written out, as in <|im_end|>."""
