@@ -13,11 +13,14 @@ _KEPT_LOG_CHARACTERS = 4000
 
 
 class ImpossibleChoice(Exception):
-    """The controller asked for something that its branch cannot do."""
+    """This is raised when a controller asks for the impossible, which fails its request.
+
+    It may take back more tokens than there are, or ask to sample with no token to follow.
+    """
 
 
 class ReplyLimits(NamedTuple):
-    """Reply limits are the lengths and the tokens at which a branch must end."""
+    """These are the length limits and ending tokens for each reply of a controller's request."""
 
     max_tokens: int
     context: int
@@ -26,7 +29,10 @@ class ReplyLimits(NamedTuple):
 
 
 class _TextState(NamedTuple):
-    """A text state is the decoder after some of a reply's tokens, for a backtrack to return to."""
+    """This is a snapshot of a reply's decoder and text lengths, which `Branch` keeps per token.
+
+    It is restored when the controller takes later tokens back.
+    """
 
     text: ReplyText
     characters: int
@@ -34,9 +40,10 @@ class _TextState(NamedTuple):
 
 
 class Branch:
-    """A branch holds one reply's tokens and text, and what its client has yet to be sent.
+    """This holds one of the replies that a controller can fork a request into.
 
-    An end-of-turn token goes to the controller, and to the client only if more follows it.
+    `ControlledReply` applies the controller's choices to its tokens, and takes from it the output
+    not yet sent. An end-of-sequence token goes to the client only if more follows it.
     """
 
     def __init__(self, prompt: list[int], text: ReplyText, limits: ReplyLimits) -> None:
@@ -54,7 +61,7 @@ class Branch:
 
     @property
     def max_tokens(self) -> int:
-        """Return the most tokens that the reply may have, after the prompt as it now stands."""
+        """Return the reply's token limit: the request's, or the context left after the prompt."""
         return min(self._limits.max_tokens, self._limits.context - self.prompt_tokens)
 
     def fork(self, number: int) -> "Branch":
@@ -69,15 +76,19 @@ class Branch:
         return twin
 
     def record_log(self, log: str, writes: Sequence[StorageWrite] = ()) -> None:
-        """Queue a guest's log text and storage writes for the client, and keep the log's end."""
+        """Queue the controller's log text and shared-variable writes for the client.
+
+        The last `_KEPT_LOG_CHARACTERS` of the log are also kept for error messages.
+        """
         self.log = (self.log + log)[-_KEPT_LOG_CHARACTERS:]
         self._unsent_events.log += log
         self._unsent_events.writes += writes
 
     def apply(self, choice: Choice, drawn: int | None) -> tuple[Change, bool]:
-        """Apply the drawn token, if any, and the first of the controller's splices that matches.
+        """Append the sampled token `drawn`, if any, and apply the first matching splice.
 
-        Return the change as the controller is to see it, and whether a splice made any of it.
+        A splice takes tokens back and then appends forced ones. Return the `Change` to tell the
+        controller, and whether a splice altered the tokens. This may finish the branch.
         """
         eos_tokens, tokens = self._limits.eos_tokens, [] if drawn is None else [drawn]
         seen = eos_tokens[0] if choice.allows_eos and drawn in eos_tokens else drawn
@@ -95,7 +106,10 @@ class Branch:
         return Change(self.number, backtrack, kept + forced, seen), spliced
 
     def finish(self, reason: FinishReason) -> None:
-        """End the branch, and queue the text that was held back and the reason for ending."""
+        """Mark this reply as ended, and queue its held-back text and finish reason for the client.
+
+        If that text completes a stop string, the reason becomes "stop_string".
+        """
         text = self._text_states[-1].text.copy()
         text.finish(self._unsent)
         self.stop_string = text.stopped or None
@@ -104,7 +118,7 @@ class Branch:
         )
 
     def take_chunk(self) -> Chunk | None:
-        """Return one chunk of all that the client has yet to be sent, if there is anything."""
+        """Remove and return this reply's unsent tokens, text and events as a `Chunk`, or None."""
         chunk, quiet = self._unsent, Steering(self.number)
         if not chunk.tokens and self._unsent_events == quiet:
             return None
@@ -116,7 +130,10 @@ class Branch:
         return chunk
 
     def _cut(self, count: int) -> None:
-        """Take back the last `count` tokens, and note how much text the client must erase."""
+        """Take back the last `count` tokens, and note how much text the client must erase.
+
+        This may cut into the prompt. Raise ImpossibleChoice if there are too few tokens.
+        """
         if count > len(self.tokens):
             raise ImpossibleChoice(f"it took back {count} tokens, of {len(self.tokens)}")
         del self.tokens[len(self.tokens) - count :]
@@ -129,7 +146,7 @@ class Branch:
         events.erased_reasoning = before.reasoning_characters - after.reasoning_characters
 
     def _extend(self, tokens: list[int]) -> None:
-        """Append tokens and decode them, and finish the branch if it meets a stop or its limit."""
+        """Append and decode tokens, and finish at a stop token, stop string or length limit."""
         reason: FinishReason | None = None
         end = self.prompt_tokens + self.max_tokens
         for token in tokens[: end - len(self.tokens)]:
@@ -147,7 +164,7 @@ class Branch:
             self.finish(reason or ("eos" if at_eos else "length"))
 
     def _decode_token(self, token: int) -> bool:
-        """Add a token and its text to the unsent chunk. Return whether it ended a stop string."""
+        """Queue a token and its text for the client. Return whether it completed a stop string."""
         last, piece = self._text_states[-1], Chunk(0, "", [token])
         (text := last.text.copy()).feed(token, piece)
         self._unsent.extend(piece)

@@ -25,7 +25,10 @@ _BRANCH_SHIFT = 40  # keeps a fork's draws apart from those of the option `branc
 
 
 class _DrawListener:
-    """A draw listener receives one job's output, and holds its next drawn token or its error."""
+    """This receives a job's output from the worker pool, so that `BranchJobs` can await it.
+
+    The future `drawn` resolves to the next sampled token, or to the job's error.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -33,25 +36,29 @@ class _DrawListener:
         self.drawn: asyncio.Future[int | Error] = asyncio.get_running_loop().create_future()
 
     def on_output(self, output: LaneOutput) -> None:
-        """Hand over the token that a step drew, or fail if the worker could not read the mask."""
+        """Resolve `drawn` with the sampled token, or with an error if the mask was unreadable."""
         if output.end == "failed":
             self.on_failure(ControllerFailed(f"its mask could not be read: {output.failure}"))
         elif output.tokens and not self.drawn.done():
             self.drawn.set_result(output.tokens[0])
 
     def on_logits_ring(self, shape: RingShape, read_fd: int) -> None:
-        """Raise, since a controlled request never asks for logits."""
+        """Raise AssertionError, since a request under a controller never asks for logits."""
         raise AssertionError("a controlled request has no logits")
 
     def on_failure(self, error: Error) -> None:
-        """Keep the job's error, and hand it over in place of a token if none is waiting."""
+        """Record the job's error, and resolve `drawn` with it unless a token is waiting there."""
         self.failure = error
         if not self.drawn.done():
             self.drawn.set_result(error)
 
 
 class BranchJobs:
-    """Branch jobs keep one job in the worker pool for each live branch of one request."""
+    """This keeps a scheduler job for each branch (forked reply) of a controller's request.
+
+    `ControlledReply` samples one token at a time through it, and has a job replaced whenever its
+    branch changes in any other way.
+    """
 
     masks: MaskRing
 
@@ -65,9 +72,9 @@ class BranchJobs:
         self._first: Job | None = None  # the first job to get a lane, or until then the latest
 
     def replace_job(self, branch: Branch) -> None:
-        """Give a branch a new job with its present tokens, in place of any job that it had.
+        """Remove a branch's job, and submit a new one with the branch's present tokens, if any.
 
-        The worker computes those tokens while the controller works on its next choice.
+        The worker prefills those tokens while the controller works on its next choice.
         """
         self.remove_job(branch.number)
         if not branch.tokens:
@@ -84,7 +91,10 @@ class BranchJobs:
             self.timer.start(job)
 
     def allow_draw(self, branch: Branch, mask: RingRef) -> None:
-        """Let a branch's job draw one token under `mask`, or raise if the job has failed."""
+        """Let a branch's job sample one token from those that the controller's `mask` allows.
+
+        Raise the job's error if it has failed, or ImpossibleChoice if the branch has no job.
+        """
         if not (listener := self._listeners.get(branch.number)):
             raise ImpossibleChoice("it asked for a draw with no token before it")
         if listener.failure:
@@ -92,7 +102,7 @@ class BranchJobs:
         self._workers.allow_draw(listener.job, AllowedDraw(branch.draws, mask))
 
     async def wait_for_draw(self, branch: Branch) -> int:
-        """Return the token that a branch was allowed to draw, or raise its job's error."""
+        """Wait for the token that `allow_draw` let a branch sample, or raise its job's error."""
         listener = self._listeners[branch.number]
         if isinstance(token := await listener.drawn, Error):
             raise token
@@ -106,13 +116,13 @@ class BranchJobs:
             self._workers.remove(listener.job)
 
     def finish(self, number: int) -> None:
-        """Note the time at which a branch ended, and remove its job."""
+        """Record the end time of branch `number`, and remove its job from the worker pool."""
         if listener := self._listeners.get(number):
             self.timer.stop(listener.job)
         self.remove_job(number)
 
     def close(self) -> None:
-        """Finish every branch that still has a job."""
+        """Remove all of the request's remaining jobs from the worker pool, recording their end."""
         for number in list(self._listeners):
             self.finish(number)
 
@@ -124,7 +134,7 @@ class BranchJobs:
         return self.timer.usage(self._first, prompt_tokens, characters, generated)
 
     def _new_job(self, branch: Branch) -> Job:
-        """Build a job, which draws under external masks, from a branch's tokens and settings."""
+        """Build a job from a branch's tokens that samples only under the controller's masks."""
         settings, options, handle = self._settings, self._options, self._handle
         if branch.temperature is not None:
             changed = _with_temperature(options, branch.temperature)

@@ -16,10 +16,11 @@ _GATHER_S = 0.025
 
 
 class ChunkSender:
-    """A chunk sender batches a request's chunks, and skips those that the client already has.
+    """This sends the streamed output of a controller's request to its client, in batches.
 
-    Each chunk carries a mark, with the count of chunks so far in its high bits and a checksum of
-    them all in its low bits. `delivered` is the last mark that the client received.
+    When the request is rerun after a crash, it skips the chunks that the client has. To that end
+    each chunk carries a mark: a count and checksum of all so far. `delivered` is the client's last
+    mark, or 0.
     """
 
     def __init__(self, request_id: int, sink: Sink, delivered: int) -> None:
@@ -36,13 +37,14 @@ class ChunkSender:
         return self._count < self._delivered >> _SUM_BITS
 
     def rewind(self) -> None:
-        """Count chunks from zero again, as the request is replayed from its start."""
+        """Reset the chunk count, token count and checksum, to rerun the request from its start."""
         self.tokens = self._count = self._sum = 0
 
     def send(self, chunk: Chunk) -> None:
-        """Mark a chunk and queue it for the client, unless the client already has it.
+        """Send a chunk now or with the next batch, unless the client has it from an earlier run.
 
-        Raise if a replay has caught up and its chunks were not the same as before.
+        The chunk is stamped with a running count and checksum. Raise Unavailable if a rerun catches
+        up with the client and its checksum differs.
         """
         assert chunk.steering
         had = self.replaying
@@ -73,7 +75,7 @@ class ChunkSender:
 
 
 def divergence_error() -> Unavailable:
-    """Return the error for a replay that did not repeat what the client had received."""
+    """Return the `Unavailable` for a request whose rerun after a crash gave different output."""
     return Unavailable(
         "the request was replayed after a process died, and went another way (a controller that "
         "reads the clock, or a GGUF model, may); send it again"

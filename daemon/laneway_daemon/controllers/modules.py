@@ -15,16 +15,20 @@ _UPLOAD_TIMEOUT_S = 60.0
 
 
 class PartialUploads:
-    """Partial uploads hold the pieces of modules in memory, until each is whole or times out."""
+    """This assembles WebAssembly modules in memory from `UploadController` requests.
+
+    It holds at most `_MOST_UPLOADS` unfinished ones, each for `_UPLOAD_TIMEOUT_S` seconds.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit_bytes = limit_bytes
         self._partial: dict[tuple[str, str], bytearray] = {}
 
     def add(self, piece: UploadController, owner: str) -> bytearray:
-        """Add a piece to its upload, and return the module so far. A whole one has been checked.
+        """Append an upload's bytes if their offset comes next, and return the module so far.
 
-        A piece that does not come next is ignored, and the client will send it again.
+        Raise InvalidRequest if the module is too large, or is complete with the wrong size or
+        SHA-256. Raise Overloaded if too many uploads are under way.
         """
         if piece.size > self._limit_bytes:
             raise InvalidRequest.of_field(
@@ -51,9 +55,10 @@ class PartialUploads:
 
 
 class ModuleStore:
-    """The module store keeps each user's uploaded modules on disk. Its methods block.
+    """This keeps each user's uploaded WebAssembly controllers on disk, named by their SHA-256.
 
-    Past the quota, a user loses the modules that were used longest ago.
+    Past the quota, a user loses the modules that were used longest ago. Its methods block, so
+    `ControllerPlugin` calls them in a thread.
     """
 
     def __init__(self, folder: Path, quota_bytes: int) -> None:
@@ -67,7 +72,11 @@ class ModuleStore:
         return False
 
     def read(self, owner: str, controller: str) -> bytes:
-        """Return a stored module. If it does not match its hash, delete it and raise."""
+        """Return the WebAssembly of the owner's module whose SHA-256 is `controller`.
+
+        Raise Unavailable if it cannot be read. If it is damaged, delete it and raise
+        InvalidRequest.
+        """
         path = self._path(owner, controller)
         try:
             if hashlib.sha256(wasm := path.read_bytes()).hexdigest() == controller:
@@ -78,7 +87,10 @@ class ModuleStore:
         raise InvalidRequest.of_field("controller", "its file was damaged; upload it again")
 
     def write(self, owner: str, controller: str, wasm: bytes) -> None:
-        """Store a module atomically, after making room for it under its owner's quota."""
+        """Store a module atomically, deleting its owner's least recently used to fit the quota.
+
+        Raise Unavailable if it cannot be written.
+        """
         path = self._path(owner, controller)
         try:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)

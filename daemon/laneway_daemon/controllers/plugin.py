@@ -37,7 +37,11 @@ _UNSUPPORTED = (*CONSTRAINTS, "tools", "ignore_eos", "logits", "logprobs", "prom
 
 
 class ControllerPlugin:
-    """The controller plugin answers every request that uploads or names a controller."""
+    """`Service` hands this every request that uploads a controller or generates under one.
+
+    It stores and compiles the WebAssembly modules, enforces the `--controller-*` limits, and runs
+    each generation as a `ControlledReply`.
+    """
 
     def __init__(self, settings: Settings) -> None:
         if settings.allow_controllers and not importlib.util.find_spec("wasmtime"):
@@ -56,13 +60,16 @@ class ControllerPlugin:
         self._running = 0
 
     def claims(self, request: StreamRequest | Call) -> bool:
-        """Return whether a request is an upload, or has one of the options for a controller."""
+        """Return whether a request uploads a module, or sets `controller` or `controller_arg`."""
         if isinstance(request, StreamRequest):
             return bool(request.options.controller) or request.options.controller_arg is not None
         return isinstance(request, UploadController)
 
     async def answer(self, request: StreamRequest | Call, handle: RequestHandle) -> Answer:
-        """Store a piece of an upload, or generate a whole reply under its controller."""
+        """Accept uploaded bytes, or generate under a controller, and return the last answer.
+
+        A conversation's turn is refused, as is any option in `_UNSUPPORTED`, such as `tools`.
+        """
         if isinstance(request, UploadController):
             return await self._upload(request, handle.caller.owner)
         assert isinstance(request, Generate | Chat | Turn)
@@ -77,9 +84,9 @@ class ControllerPlugin:
         return await self._generate(request, handle)
 
     async def _upload(self, piece: UploadController, owner: str) -> Uploaded:
-        """Take one piece of a module, and answer with how many of its bytes have arrived.
+        """Accept some bytes of a WebAssembly module, and answer with how many have arrived.
 
-        A whole module is stored only if it compiles.
+        A module that is already stored counts as complete. A new one is stored only if it compiles.
         """
         self._check_allowed()
         if await asyncio.to_thread(self._module_store.touch, owner, piece.controller):
@@ -96,7 +103,10 @@ class ControllerPlugin:
         return Uploaded(piece.id, received)
 
     async def _generate(self, request: Generate | Chat, handle: RequestHandle) -> Finished:
-        """Admit a request that names a controller, and run its branches to their end."""
+        """Admit a request that names a controller, stream its output, and return its `Finished`.
+
+        Raise Overloaded if `--controller-requests` such requests are already running.
+        """
         self._check_allowed()
         options, settings, model = request.options, self._settings, await handle.use_model()
         ticket = await handle.issue_ticket(request, prompt_of(request))
@@ -130,7 +140,7 @@ class ControllerPlugin:
             self._running -= 1
 
     async def stop(self) -> None:
-        """Kill the spawner, and with it every controller's process."""
+        """Kill every controller's process, by killing the process that forks them."""
         await self._spawner.stop()
 
     def _check_allowed(self) -> None:
@@ -141,7 +151,10 @@ class ControllerPlugin:
     async def _prepare_controller(
         self, request: StreamRequest, ticket: Ticket, owner: str, model: LoadedModel
     ) -> ControllerSetup:
-        """Gather a request's compiled module, its model's token trie, its argument and limits."""
+        """Return a request's `ControllerSetup`, building its machine code and token trie if needed.
+
+        Raise InvalidRequest if the owner has not uploaded the module.
+        """
         controller, settings = request.options.controller, self._settings
         assert controller
         argument = _encode_argument(request.options.controller_arg)
@@ -175,13 +188,16 @@ class ControllerPlugin:
         )
 
     def _compile(self, wasm: bytes) -> Awaitable[MemoryFile]:
-        """Compile a module in another process, to a file of machine code."""
+        """Compile a WebAssembly module in another process, to a `MemoryFile` of machine code."""
         return self._spawner.build_file(Compile(wasm, self._limits))
 
     async def _cached_or_built(
         self, key: str, make: Callable[[], Awaitable[MemoryFile]]
     ) -> MemoryFile:
-        """Return the file cached under `key`, or else build it with `make`, one build at a time."""
+        """Return the compiled module or token trie cached under `key`, or build it with `make`.
+
+        Builds run one at a time, and the `_KEPT_FILES` most recently used results are kept.
+        """
         if not (file := self._built_files.pop(key, None)):
             async with self._building:
                 file = self._built_files.pop(key, None) or await make()
@@ -192,7 +208,7 @@ class ControllerPlugin:
 
 
 def _encode_argument(value: object) -> bytes:
-    """Return `controller_arg` as a guest reads it: text and bytes as they are, all else as JSON."""
+    """Encode `controller_arg` for the controller: text as UTF-8, bytes as they are, or JSON."""
     if isinstance(value, str | bytes):
         return value.encode() if isinstance(value, str) else value
     try:
@@ -204,7 +220,7 @@ def _encode_argument(value: object) -> bytes:
 
 
 def _limits_from(settings: Settings) -> Limits:
-    """Return the limits on a controller that the settings give, in the guest host's units."""
+    """Convert the `--controller-*` settings to the `Limits` for a controller's process."""
     return Limits(
         step_ms=settings.controller_step_ms,
         late_steps=settings.controller_late_steps,

@@ -30,7 +30,11 @@ _LONG_SPLICE_TOKENS = 256  # their text takes milliseconds, so other requests ge
 
 
 class ControllerSetup(NamedTuple):
-    """A controller setup holds all that is needed to start a request's controller."""
+    """`ControllerPlugin` gathers this for `ControlledReply` to start a request's controller.
+
+    It holds the compiled module, the vocabulary's trie, `controller_arg`, the ticket and the
+    limits.
+    """
 
     code: MemoryFile
     trie: MemoryFile
@@ -43,7 +47,11 @@ class ControllerSetup(NamedTuple):
 
 
 class ControlledReply:
-    """A controlled reply generates one request's branches as its controller directs."""
+    """This generates one request's output as its WebAssembly controller directs.
+
+    In each round it asks the controller what every branch (forked reply) does next, and samples,
+    edits, forks or ends it. If the controller's process dies, it reruns the request.
+    """
 
     def __init__(
         self,
@@ -63,7 +71,11 @@ class ControlledReply:
         self._reset()
 
     async def run(self) -> Finished:
-        """Generate until every branch has ended or the request is cancelled. Return the result."""
+        """Stream output until every branch has ended or `end` is called, and return `Finished`.
+
+        Raise ControllerFailed if the controller fails, or Unavailable if a rerun after a crash does
+        not repeat what the client has received.
+        """
         try:
             await self._run_with_restarts()
             if self._sender.replaying:
@@ -86,13 +98,13 @@ class ControlledReply:
         )
 
     def end(self, reason: FinishReason) -> None:
-        """Cancel the reply, whatever the reason given. `run` then returns what there is."""
+        """Cancel generation, ignoring `reason`, so that `run` finishes as "cancelled"."""
         if self._task and not self._cancelled:
             self._cancelled = True
             self._task.cancel()
 
     def pause(self, paused: bool) -> None:
-        """Hold back the next round while the client is not reading, or go on again."""
+        """Stop asking the controller for further steps if `paused`, or else resume."""
         (self._client_reading.clear if paused else self._client_reading.set)()
 
     def release_rows(self, count: int) -> None:
@@ -106,7 +118,10 @@ class ControlledReply:
         self._steps = self._prompt_tokens = 0
 
     async def _run_with_restarts(self) -> None:
-        """Run the request, and replay it from the start whenever its controller's process dies."""
+        """Run the request, and rerun it from the start whenever its controller's process dies.
+
+        Raise ControllerFailed after `TASK_ATTEMPTS` deaths without getting any further.
+        """
         restarts, furthest = RestartLoop("a controller's process", attempts=TASK_ATTEMPTS), 0
 
         async def once() -> None:
@@ -129,7 +144,10 @@ class ControlledReply:
             ) from None
 
     async def _run_once(self) -> None:
-        """Start a process for the controller, give it the prompt, and run its rounds to the end."""
+        """Start a process for the controller, give it the prompt, and generate to the end.
+
+        Raise ChildDied if that process dies or hangs.
+        """
         setup, model = self._setup, self._model
         shape = new_shape(setup.limits.forks, -(-model.vocabulary_size // 32))
         with (
@@ -159,7 +177,10 @@ class ControlledReply:
         self._publish(branch, tokens_changed=True)
 
     async def _run_rounds(self, channel: TaskChannel) -> None:
-        """Ask the guests for choices and apply them, until no branch is left or a limit is met."""
+        """Ask the controller for each branch's next step and apply it, until all have ended.
+
+        Raise ControllerFailed past `--controller-steps` or `--controller-idle-steps`.
+        """
         changes, idle, setup = [c.Change(0)], 0, self._setup
         while changes := [change for change in changes if change.branch in self._branches]:
             self._last = self._branches[changes[0].branch]
@@ -180,9 +201,10 @@ class ControlledReply:
             idle = 0 if busy else idle + 1
 
     async def _apply_outcomes(self, outcomes: list[c.Outcome]) -> list[c.Change]:
-        """Fork, end, draw and splice as the guests chose, and return each branch's change.
+        """Fork, end, sample or edit each branch as the controller chose, and stream the results.
 
-        Every draw is allowed before any is awaited, so that one forward pass serves them all.
+        Return the token changes to tell the controller next. All sampling is started before any is
+        awaited, so that one forward pass serves every branch.
         """
         choices: list[c.Choice] = []
         for outcome in outcomes:
@@ -220,9 +242,9 @@ class ControlledReply:
         return changes
 
     async def _ask(self, channel: TaskChannel, order: c.Order, fds: Sequence[int] = ()) -> c.Report:
-        """Send the controller's process an order, and return its report or raise its failure.
+        """Send the controller's process a message, and return its answer or raise ControllerFailed.
 
-        Any text that a guest asks to have tokenized meanwhile goes to the model's text process.
+        Any `Tokenize` request that it makes meanwhile is answered through the model's text process.
         """
         report = await channel.ask(order, fds)
         while isinstance(report, c.Tokenize):
@@ -236,9 +258,10 @@ class ControlledReply:
         return report
 
     def _publish(self, branch: Branch, *, tokens_changed: bool = False) -> None:
-        """Send a branch's unsent chunk to the client, and bring its job up to date.
+        """Send a branch's unsent output to the client, and bring its job up to date.
 
-        A finished branch loses its job. With `tokens_changed`, any other gets a new one.
+        A finished branch is forgotten, and its job removed. With `tokens_changed`, any other gets a
+        new job.
         """
         if branch.finish_reason:
             del self._branches[branch.number]
@@ -258,7 +281,10 @@ class ControlledReply:
             self._publish(branch)
 
     def _report_failure(self, branch: Branch, reason: str) -> ControllerFailed:
-        """Send a branch's last chunk, and return an error with the reason and its recent log."""
+        """Send a branch's unsent output, and return a ControllerFailed for the caller to raise.
+
+        Its message has `reason` and the end of the controller's log.
+        """
         if not self._sender.replaying:
             self._publish(branch)
         where = f" in branch {branch.number}" if branch.number else ""

@@ -37,7 +37,10 @@ _read_report = typed_reader(Report)
 
 
 class MemoryFile:
-    """A memory file is written by one task and read by others. It lasts while it is referred to."""
+    """This is a memfd that holds a compiled controller or a token trie, to share with processes.
+
+    `Spawner.build_file` has it written and seals it. It is closed when it is garbage collected.
+    """
 
     def __init__(self) -> None:
         self.fd = os.memfd_create("laneway", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -49,9 +52,10 @@ class MemoryFile:
 
 
 class TaskChannel:
-    """A task channel carries orders to one task's process, and its reports back.
+    """This is the daemon's socket to a process that compiles, prepares or runs a controller.
 
-    Closing the channel ends the task.
+    `Spawner.open` makes it, and `ask` exchanges one message at a time. Closing it ends the
+    process's work, and `on_hang` is called if an answer takes over `timeout_s`.
     """
 
     def __init__(self, sock: socket.socket, timeout_s: float, on_hang: Callable[[], None]) -> None:
@@ -66,7 +70,7 @@ class TaskChannel:
         )
 
     async def ask(self, order: Order, fds: Sequence[int] = ()) -> Report:
-        """Send an order and return the report, or raise ChildDied if the process dies or hangs."""
+        """Send the process a message and return its answer. Raise ChildDied if it dies or hangs."""
         self._answer = self._loop.create_future()
         self._link.send(order, fds)
         self._link.flush()  # the guest can start while the daemon does the rest
@@ -81,21 +85,22 @@ class TaskChannel:
         self._link.close()
 
     def _give_up(self) -> None:
-        """Have the silent process killed, and close the channel."""
+        """Log that the process has hung, call `on_hang` to have it killed, and close the socket."""
         log.warning("a controller's process stopped answering")
         self._on_hang()
         self.close()
 
     def _set_answer(self, report: Report | None) -> None:
-        """Hand a report to the waiting `ask`. None means that the process has gone."""
+        """Wake the waiting `ask` with the process's answer, or None if the socket has closed."""
         if not self._answer.done():
             self._answer.set_result(report)
 
 
 class Spawner:
-    """The spawner is a child process that forks a process for each task.
+    """This is the daemon's handle on the child process that forks all controller processes.
 
-    It is not started until the first task. Killing it kills every task's process.
+    Each fork compiles a module, builds a token trie or runs one request's controller. The child
+    starts on first use, and killing it kills every fork.
     """
 
     def __init__(self, timeout_s: float) -> None:
@@ -104,7 +109,7 @@ class Spawner:
         self._reaping: set[asyncio.Task[str]] = set()
 
     def open(self) -> TaskChannel:
-        """Have the spawner fork a process for a new task, and return the channel to it."""
+        """Fork a new controller process, starting the spawner if needed, and return its channel."""
         child = self._child = self._child or Child(
             ChildCommand("laneway_engine.controllers"), lambda fields: None, self._reap
         )
@@ -114,7 +119,10 @@ class Spawner:
         return TaskChannel(ours, self._timeout_s, child.kill)
 
     async def build_file(self, order: Compile | BuildTrie) -> MemoryFile:
-        """Have a process compile a module or build a trie, and return the file that it wrote."""
+        """Have a new process compile a module or build a token trie, and return the sealed file.
+
+        Raise ControllerFailed if the process reports a failure, or dies `TASK_ATTEMPTS` times.
+        """
 
         async def once() -> MemoryFile:
             """Run the task in one new process, and return its sealed file."""
@@ -134,7 +142,7 @@ class Spawner:
             ) from None
 
     async def stop(self) -> None:
-        """Kill the spawner, and wait until it has exited."""
+        """Kill the spawner process, and with it all its forks, and wait until it has exited."""
         if self._child:
             self._child.kill()
         await asyncio.gather(*self._reaping)
