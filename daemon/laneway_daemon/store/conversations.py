@@ -12,9 +12,10 @@ from laneway_abi.protocol.requests import Message, Ticket
 
 
 class StoredTurn(msgspec.Struct, frozen=True):
-    """A stored turn is the result that a repeat of the same turn is answered with.
+    """This is the ticket and last answer of a conversation's turn, stored as JSON with its reply.
 
-    It is spelt as on the socket, so it stays readable for as long as that protocol is served.
+    A client that repeats the turn's id is answered from it. It uses the socket protocol's types, so
+    it stays readable for as long as that protocol is served.
     """
 
     ticket: Ticket  # without its prompt
@@ -22,7 +23,7 @@ class StoredTurn(msgspec.Struct, frozen=True):
 
 
 class _Row(NamedTuple):
-    """A row is one conversation's record in the table `conversations`."""
+    """This is one record of the SQLite table `conversations`, without its owner and name."""
 
     id: int
     system: str | None
@@ -31,21 +32,24 @@ class _Row(NamedTuple):
 
 
 def changed_error(name: str) -> InvalidRequest:
-    """Return the error for a turn whose conversation changed while it ran."""
+    """Return the InvalidRequest for a turn whose conversation changed while it was generating."""
     return InvalidRequest(
         f"the conversation {name!r} changed during this turn, which was not stored; send it again"
     )
 
 
 class Conversations:
-    """This is a view of one owner's conversations, for use within one transaction."""
+    """This runs the SQL that reads and changes one owner's stored conversations.
+
+    Make one inside a `Database.read` or `Database.write` transaction, from its connection.
+    """
 
     def __init__(self, connection: sqlite3.Connection, owner: str) -> None:
         self._execute = connection.execute
         self._owner = owner
 
     def names(self) -> list[str]:
-        """Return the names of the owner's conversations, in order."""
+        """Return the names of the owner's conversations, sorted."""
         rows = self._execute(
             "SELECT name FROM conversations WHERE owner = ? ORDER BY name", [self._owner]
         )
@@ -69,7 +73,10 @@ class Conversations:
         return [*opening, *(Message(*message) for message in rows)]
 
     def before_turn(self, name: str, turn_id: str) -> tuple[StoredTurn | None, list[Message], int]:
-        """Return the turn if it is already stored, the history, and the history's revision."""
+        """Return the `StoredTurn` for `turn_id` or None, the messages so far, and the revision.
+
+        The revision is a random number that is replaced whenever the conversation changes.
+        """
         row = self._require(name)
         found = self._execute(
             "SELECT result FROM messages WHERE conversation = ? AND turn_id = ?", [row.id, turn_id]
@@ -78,7 +85,11 @@ class Conversations:
         return stored, self.history(name), row.revision
 
     def add_turn(self, name: str, turn_id: str, message: str, turn: StoredTurn) -> None:
-        """Store a user's message and its reply, or raise if the history changed meanwhile."""
+        """Append a user's message and the reply in `turn` to a conversation.
+
+        Raise InvalidRequest if the conversation was changed or deleted since the turn's ticket was
+        issued.
+        """
         row = self._find(name)
         if not row or row.revision != turn.ticket.revision:
             raise changed_error(name)
@@ -92,7 +103,11 @@ class Conversations:
         self._new_revision(row)
 
     def fork(self, name: str, target: str, fork_id: str) -> None:
-        """Copy a conversation to `target`. A repeat with the same `fork_id` does nothing."""
+        """Copy a conversation's system prompt and messages to a new one called `target`.
+
+        A repeat with the same `fork_id` does nothing. Otherwise, raise InvalidRequest if `target`
+        exists or `name` does not.
+        """
         if existing := self._find(target):
             if existing.fork_id != fork_id:
                 raise InvalidRequest(

@@ -42,9 +42,9 @@ Work = Callable[[sqlite3.Connection], T]
 
 
 class Database:
-    """The database runs transactions on a thread of its own, since a commit waits for the disk.
+    """This runs transactions on the SQLite file of conversations, on a thread of its own.
 
-    It is opened on first use, so a daemon with a damaged store still serves all else. It keeps
+    The file is opened on first use, so a daemon with a damaged one still serves all else. It keeps
     SQLite's rollback journal, with which a full disk can still be read.
     """
 
@@ -68,7 +68,10 @@ class Database:
         await asyncio.wrap_future(self._thread.submit(self._disconnect))
 
     def _transact(self, begin: str, work: Work[T]) -> T:
-        """Run `work` in one transaction. If the store fails, close it and raise Unavailable."""
+        """Run `work` in a transaction that the SQL `begin` opens, and return its result.
+
+        On a SQLite, file or decoding error, close the connection and raise Unavailable.
+        """
         try:
             with self._connection or self._connect() as connection:
                 connection.execute(begin)
@@ -81,7 +84,10 @@ class Database:
             ) from None
 
     def _connect(self) -> sqlite3.Connection:
-        """Open the file, create its tables if it is new, and check that its format is ours."""
+        """Open the SQLite file, create its tables if it is new, and return the connection.
+
+        Raise if it is another program's database, or its format is not `FORMAT_VERSION`.
+        """
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.close(os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600))
         self._connection = connection = sqlite3.connect(self._path, isolation_level=None)
@@ -113,7 +119,7 @@ class Database:
 
 
 def _advice(error: Exception) -> str:
-    """Return what the operator should do about an error of the store."""
+    """Return advice for the operator on a conversation database that is locked, corrupt or full."""
     kind = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
     if kind in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
         return "another program holds it, so try again"
