@@ -18,7 +18,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Caller:
-    """A caller is the sender of a request, as a front door has identified them."""
+    """A front door builds this to tell `Backend.submit` who sent a request.
+
+    It decides whose conversations and cached prefixes the request may use, and whose fair share of
+    the lanes it counts against.
+    """
 
     owner: str  # of conversations and cached prefixes, such as "uid:1000"
     client: Hashable  # lanes are shared fairly among these
@@ -26,35 +30,48 @@ class Caller:
 
 
 class Sink(Protocol):
-    """A sink is the function through which a request's answers return to its front door."""
+    """A front door gives this callback to `Backend.submit`, to receive a request's answers."""
 
     def __call__(self, answer: Answer, fds: Sequence[int] = (), /) -> None:
-        """Take one answer, which never comes during `submit`. The descriptors are only lent."""
+        """Deliver one answer to the front door. This is never called during `Backend.submit`.
+
+        The file descriptors in `fds` are only lent, so duplicate any that must outlive the call.
+        """
 
 
 class Handle(Protocol):
-    """A handle lets a front door act on a request that it has submitted."""
+    """`Backend.submit` returns this, so that a front door can cancel or pause the request."""
 
     def cancel(self) -> None:
-        """Stop the request's work. Its last answer still follows."""
+        """Stop the request's work. Its last answer is still delivered to its `Sink`."""
 
     def pause(self, paused: bool) -> None:
-        """Stop generating while the client is not reading, or go on again."""
+        """Suspend generation if `paused`, because the client is not reading, or else resume it."""
 
     def release_rows(self, count: int) -> None:
-        """Record that the client has finished with the logits of the first `count` tokens."""
+        """Record that the client has read the logits of the first `count` generated tokens.
+
+        That frees their slots in the logits ring, so a job that was waiting for room can go on.
+        """
 
     def spell(self, token: int) -> bytes:
-        """Return a token's bytes. It may be called once the request has been admitted."""
+        """Return a token id's bytes in the request's model, once the request has been admitted."""
 
 
 class Backend(Protocol):
-    """A backend answers the requests that come through the doors. It is a daemon or a cluster."""
+    """Front doors submit requests to this interface, and read status and metrics from it.
+
+    `Service` implements it for one daemon, and `ClusterBackend` for a cluster.
+    """
 
     models: Sequence[ModelSpec]
 
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
-        """Start on a request, or raise if no more are taken. A later failure goes to `sink`."""
+        """Start a request in the background, and return the `Handle` that controls it.
+
+        Raise at once if the backend takes no more requests. All answers, including a later failure,
+        go to `sink`.
+        """
 
     async def status(self) -> Status:
         """Return the state of the models, workers and lanes."""
@@ -67,7 +84,11 @@ class Backend(Protocol):
 
 
 def last_answer(request_id: int, task: asyncio.Task[Answer]) -> Answer:
-    """Return the answer that ends a request, whether its task returned, raised or was cancelled."""
+    """Turn a request's completed asyncio task into the answer that ends the request.
+
+    That is the task's result, a `Failed` if it raised, or an empty `Finished` with the reason
+    "cancelled" if it was cancelled.
+    """
     if task.cancelled():
         return Finished(request_id, Chunk(request_id, "", []), "cancelled", Usage(), Resources())
     if not (error := task.exception()):
@@ -76,7 +97,7 @@ def last_answer(request_id: int, task: asyncio.Task[Answer]) -> Answer:
 
 
 def reportable(error: BaseException) -> Error:
-    """Return an error that a client may be told. An unexpected one is logged, and not passed on."""
+    """Return a Laneway `Error` as it is, or log any other and return a generic `Unavailable`."""
     if isinstance(error, Error):
         return error
     log.error("the daemon met an internal error", exc_info=error)

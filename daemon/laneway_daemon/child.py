@@ -27,7 +27,10 @@ _Started = tuple["subprocess.Popen[bytes]", socket.socket]
 
 @dataclass(frozen=True)
 class ChildCommand:
-    """A child command names the module that a child process runs, and what it starts with."""
+    """This tells `Child` how to start a process: its Python module, arguments and environment.
+
+    The process also inherits the file descriptors in `inherited_fds`.
+    """
 
     module: str
     arguments: Sequence[str] = ()
@@ -39,16 +42,20 @@ _started_early: dict[str, _Started] = {}
 
 
 def start_early(module: str) -> None:
-    """Start a process now, so that its imports overlap the daemon's own.
+    """Start a child process for `module` now, so that its imports overlap the daemon's own.
 
-    The next Child of that module that has no arguments takes the process over.
+    The next `Child` of that module that has no arguments takes the process over. A failure to start
+    is ignored here.
     """
     with suppress(ChildDied):  # that Child will try again, and say why
         _started_early[module] = _start_process(ChildCommand(module))
 
 
 def _start_process(command: ChildCommand) -> _Started:
-    """Start a child process, and return it with the daemon's end of its socket pair."""
+    """Start a child process, and return it with the daemon's end of its socket pair.
+
+    Raise ChildDied if it cannot be started.
+    """
     environment = child_environment() if UNCONFINED in command.arguments else confined_environment()
     try:
         ours, theirs = socket.socketpair()
@@ -69,9 +76,10 @@ def _start_process(command: ChildCommand) -> _Started:
 
 
 class Child:
-    """A child is one running process of the daemon's, and the link on which they exchange frames.
+    """This starts a child process, such as a worker, and holds the `Link` for messaging it.
 
-    The process confines itself. It has a session of its own, so a Ctrl-C reaches only the daemon.
+    Its messages go to `on_frame`, and `on_close` is called when the link closes. The process
+    confines itself, and has a session of its own, so a Ctrl-C reaches only the daemon.
     """
 
     def __init__(
@@ -91,7 +99,10 @@ class Child:
         self.link.close()
 
     async def reap(self) -> str:
-        """Wait for the process to end, killing it if it lingers, and describe how it ended."""
+        """Close the link, wait for the process to exit, and return a description of how it did.
+
+        A process that is still running after `_EXIT_GRACE_S` seconds is killed.
+        """
         self.link.close()
         try:
             with suppress(subprocess.TimeoutExpired):

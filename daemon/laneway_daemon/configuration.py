@@ -17,7 +17,10 @@ _TYPES = get_type_hints(Settings, include_extras=True)
 
 
 def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
-    """Read the settings. A flag beats a `LANEWAY_` variable, which beats the TOML file."""
+    """Build `Settings` from flags, `LANEWAY_` variables and the TOML file, in that precedence.
+
+    `--config` or `LANEWAY_CONFIG` names the file. Raise SettingsError for a bad value or file.
+    """
     flags = vars(_build_parser().parse_args(arguments))
     config = flags["config"] or environment.get("LANEWAY_CONFIG")
     from_file = _read_file(Path(_expand_home(config))) if config else {}
@@ -36,7 +39,10 @@ def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> S
 
 
 def settings_from(table: Mapping[str, object], source: str) -> Settings:
-    """Build settings from a table like the TOML file's. `source` names the table in errors."""
+    """Build `Settings` from a mapping with the TOML file's keys, or raise SettingsError.
+
+    `source` says where the mapping came from, for error messages.
+    """
     values = _normalize_keys(table, source)
     return _check_consistency(
         Settings(**{n: _convert(n, f"{n} in {source}", v) for n, v in values.items()})
@@ -75,7 +81,7 @@ def _description(name: str) -> str:
 
 
 def _is_list(name: str) -> bool:
-    """Return whether a setting's value is a list."""
+    """Return whether the setting `name` is declared as a `list`. `model`, a tuple, is not."""
     return get_origin(get_args(_TYPES[name])[0]) is list
 
 
@@ -138,7 +144,10 @@ def _read_file(path: Path) -> dict[str, object]:
 
 
 def _normalize_keys(table: Mapping[str, object], source: str) -> dict[str, object]:
-    """Return the table with its keys spelt as settings. Refuse unknown and repeated keys."""
+    """Return a TOML table with its keys in lower case, and with underscores for hyphens.
+
+    Raise SettingsError, naming `source`, if a key is no setting or two keys name the same one.
+    """
     values: dict[str, object] = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")

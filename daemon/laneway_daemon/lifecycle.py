@@ -28,9 +28,10 @@ async def serve(
     keys: list[Key],
     packer: Packer | None,
 ) -> None:
-    """Run the daemon until it is signalled to stop, or its only model fails to load.
+    """Run the daemon until it is signalled to stop, or raise if its only model fails to load.
 
-    The first SIGTERM or SIGINT starts the drain, and a second cuts it short.
+    The first SIGTERM or SIGINT gives running requests `--drain-timeout` seconds to finish, and a
+    second cuts that short. With a `packer`, the only model is loaded at once.
     """
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):

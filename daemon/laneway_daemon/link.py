@@ -19,10 +19,10 @@ _CONGESTED_BYTES = 2**16  # beyond what the kernel has taken
 
 
 class Link:
-    """A link is a non-blocking connection that passes each frame that arrives to a callback.
+    """This exchanges framed messages with a client or child process over a non-blocking socket.
 
-    An error in handling a frame closes this link and harms nothing else. With `on_congestion`, the
-    link also stops reading while the peer is not reading.
+    Each message that arrives goes to `on_frame`, and an error there closes only this link. With
+    `on_congestion`, the link also stops reading while the peer is not reading, and reports that.
     """
 
     def __init__(
@@ -47,7 +47,10 @@ class Link:
         self._loop.add_reader(self._fd, self._read)
 
     def send(self, message: Struct, fds: Sequence[int] = ()) -> None:
-        """Queue a message. All that is queued in one pass of the event loop goes in one write."""
+        """Queue a message and any file descriptors for sending, or drop them if the link is closed.
+
+        All that is queued in one pass of the event loop goes in one write.
+        """
         if self.closed:
             return
         self._wire.queue(encode(message), fds)
@@ -68,7 +71,7 @@ class Link:
         self._on_close()
 
     def _read(self) -> None:
-        """Handle the frames that have arrived. Close the link at end of file or on any error."""
+        """Pass each received message to `on_frame`, and close the link at end of file or error."""
         try:
             for fields in self._wire.receive():
                 if self.closed:
@@ -84,9 +87,10 @@ class Link:
         self.close()
 
     def flush(self) -> None:
-        """Write the queued messages at once, and report any change in congestion.
+        """Write the queued messages now, leaving what does not fit until the socket has room.
 
-        What the socket cannot take yet is written when it has room.
+        With `on_congestion`, stop reading once over `_CONGESTED_BYTES` are unsent, resume when none
+        are, and report each change. A failed write closes the link.
         """
         self._flush_due = False
         if self.closed:

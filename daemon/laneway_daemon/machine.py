@@ -14,13 +14,19 @@ _libc = ctypes.CDLL(None)
 
 
 class Machine:
-    """A machine reports the CPUs and memory open to this process, from /proc and /sys."""
+    """This reads /proc and /sys to find the CPUs and memory that this process may use.
+
+    It takes the process's CPU affinity and cgroup limits into account.
+    """
 
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
 
     def cores(self) -> list[list[int]]:
-        """Return the CPUs that this process may use, grouped by core and in order of socket."""
+        """Return the CPU numbers that this process may use, as one list for each physical core.
+
+        The cores are sorted by processor socket.
+        """
         cores: dict[tuple[int, int], list[int]] = {}
         for cpu in sorted(os.sched_getaffinity(0)):
             cores.setdefault(self._socket_and_core(cpu), []).append(cpu)
@@ -69,7 +75,7 @@ class Machine:
                     yield int(limit[0]), int(counts.get("anon", counts.get("total_rss", 0)))
 
     def _socket_and_core(self, cpu: int) -> tuple[int, int]:
-        """Return a CPU's socket, and the number of the first CPU on its core."""
+        """Return a logical CPU's processor socket, and the first CPU of its physical core."""
         topology = self._root / f"sys/devices/system/cpu/cpu{cpu}/topology"
         socket = _read_text(topology / "physical_package_id") or "0"
         siblings = _read_text(topology / "thread_siblings_list") or str(
@@ -78,7 +84,10 @@ class Machine:
         return int(socket), int(re.split("[-,]", siblings)[0])
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
-        """Yield the folders of this process's cgroup and its parents, in versions 1 and 2."""
+        """Yield the folders of this process's cgroup and its ancestors, for cgroup v1 and v2.
+
+        `controller` is the kernel's name for the resource, such as "cpu" or "memory".
+        """
         for line in _read_text(self._root / "proc/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):

@@ -8,7 +8,7 @@ from laneway_daemon.settings import Settings
 
 
 def model_specs(settings: Settings) -> list[ModelSpec]:
-    """Return a spec for each `--model`. Nothing else reads the settings that describe a model."""
+    """Return a `ModelSpec` for each `--model`, with shared settings such as `--weights` in it."""
     return [
         ModelSpec(
             name=source,
@@ -27,10 +27,10 @@ def model_specs(settings: Settings) -> list[ModelSpec]:
 
 
 def find_model(models: Sequence[ModelSpec], name: object, *, loosely: bool = False) -> ModelSpec:
-    """Return the model that a request names. No name is used in any other way, such as a path.
+    """Return the `ModelSpec` called `name`, or raise ModelNotFound. A name is never used as a path.
 
-    An only model need not be named. With `loosely`, as over HTTP, any name reaches an only model,
-    since many clients insist on a name of their own, and Ollama's tag `:latest` is ignored.
+    If there is only one model, None selects it. With `loosely`, as over HTTP, any name does, since
+    many clients insist on a name of their own, and Ollama's tag `:latest` is ignored.
     """
     if len(models) == 1 and (loosely or name is None):
         return models[0]

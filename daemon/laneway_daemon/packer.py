@@ -13,7 +13,10 @@ from laneway_daemon.settings import Settings
 
 
 class Packer:
-    """A packer is one run of the packer process. It starts at once, and needs no event loop."""
+    """This runs the process that downloads a model and converts its weights, if that is needed.
+
+    The process starts on construction, which needs no event loop. Await `result` for its outcome.
+    """
 
     def __init__(self, settings: Settings, model: ModelSpec) -> None:
         cache_dir = Path(settings.cache_dir) if settings.cache_dir else defaults.cache_dir()
@@ -29,7 +32,10 @@ class Packer:
         )
 
     async def result(self) -> PackedModel:
-        """Wait for the packer to exit, and return the packed model or raise the reason why not."""
+        """Wait for the packer process to exit, and return the `PackedModel` that it printed.
+
+        Raise Unavailable if it failed. Cancelling the wait kills the process.
+        """
         try:
             output, _ = await asyncio.to_thread(self._process.communicate)
         finally:

@@ -15,13 +15,17 @@ T = TypeVar("T")
 
 
 class ChildDied(Exception):
-    """A child process is gone. The message says how, as in "exited with status 1"."""
+    """This is raised when a child process dies or cannot start, and `RestartLoop` then retries.
+
+    The message says what happened, as in "exited with status 1".
+    """
 
 
 class RestartLoop:
-    """A restart loop runs work that needs a child process, again each time that the child dies.
+    """This retries an async function each time that it raises `ChildDied`, with a backoff.
 
-    The first restart is immediate. Each further death without progress doubles the wait.
+    The first retry is immediate. Each further death without a call of `note_progress` doubles the
+    wait, up to `_LONGEST_BACKOFF_S`.
     """
 
     def __init__(self, child_name: str, *, attempts: int | None = None) -> None:
@@ -32,7 +36,7 @@ class RestartLoop:
         self._backoff_s = 0.0
 
     def note_progress(self) -> None:
-        """Forget the deaths so far, since the child has done something useful."""
+        """Reset the count of deaths and the backoff, since the child has done useful work."""
         self._deaths, self._backoff_s = 0, 0.0
 
     async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:

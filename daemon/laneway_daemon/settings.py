@@ -28,7 +28,10 @@ Text = Annotated[str, Meta(min_length=1)]
 
 
 class Settings(Struct, frozen=True):
-    """The settings hold all that an operator can configure. Each field is also a flag."""
+    """This holds the daemon's whole configuration, and declares each field's bounds and help.
+
+    `load_settings` reads each field from its `laneway serve` flag, `LANEWAY_` variable or TOML key.
+    """
 
     model: Annotated[
         tuple[Text, ...],
@@ -149,10 +152,10 @@ class Settings(Struct, frozen=True):
 
     @property
     def state_path(self) -> Path:
-        """Return the folder for what users have stored: `state_dir`, or else the default one."""
+        """Return the folder for conversations and controllers: `--state-dir`, or the default."""
         return Path(self.state_dir) if self.state_dir else defaults.state_dir()
 
     @property
     def memory_bytes(self) -> int:
-        """Return `--memory` in bytes, or a limit too large to matter if it is not set."""
+        """Return `--memory` in bytes, or `sys.maxsize` if it is not set."""
         return self.memory * 10**6 if self.memory else sys.maxsize

@@ -12,9 +12,9 @@ _EXTEND_EVERY_S = 5
 
 
 def inherited_listeners() -> list[socket.socket]:
-    """Return the listening sockets that systemd passed to this process, if any.
+    """Return the listening sockets that systemd's socket activation passed in, if any.
 
-    Their variables are taken out of the environment, since they are not meant for children.
+    `LISTEN_PID` and `LISTEN_FDS` are removed from the environment, so children do not see them.
     """
     pid, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "0")
     if pid != str(os.getpid()):
@@ -26,9 +26,9 @@ def inherited_listeners() -> list[socket.socket]:
 
 
 class Notifier:
-    """A notifier tells the service manager that the daemon is loading, ready or stopping.
+    """This tells systemd, over `NOTIFY_SOCKET`, that the daemon is loading, ready or stopping.
 
-    Without a service manager it does nothing, and sets no timer.
+    It also sends systemd's watchdog pings. Without that variable it does nothing.
     """
 
     def __init__(self) -> None:
@@ -39,28 +39,31 @@ class Notifier:
         self._timer: asyncio.TimerHandle | None = None
 
     def loading(self) -> None:
-        """Report that the model is loading, and keep extending the time allowed for the start.
+        """Tell systemd that the model is loading, and keep extending its start timeout.
 
-        A first start downloads and packs the model, which no fixed timeout suits.
+        A first start downloads and converts the model, which no fixed timeout suits.
         """
         self._send("STATUS=loading the model")
         self._repeat(f"EXTEND_TIMEOUT_USEC={6 * _EXTEND_EVERY_S * 10**6}", _EXTEND_EVERY_S)
 
     def ready(self) -> None:
-        """Report that the daemon is serving, and start feeding systemd's watchdog.
+        """Send systemd `READY=1`, and start sending `WATCHDOG=1` at intervals if it wants that.
 
-        The watchdog is fed from the event loop, so it shows that the loop still runs.
+        The pings come from the event loop, so they show that the loop still runs.
         """
         self._send("READY=1\nSTATUS=serving")
         self._repeat("WATCHDOG=1", self._watchdog_s / 3)
 
     def stopping(self, within_s: float) -> None:
-        """Report that the daemon is draining, and ask for `within_s` seconds to do it in."""
+        """Send systemd `STOPPING=1`, and ask for `within_s` seconds and a margin to drain in."""
         within_us = int((within_s + _EXTEND_EVERY_S) * 1e6)
         self._send(f"STOPPING=1\nSTATUS=draining\nEXTEND_TIMEOUT_USEC={within_us}")
 
     def _repeat(self, message: str, every_s: float) -> None:
-        """Send a message now and then at intervals, in place of the one that was repeating."""
+        """Send systemd a message now and every `every_s` seconds, replacing the repeating one.
+
+        If `every_s` is 0, only stop the earlier message.
+        """
         if self._timer:
             self._timer.cancel()
         if self._address and every_s:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 
 class Watchdog:
-    """A watchdog calls `on_silence` when an answer is owed and nothing is heard for too long.
+    """This detects a hung worker or controller process, and then calls `on_silence`.
 
-    Its timer lapses while nothing is owed, and is not set anew for each message.
+    A process is hung if `owed()` is true `timeout_s` seconds after the last call of `asked` or
+    `heard`. The timer lapses while `owed()` is false, and `asked` starts it again.
     """
 
     def __init__(
@@ -19,21 +20,24 @@ class Watchdog:
         self._timer: asyncio.TimerHandle | None = None
 
     def asked(self) -> None:
-        """Start timing the silence, since the process has been asked for an answer."""
+        """Start or restart the timeout, since the process has just been asked for an answer."""
         self.heard()
         self._timer = self._timer or self._loop.call_later(self._timeout_s, self._check)
 
     def heard(self) -> None:
-        """Restart the count of silent time, since the process has sent something."""
+        """Put off the deadline by a full timeout from now, since the process has sent something."""
         self._since_s = self._loop.time()
 
     def stop(self) -> None:
-        """Cancel the timer for good."""
+        """Cancel the timer, so that `on_silence` is not called. Do not use the watchdog again."""
         if self._timer:
             self._timer.cancel()
 
     def _check(self) -> None:
-        """Call `on_silence` if an owed answer is overdue, or check again when it would be."""
+        """Call `on_silence` if the process's answer is overdue, or set a timer for when it will be.
+
+        Do nothing if no answer is awaited.
+        """
         self._timer = None
         if not self._owed():
             return

@@ -13,7 +13,11 @@ from laneway_abi.processes.packer import PackedModel
 
 
 class WeightFiles:
-    """The weight files are a model's one file of packed weights, or all the parts of its GGUF."""
+    """This holds a loaded model's weight files open, for its child processes to inherit.
+
+    They are one file of packed weights, or all the parts of a GGUF. A restarted process thus gets
+    the same files, even if they have been deleted or replaced on disk.
+    """
 
     def __init__(self, packed: PackedModel) -> None:
         with ExitStack() as stack:
@@ -39,6 +43,6 @@ class WeightFiles:
 
 
 def _stamp(fd: int) -> tuple[int, int]:
-    """Return an open file's size and the time at which it was last written."""
+    """Return an open file's size in bytes, and its modification time in nanoseconds."""
     status = os.fstat(fd)
     return status.st_size, status.st_mtime_ns
