@@ -28,14 +28,15 @@ from laneway_engine.contract import LoadError
 
 @contextmanager
 def _progress_bar(title: str) -> Iterator[Progress]:
-    """Give a function that shows progress on standard error.
+    """Yield a `report(done, total)` function that draws a progress bar on standard error.
 
-    Nothing is shown or imported until it is first called, which a warm start never does.
+    Nothing is shown or imported until its first call, which never comes if the model is already
+    packed.
     """
     bar = None
 
     def report(done: int, total: int) -> None:
-        """Show that `done` of `total` parts are packed, and create the bar if need be."""
+        """Show that `done` of `total` packing tasks are finished, creating the bar if need be."""
         nonlocal bar
         if bar is None:
             import rich.console
@@ -63,14 +64,18 @@ def _check_size(memory_bytes: int, weights_bytes: int) -> None:
 def _prepare_model(
     model: ModelSpec, cache_dir: Path, memory_bytes: int, record: RevisionRecord, *, update: bool
 ) -> PackedModel:
-    """Find or download a model, and pack its weights unless it is a GGUF."""
+    """Find or download a model, pack its weights unless it is a GGUF, and return its paths.
+
+    Raise LoadError if the model is unusable, or its weights need more than a nonzero
+    `memory_bytes`.
+    """
     if model.chosen_engine == "llama.cpp":
         parts = locate_gguf(model.source, partial(_check_size, memory_bytes), record, update=update)
         size = sum(part.stat().st_size for part in parts)
         return PackedModel(None, list(map(str, parts)), size, GGUF_CONTEXT)
 
     def lay_out(folder: Path) -> Layout:
-        """Return the packed layout for a checkpoint's config, or refuse it as too large."""
+        """Return a checkpoint's packed `Layout`, or raise LoadError if it is too large."""
         layout = Layout(read_json(folder / "config.json"), model.weights)
         _check_size(memory_bytes, layout.resident_bytes)
         return layout
@@ -85,7 +90,10 @@ def _prepare_model(
 
 
 def main(spec: str, cache_dir: str, memory_bytes: str, *flags: str) -> int:
-    """Prepare the model that `spec` describes, print the result, and return the exit status."""
+    """Run the packer: find or download the model in the JSON `spec`, and pack it if need be.
+
+    Print a `PackedModel` as JSON and return 0, or print the reason for a failure and return 1.
+    """
     die_with_parent()
     model, update = msgspec.convert(json.loads(spec), ModelSpec), UPDATE in flags
     record = RevisionRecord(Path(cache_dir), model.source)

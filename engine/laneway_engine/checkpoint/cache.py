@@ -21,7 +21,11 @@ def ensure_packed(
     cache_dir: Path,
     progress: Progress = lambda done, total: None,
 ) -> Path:
-    """Return the path of a checkpoint's packed weights, and pack them first if need be."""
+    """Return the path of a checkpoint's packed-weights file, writing it first if need be.
+
+    The file is in `cache_dir`, where one process packs at a time. Raise LoadError if the checkpoint
+    is unusable or the file cannot be written.
+    """
     layout = Layout(read_json(folder / "config.json"), weight_type)
     path = cache_dir / f"{_cache_key(folder, layout)}-{weight_type}-v{FORMAT_VERSION}.weights"
     if _is_usable(path):
@@ -45,7 +49,10 @@ def ensure_packed(
 
 
 def _cache_key(folder: Path, layout: Layout) -> str:
-    """Return a hash of all that decides a packed file's contents, without reading the shards."""
+    """Return the hash in a packed file's name, which changes when its checkpoint does.
+
+    It covers the config, the graph, and each safetensors file's path, size and modification time.
+    """
     shards = [(folder / name).resolve() for name in shard_names(folder)]
     stamps = [(str(s), s.stat().st_size, s.stat().st_mtime_ns) for s in shards if s.exists()]
     sources = json.dumps([layout.graph.digest(), stamps]).encode()

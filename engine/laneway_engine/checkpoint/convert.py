@@ -26,10 +26,10 @@ PlacedArrays = Iterator[tuple[int, NDArray[Any]]]  # arrays, each with its offse
 def write_packed(
     path: Path, layout: Layout, tensors: Tensors, progress: Callable[[int, int], None]
 ) -> None:
-    """Convert every tensor on a pool of threads, and rename the finished file to `path`.
+    """Convert a checkpoint's tensors on a pool of threads, into a packed-weights file.
 
-    The whole cache has one name for an unfinished file, so the next run reclaims what a killed one
-    left.
+    The file is written as `partial` and renamed to `path` at the end, so the next run overwrites
+    what a killed one left. The caller must hold the cache folder's lock.
     """
     scratch = path.with_name("partial")
     jobs = [
@@ -74,10 +74,14 @@ def _vector_arrays(layout: Layout, tensors: Tensors) -> PlacedArrays:
 
 
 def _matrix_arrays(layout: Layout, tensors: Tensors, matrix: Matrix) -> PlacedArrays:
-    """Quantise a matrix, and yield its bias, gains, words and scales with their offsets."""
+    """Convert a weight matrix to its packed type, and yield (file offset, array) pairs.
+
+    The arrays are any bias and column gains, and then the packed weights and their scales, a few
+    rows at a time.
+    """
 
     def offset(part: str) -> int:
-        """Return where one part of this matrix starts in the packed file."""
+        """Return the file offset of this matrix's "bias", "gains", "words" or "scales"."""
         return layout.extents[matrix.name, part].offset
 
     if matrix.bias:
@@ -102,7 +106,10 @@ def _matrix_arrays(layout: Layout, tensors: Tensors, matrix: Matrix) -> PlacedAr
 
 
 def _read_in_pieces(tensors: Tensors, matrix: Matrix) -> Iterator[NDArray[np.float32]]:
-    """Yield the rows of a matrix's parts laid end to end, a few at a time and in float32."""
+    """Yield a weight matrix in float32, as slices of about `_PIECE_WEIGHTS` weights.
+
+    The rows are those of the checkpoint tensors in `matrix.parts`, one tensor after another.
+    """
     stride = max(1, _PIECE_WEIGHTS // matrix.columns // STRIP) * STRIP
     for start in range(0, matrix.rows, stride):
         stop = min(start + stride, matrix.rows)

@@ -24,7 +24,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
-    """Return the name of the shard that holds each tensor, or None if there is no index."""
+    """Return which safetensors file holds each tensor, from model.safetensors.index.json.
+
+    Return None if the folder has no such index, and raise LoadError if it is malformed.
+    """
     if not (folder / INDEX).exists():
         return None
     index = read_json(folder / INDEX).get("weight_map")
@@ -34,7 +37,7 @@ def read_index(folder: Path) -> dict[str, str] | None:
 
 
 def shard_names(folder: Path) -> list[str]:
-    """Return the names of a checkpoint's shards. The index decides, whatever else is there."""
+    """Return the safetensors files that a checkpoint's index lists, or else model.safetensors."""
     index = read_index(folder)
     return sorted(set(index.values())) if index else ["model.safetensors"]
 

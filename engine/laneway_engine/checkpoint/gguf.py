@@ -25,10 +25,11 @@ _OTHER_SPELLING = {"mxfp4": "mxfp4_moe", "mxfp4_moe": "mxfp4"}
 def locate_gguf(
     model: str, check_size: Callable[[int], None], record: RevisionRecord, *, update: bool
 ) -> list[Path]:
-    """Return the files of a GGUF in order, and download them first if need be.
+    """Return the files of the GGUF at a path or a hub's repo:quant, downloading if need be.
 
-    `check_size` may refuse the model before it is downloaded. `record` and `update` are as for
-    `hub.obtain`.
+    `check_size` gets their total bytes, before any download too, and may raise. `record` and
+    `update` are as for `hub.obtain`. Raise LoadError if llama.cpp or a file is missing, or a file
+    is no GGUF.
     """
     if not find_spec("llama_cpp"):
         raise LoadError(missing_extra("a GGUF", "gguf"))
@@ -60,7 +61,7 @@ def _part_names(name: str) -> list[str]:
 
 
 def _choose_file(names: Iterable[str], quant: str) -> str | None:
-    """Return the model file whose name ends in `quant`, or is `quant`, if there is one.
+    """Return the GGUF among `names` whose name ends in `quant`, such as Q4_K_M, or None.
 
     A plain quant beats Unsloth's `UD-` variant of it, and after that the shortest name wins.
     """
@@ -74,34 +75,41 @@ def _choose_file(names: Iterable[str], quant: str) -> str | None:
 
 
 def _ends_in(name: str, quant: str) -> bool:
-    """Return whether a file's name ends in a quant, before any part number and the suffix."""
+    """Return whether a file's name ends in `quant`, ignoring case, -00001-of-00002 and .gguf."""
     ending = rf"(^|[-._/]){re.escape(quant)}(\.gguf)?$"
     return bool(re.search(ending, _PART.sub(r"\2", name), re.IGNORECASE))
 
 
 def _is_variant(name: str, quant: str) -> bool:
-    """Return whether a file that ends in `quant` should give way to a plainer one."""
+    """Return whether a file is the `UD-` form of `quant`, or names an unasked-for draft head.
+
+    A draft head is an add-on for speculation, such as MTP. `_choose_file` prefers other files.
+    """
     drafts = _MENTIONS_DRAFT.search(name) and not _MENTIONS_DRAFT.search(quant)
     return bool(drafts) or _ends_in(name, f"UD-{quant}")
 
 
 def _model_files(names: Iterable[str]) -> list[str]:
-    """Return the names of the GGUF files, less those that only accompany a model."""
+    """Return the .gguf names, less image encoders, draft heads and calibration data."""
     return [n for n in names if n.lower().endswith(".gguf") and not _COMPANION.search(n)]
 
 
 class _HubGguf:
-    """A GGUF that is named as repo:quant is a hub model that needs the parts of one file."""
+    """This `HubModel` picks and downloads the files of a GGUF that is named as repo:quant.
+
+    `locate_gguf` makes one and passes it to `hub.obtain`.
+    """
 
     def __init__(self, repository: str, quant: str, check_size: Callable[[int], None]) -> None:
         self.name, self.repository = f"{repository}:{quant}", repository
         self._quant, self._check_size = quant, check_size
 
     def files_in(self, snapshot: Path, *, guess: bool) -> list[str]:
-        """Return the files of the chosen quant in a cached commit, or none if it has no match.
+        """Return the names of the quant's files in a cached commit, or [] if none matches.
 
-        The choice is among all the commit's files, if the hub's client has kept a list of them.
-        Otherwise only the downloaded ones are known, and a variant among those is a guess.
+        The choice is among all the commit's files, if huggingface_hub has kept a list of them.
+        Otherwise it is among the downloaded ones, and a variant such as `UD-` is accepted only with
+        `guess`.
         """
         from huggingface_hub import errors, get_cached_repo_tree
 
@@ -119,7 +127,11 @@ class _HubGguf:
         )
 
     def download(self, commit: str) -> list[str]:
-        """Download the chosen quant's files at a commit, and return their names."""
+        """Download the quant's files at a commit into the hub's cache, and return their names.
+
+        Raise LoadError if the repository has no such quant. `check_size` may refuse the files
+        first.
+        """
         from huggingface_hub import HfApi, RepoFile
 
         tree = HfApi().list_repo_tree(self.repository, recursive=True, revision=commit)

@@ -22,34 +22,45 @@ _ANSWER_TIMEOUT_S = 10  # for the hub's first answer, if there is a download to 
 
 
 class HubModel(Protocol):
-    """A hub model knows which of a repository's files it needs."""
+    """This interface lets `obtain` list and download one model's files on Hugging Face.
+
+    `_Checkpoint` implements it for safetensors, and `_HubGguf` for a GGUF.
+    """
 
     name: str  # as the operator gave it
     repository: str
 
     def files_in(self, snapshot: Path, *, guess: bool) -> list[str]:
-        """Return the files that the model needs of a cached commit, which may not all be there.
+        """Return the names of the files that the model needs in a cached commit's folder.
 
-        With `guess`, it may settle for files that the hub would perhaps not choose.
+        Some may not be downloaded yet. With `guess`, the best match among the downloaded files will
+        do, even if the repository may have a better one.
         """
 
     def download(self, commit: str) -> list[str]:
-        """Download the model at a commit, and return the files that it needs."""
+        """Download the model at a commit, and return the names of the files that it needs."""
 
 
 class _Checkpoint:
-    """A safetensors checkpoint is a hub model that needs its text files and its shards."""
+    """This `HubModel` lists and downloads a safetensors model's config, tokenizer and weights.
+
+    `locate` makes one and passes it to `obtain`.
+    """
 
     def __init__(self, repository: str, vet: Callable[[Path], object]) -> None:
         self.name = self.repository = repository
         self._vet = vet
 
     def files_in(self, snapshot: Path, *, guess: bool = False) -> list[str]:
-        """Return the files without which the checkpoint cannot be served."""
+        """Return config.json, tokenizer.json and the names of the safetensors files."""
         return ["config.json", "tokenizer.json", *shard_names(snapshot)]
 
     def download(self, commit: str) -> list[str]:
-        """Download the small files, vet them, download the shards, and return the needed files."""
+        """Download the checkpoint at a commit, and return the names of the required files.
+
+        The config and tokenizer come first, so that `vet` can refuse the model before its weights
+        are downloaded.
+        """
         self._vet(snapshot := download_files(self.repository, commit, _SMALL_FILES))
         download_files(self.repository, commit, shard_names(snapshot))
         return self.files_in(snapshot)
@@ -62,10 +73,10 @@ def locate(
     *,
     update: bool = False,
 ) -> Path:
-    """Return the folder of a safetensors checkpoint, and download it first if need be.
+    """Return the folder of a safetensors checkpoint, given a path or a Hugging Face id.
 
-    `vet` sees the small files, and may refuse the model before its gigabytes are downloaded.
-    `record` and `update` are as for `obtain`.
+    It is downloaded if need be. `vet` then gets the folder once the config is there, and may raise
+    before the weights are fetched. `record` and `update` are as for `obtain`.
     """
     path = local_path(model)
     if path.is_dir():
@@ -76,11 +87,11 @@ def locate(
 
 
 def obtain(model: HubModel, record: RevisionRecord | None, *, update: bool) -> Revision:
-    """Return the revision of a model to serve, and download it first if need be.
+    """Return the commit and files of a Hugging Face model to serve, downloading if need be.
 
-    That is the recorded one, or else any that is already here. The newest is fetched only if there
-    is none, or for an `update` while the hub answers. A fetched revision is left in the record as
-    `chosen`, for the caller to save once it has proved usable.
+    That is the revision in `record`, or else any that is already here. The newest is fetched only
+    if there is none, or for an `update` while the hub answers. It is left in `record.chosen`, for
+    the caller to save once it has proved usable. A failed download raises LoadError.
     """
     here = record.stored if record else None
     if not (here and _is_whole(model.repository, here)):
@@ -111,7 +122,7 @@ def obtain(model: HubModel, record: RevisionRecord | None, *, update: bool) -> R
 
 
 def is_repository(name: str) -> bool:
-    """Return whether a name has the form of a hub id, and not of a path."""
+    """Return whether a name could be a Hugging Face id, such as owner/name, by its form."""
     return not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
@@ -151,7 +162,7 @@ def _find_downloaded(model: HubModel, *, guess: bool) -> Revision | None:
 
 
 def _snapshots_of_main(repository: str) -> list[Path]:
-    """Return the cached commits: that of `refs/main`, and then the rest, last downloaded first.
+    """Return the folders of a repository's cached commits: `refs/main`, then newest first.
 
     A commit that only another branch or a tag names is left out, since it may be another model.
     """
@@ -165,7 +176,7 @@ def _snapshots_of_main(repository: str) -> list[Path]:
 
 
 def _why_unreachable(repository: str) -> str | None:
-    """Ask the hub about a repository, and return the cause if it does not tell."""
+    """Ask Hugging Face about a repository, and return the error's text, or None on success."""
     from huggingface_hub import HfApi
 
     try:

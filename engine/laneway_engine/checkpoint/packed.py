@@ -27,17 +27,18 @@ _ALIGNMENT = 64
 
 
 class Extent(NamedTuple):
-    """An extent is a run of bytes in a packed file."""
+    """An extent is the offset and size, in bytes, of a range of a packed-weights file."""
 
     offset: int
     size: int
 
 
 class Layout:
-    """A layout says where each array lies in the packed file of one config and weight type.
+    """A layout computes where each array lies in a packed-weights file, from a model's config.
 
-    Extents are keyed by name and part. A matrix has the parts words, scales, gains and bias, and a
-    vector has only values.
+    The packer writes by it and `PackedWeights` reads by it. `extents` is keyed by tensor name and
+    part. A matrix has the parts "words" (its packed weights), "scales", "gains" and "bias", and a
+    vector has only "values".
     """
 
     def __init__(self, config: dict[str, Any], weight_type: WeightType) -> None:
@@ -52,9 +53,9 @@ class Layout:
             self.size = offset + size
 
     def _array_sizes(self) -> Iterator[tuple[str, str, int]]:
-        """Yield the name, part and size of every array, in the file's order.
+        """Yield the `extents` key (name and part) and byte size of every array, in file order.
 
-        Like parts lie together, so a kernel that reads ahead runs on into the next matrix.
+        Arrays of one kind lie together, so a kernel that reads ahead runs on into the next matrix.
         """
         for vector in self.graph.vectors:
             yield vector.name, "values", 4 * vector.width
@@ -72,9 +73,10 @@ class Layout:
 
     @property
     def lookup_only_extents(self) -> list[Extent]:
-        """Return where the embedding tables lie that no step reads whole, in order.
+        """Return the file's byte ranges of embedding tables that are not also the output head.
 
-        The extents are whole pages of memory, which may stay on disk.
+        A step reads only a few rows of those, so they may stay on disk. The ranges are sorted, and
+        trimmed to whole pages of memory.
         """
         extents = []
         for matrix in set(self.graph.matrices) - set(self.graph.multiplied_matrices):
@@ -87,11 +89,11 @@ class Layout:
 
     @property
     def resident_bytes(self) -> int:
-        """Return how much of the file stays in memory while it is served."""
+        """Return the bytes that serving keeps in memory: the file less `lookup_only_extents`."""
         return self.size - sum(extent.size for extent in self.lookup_only_extents)
 
     def type_of(self, matrix: Matrix) -> WeightType:
-        """Return the type in which a matrix is packed. An embedding or head is never q4."""
+        """Return a matrix's packed type, which is q8 for a q4 model's embedding and output head."""
         return "q8" if matrix.sensitive and self.weight_type == "q4" else self.weight_type
 
     def header(self, digest: bytes) -> bytes:
@@ -101,7 +103,11 @@ class Layout:
 
 
 class PackedWeights:
-    """Packed weights are a read-only mapping of a packed file, which every worker shares."""
+    """This maps a packed-weights file read-only, and gives the address of each array in it.
+
+    The native engine computes straight from the mapping, so workers share one copy. The constructor
+    raises LoadError if the file is cut short or in another format.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         try:
@@ -119,7 +125,7 @@ class PackedWeights:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Map the packed file at `path`, or raise LoadError if it is not usable."""
+        """Map the packed file at `path`, or raise OSError or LoadError if it is not usable."""
         with path.open("rb") as file:
             return cls(file)
 
@@ -131,7 +137,7 @@ class PackedWeights:
         return int(np.frombuffer(self._map, np.uint8).ctypes.data)
 
     def advise(self) -> None:
-        """Tell Linux to read lookup tables only as they are used, and the rest in huge pages."""
+        """Ask Linux not to read ahead in lookup-only embeddings, and for huge pages elsewhere."""
         start = 0
         for offset, size in [*self.layout.lookup_only_extents, Extent(len(self._map), 0)]:
             if size:
@@ -140,7 +146,7 @@ class PackedWeights:
             start = offset + size
 
     def address(self, name: str, part: str) -> int | None:
-        """Return the address of one part of a tensor, or None if the part is empty."""
+        """Return the address of a tensor's array, such as its "scales", or None if it is empty."""
         extent = self.layout.extents[name, part]
         return self._base + extent.offset if extent.size else None
 

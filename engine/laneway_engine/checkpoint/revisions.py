@@ -16,7 +16,10 @@ from laneway_engine.contract import LoadError
 
 
 class Revision(Struct, frozen=True):
-    """A revision is one commit of a repository, and the files of it that a model needs."""
+    """A revision names one commit of a Hugging Face repository, and a model's files in it.
+
+    `hub.obtain` returns one, and `RevisionRecord` stores it as JSON.
+    """
 
     commit: str
     files: Annotated[list[str], Meta(min_length=1)]  # a GGUF's are in order
@@ -24,9 +27,10 @@ class Revision(Struct, frozen=True):
 
 
 class RevisionRecord:
-    """A record says which revision of one model is served.
+    """This reads and writes the JSON file that pins a downloaded model to one commit.
 
-    A record that is damaged, or of another version, counts as absent.
+    `stored` is the `Revision` on disk, or None if the file is missing, damaged or of another
+    version. The packer sets `chosen` and calls `save`.
     """
 
     def __init__(self, cache_dir: Path, source: str) -> None:
@@ -37,10 +41,10 @@ class RevisionRecord:
         self.chosen: Revision | None = None  # what `save` will store
 
     def save(self, *, updating: bool = False) -> None:
-        """Store the chosen revision, unless another packer has stored one meanwhile.
+        """Write `chosen` to the record's file, unless another packer has changed it meanwhile.
 
-        An update overrules the other packer. A record that cannot be written is an error only for
-        an update, and only if the old record would then keep the model at the old revision.
+        With `updating`, overrule the other packer. A failed write raises LoadError only when
+        updating, and only if an old record would then keep the model at the old revision.
         """
         if self.chosen in (None, self.stored):
             return

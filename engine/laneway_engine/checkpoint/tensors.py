@@ -24,7 +24,10 @@ def _open_shard(path: Path) -> Any:
 
 
 class Tensors:
-    """The tensors of a checkpoint are found by name, in whichever shard holds each."""
+    """This reads a checkpoint's tensors by name, from whichever safetensors file holds each.
+
+    The packer uses it. The constructor raises LoadError if a file is missing or damaged.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -40,7 +43,11 @@ class Tensors:
     def read(
         self, name: str, shape: tuple[int, ...], rows: slice = slice(None)
     ) -> NDArray[np.float32]:
-        """Return some rows of a tensor in float32, after checking its shape, type and values."""
+        """Return a tensor, or the given `rows` of it, in float32.
+
+        Raise LoadError if it is missing, is not of `shape`, is not F32, F16 or BF16, or if a value
+        read is not finite.
+        """
         if name not in self._shard_of:
             raise LoadError(f"the checkpoint in {self._folder} has no tensor {name}")
         tensor = self._shard_of[name].get_slice(name)
