@@ -23,10 +23,10 @@ _FUNCTIONS = {  # how many i32 each takes and returns
 
 
 def compile_module(wasm: bytes, limits: Limits, give_up: Callable[[str], None]) -> bytes:
-    """Return a module's machine code, or raise ControllerFault if it is not a valid controller.
+    """Compile a controller's WebAssembly to machine code, or raise ControllerFault if invalid.
 
-    `give_up` is called at the time limit. It must end the process, since nothing else stops the
-    compiler.
+    This also limits the process's memory. `give_up` is called at the time limit, and must end the
+    process, since nothing else stops the compiler.
     """
     check_preamble(wasm)
     with suppress(ValueError):  # the limit is already lower
@@ -48,7 +48,7 @@ def compile_module(wasm: bytes, limits: Limits, give_up: Callable[[str], None]) 
 
 
 def _check_interface(module: wasmtime.Module) -> None:
-    """Raise ControllerFault unless a module exports the memory and functions of a controller."""
+    """Raise ControllerFault unless a module exports `memory` and AICI 0.2's `aici_*` functions."""
     exports = {export.name: export.type for export in module.exports}
     imports = {wanted.name: wanted.type for wanted in module.imports}
     if "aici_pre_process" in exports or _has_type(imports.get("aici_host_return_logit_bias"), 1, 0):

@@ -2,4 +2,7 @@
 
 
 class ControllerFault(Exception):
-    """The controller did something wrong, or passed a limit. The message is for its author."""
+    """This is raised when a WebAssembly controller is invalid, traps or exceeds a limit.
+
+    The message is for the controller's author, and goes to the daemon in a `Failure`.
+    """

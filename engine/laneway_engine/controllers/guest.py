@@ -17,7 +17,11 @@ _MOST_TABLES = 2
 
 
 class Guest:
-    """A guest holds one running copy of a controller's module, and the host's state for it."""
+    """A guest is one instance of a controller's WebAssembly module, with its own memory.
+
+    It also holds the instance's log, and the masks and result of its latest call. `GuestRunner`
+    keeps one for each branch, which is one of the replies that a controller explores side by side.
+    """
 
     def __init__(self, linker: wasmtime.Linker, module: wasmtime.Module, limits: Limits) -> None:
         self.number = UNNUMBERED
@@ -39,16 +43,19 @@ class Guest:
 
     @property
     def memory_bytes(self) -> int:
-        """Return the present size of the guest's memory."""
+        """Return the present size of the controller's WebAssembly memory."""
         return self._memory.data_len(self.store)
 
     def bind_step(self, handle: int) -> None:
-        """Make `step` call the guest's `aici_mid_process` with the handle from `aici_create`."""
+        """Make `self.step` call the controller's `aici_mid_process` on `aici_create`'s handle."""
         self._handle = handle
         self.step = runtime.bind_call(self.store, self.exports["aici_mid_process"], handle)
 
     def checked_address(self, pointer: int, size: int) -> int:
-        """Return this process's address for a range of guest memory, or raise if it is outside."""
+        """Return this process's address for `size` bytes at `pointer` in WebAssembly memory.
+
+        Raise ControllerFault if they reach outside that memory.
+        """
         if pointer + size > self._size:
             self._size = self.memory_bytes
             if pointer + size > self._size:
@@ -59,20 +66,23 @@ class Guest:
         return self._base + pointer
 
     def read(self, pointer: int, size: int) -> bytes:
-        """Copy bytes out of the guest's memory."""
+        """Return bytes of the controller's memory, or raise ControllerFault if out of bounds."""
         return ctypes.string_at(self.checked_address(pointer, size), size)
 
     def write(self, pointer: int, data: bytes) -> None:
-        """Copy bytes into the guest's memory."""
+        """Copy bytes into the controller's memory, or raise ControllerFault if out of bounds."""
         ctypes.memmove(self.checked_address(pointer, len(data)), data, len(data))
 
     def take_log(self) -> str:
-        """Return what the guest has logged since the last call, and clear it."""
+        """Return the controller's standard output and error since the last call, and clear it."""
         log, self.log = self.log, bytearray()
         return log.decode(errors="replace")
 
     def fork(self, number: int) -> "Guest":
-        """Return a new guest with a copy of this one's memory, globals and tables."""
+        """Return a new WebAssembly instance with a copy of this one's memory, globals and tables.
+
+        `number` identifies the copy's branch of the request.
+        """
         child = Guest(*self._made_from)
         child.number, child.blobs = number, dict(self.blobs)
         child.bind_step(self._handle)
@@ -97,13 +107,14 @@ class Guest:
 
     @property
     def _tables(self) -> list[wasmtime.Table]:
-        """Return the guest's WebAssembly tables."""
+        """Return this controller instance's WebAssembly tables."""
         return [each for each in self._state if isinstance(each, wasmtime.Table)]
 
     def _function_mapper(self, child: "Guest") -> Callable[[int | None], object]:
-        """Return a function that maps the id of one of this guest's functions to the child's own.
+        """Return a function that maps this instance's function ids to the forked `child`'s.
 
-        A function belongs to one guest, so it is matched by where it first stood in a table.
+        A WebAssembly function belongs to one instance, so it is matched by where it first stood in
+        a table.
         """
         places = {
             function: theirs
@@ -112,7 +123,10 @@ class Guest:
         }
 
         def counterpart(function: int | None) -> object:
-            """Return the child's copy of the function with this id, or None for no function."""
+            """Return the forked instance's copy of the function with this id, or None for None.
+
+            Raise ControllerFault if the function was in no table at the start.
+            """
             if function is None:
                 return None
             if not (theirs := places.get(function)):

@@ -27,10 +27,11 @@ _GREEDY_BYTES = 1024
 
 
 class Host:
-    """The host serves the calls of whichever guest is running.
+    """This implements the `aici_host_*` and WASI functions that a controller imports.
 
-    Each public method but `begin_call` is named after its import. The host passes data to a guest
-    as a numbered blob, which the guest then copies with `read_blob`.
+    `GuestRunner` makes one for a request, and `begin_call` says which WebAssembly instance it
+    serves. The other public methods are named after their imports. Data goes to the controller as a
+    blob: bytes with an id, which it copies with `read_blob`.
     """
 
     guest: Guest  # the one that is running
@@ -42,12 +43,20 @@ class Host:
         self._text_bytes = 0
 
     def begin_call(self, guest: Guest, argument: bytes) -> None:
-        """Make `guest` the running one, give it its call's argument, and clear its last results."""
+        """Prepare to serve the controller instance `guest`, before one of its exports is called.
+
+        It can then read `argument` through `process_arg`. Its previous masks and result are
+        cleared.
+        """
         self.guest, self._text_bytes = guest, 0
         guest.blobs[_CALL], guest.masks, guest.result = argument, [], None
 
     def read_blob(self, blob: int, destination: int, size: int) -> int:
-        """Copy up to `size` bytes of a blob into the guest, and return the blob's whole length."""
+        """Copy up to `size` bytes of the data with id `blob` into the controller's memory.
+
+        Return the data's whole length, so a `size` of 0 only measures it. The ids come from imports
+        such as `module_arg` and `tokenize`.
+        """
         if blob >= _BLOBS and blob != _TRIE:
             raise ControllerFault(f"it read blob {blob}, which does not exist")
         own = self._start.argument if blob == _ARGUMENT else self.guest.blobs.get(blob, b"")
@@ -57,31 +66,40 @@ class Host:
         return len(data)
 
     def module_arg(self) -> int:
-        """Return the id of the blob that holds the request's `controller_arg`."""
+        """Return the id by which `read_blob` gives the request's `controller_arg`."""
         return _ARGUMENT
 
     def tokens(self) -> int:
-        """Return the id of an empty blob. A guest gets its tokens in each call's argument."""
+        """Answer `aici_host_tokens` with an id for which `read_blob` gives no bytes.
+
+        A controller gets its tokens through `process_arg` instead.
+        """
         return _EMPTY
 
     def process_arg(self) -> int:
-        """Return the id of the blob that holds the argument of the call in progress."""
+        """Return the id by which `read_blob` gives the controller its JSON argument.
+
+        That is the argument of the `aici_init_prompt` or `aici_mid_process` in progress.
+        """
         return _CALL
 
     def token_trie(self) -> int:
-        """Return the id of the blob that holds the vocabulary's trie."""
+        """Return the id by which `read_blob` gives the controller the vocabulary, as a trie."""
         return _TRIE
 
     def self_seq_id(self) -> int:
-        """Return the number of the running guest's branch."""
+        """Return the running controller instance's number: 0 for the first, and more for a fork.
+
+        It is `UNNUMBERED` while the controller starts up.
+        """
         return self.guest.number
 
     def eos_token(self) -> int:
-        """Return the token that stands for the end of a turn."""
+        """Return the id of the token with which the model ends its reply."""
         return int(self._trie.eos_token)
 
     def tokenize(self, source: int, size: int) -> int:
-        """Tokenize text in the guest's memory, and return the id by which the guest reads the tokens.
+        """Tokenize text in the controller's memory, and return the tokens' id for `read_blob`.
 
         Bytes from the first invalid UTF-8 on are matched greedily against the vocabulary. Raise
         ControllerFault if they exceed `_GREEDY_BYTES`, or one step's text exceeds `_TEXT_BYTES`.
@@ -102,7 +120,7 @@ class Host:
         return _TOKENIZED
 
     def storage_cmd(self, source: int, size: int) -> int:
-        """Run a guest's JSON storage command, and return the id of the blob with the answer."""
+        """Run a controller's ReadVar or WriteVar, and return its answer's id for `read_blob`."""
         command = self._read_limited(
             "a storage command", source, size, self.storage.command_limit_bytes
         )
@@ -110,7 +128,11 @@ class Host:
         return _STORED
 
     def return_logit_bias(self, source: int) -> int:
-        """Copy a token mask out of the guest, and return the index by which its result names it."""
+        """Copy a mask of allowed tokens from the controller's memory, and return its index.
+
+        The controller's result names that index as `sample_mask`. Raise ControllerFault for more
+        than `_MOST_MASKS` in one step.
+        """
         masks = self.guest.masks
         if len(masks) == _MOST_MASKS:
             raise ControllerFault(f"it returned more than {_MOST_MASKS} masks in one step")
@@ -118,25 +140,32 @@ class Host:
         return len(masks) - 1
 
     def return_process_result(self, source: int, size: int) -> None:
-        """Copy the JSON result of the call in progress out of the guest."""
+        """Copy the controller's JSON result from its memory into `guest.result`.
+
+        It answers the `aici_init_prompt` or `aici_mid_process` in progress. Raise ControllerFault
+        if it is too large.
+        """
         limit_bytes = _RESULT_BYTES + 2 * len(self.guest.blobs[_CALL])  # it may repeat the prompt
         self.guest.result = self._read_limited("a result", source, size, limit_bytes)
 
     def get_config(self, source: int, size: int) -> int:
-        """Return 1 if the guest names a capability that this host has, and otherwise 0."""
+        """Return 1 if the controller asks about "fork", "ff_tokens" or "backtrack", and else 0."""
         self.guest.checked_address(source, size)
         return self.guest.read(source, min(size, 64)) in _CAPABILITIES
 
     def stop(self) -> None:
-        """Fail the controller, which calls this to abort."""
+        """Raise ControllerFault, since the controller has called `aici_host_stop` to abort."""
         raise ControllerFault("it called aici_host_stop")
 
     def proc_exit(self, code: int) -> None:
-        """Fail the controller, since a guest may not exit."""
+        """Raise ControllerFault for WASI's `proc_exit`, since a controller may not exit."""
         raise ControllerFault(f"it exited with status {code}")
 
     def fd_write(self, fd: int, pieces: int, count: int, written: int) -> int:
-        """Add what a guest writes to standard output or error to its log, keeping only the end."""
+        """Append a controller's standard output or error to its log, as WASI's `fd_write`.
+
+        A log that outgrows `log_bytes` loses its start. Return 0, or a WASI error number.
+        """
         if not 0 < fd <= _STANDARD_ERROR:
             return BAD_DESCRIPTOR
         if count > _MOST_PIECES:
@@ -153,14 +182,21 @@ class Host:
         return 0
 
     def fd_fdstat_get(self, fd: int, destination: int) -> int:
-        """Describe the three standard streams as character devices. No other descriptor exists."""
+        """Tell a controller that descriptors 0 to 2 are character devices, and return 0.
+
+        Return `BAD_DESCRIPTOR` for any other.
+        """
         if fd > _STANDARD_ERROR:
             return BAD_DESCRIPTOR
         self.guest.write(destination, bytes([_CHARACTER_DEVICE]).ljust(24, b"\0"))
         return 0
 
     def clock_time_get(self, clock: int, precision: int, destination: int) -> int:
-        """Give the guest monotonic time, rounded down to the allowed resolution, or else 0."""
+        """Write the nanoseconds since the controller started to its memory, and return 0.
+
+        The time is rounded down to a multiple of `timer_ns`, and is always 0 if that is 0. Any
+        clock but WASI's monotonic one returns an error number.
+        """
         if clock != _MONOTONIC:
             return _UNKNOWN_CLOCK
         tick_ns, now_ns = self._start.limits.timer_ns, time.monotonic_ns() - self._began_ns
@@ -168,7 +204,7 @@ class Host:
         return 0
 
     def args_sizes_get(self, count: int, size: int) -> int:
-        """Tell the guest that it has no arguments, or no environment variables."""
+        """Tell a controller through WASI that it has no arguments, or no environment variables."""
         self.guest.write(count, bytes(4))
         self.guest.write(size, bytes(4))
         return 0
@@ -176,7 +212,10 @@ class Host:
     environ_sizes_get = args_sizes_get
 
     def _read_limited(self, what: str, source: int, size: int, limit_bytes: int) -> bytes:
-        """Copy bytes out of the guest, or raise a fault that names `what` if they are too many."""
+        """Return bytes of the controller's memory, or raise ControllerFault past `limit_bytes`.
+
+        `what` names the data in the message.
+        """
         self.guest.checked_address(source, size)
         if size > limit_bytes:
             raise ControllerFault(

@@ -76,9 +76,10 @@ _WASI_REFUSED = {
 
 
 def link(engine: wasmtime.Engine, find: Callable[[str], Callable[..., int | None]]) -> Imports:
-    """Define every import that a guest may use, and return them.
+    """Return an `Imports` with every `aici_host_*` and WASI function that a controller may use.
 
-    `find` is given the name of each function that does real work, and returns its code.
+    `find` maps the name of each one that does real work to its Python function. The other WASI
+    functions do nothing, or return `BAD_DESCRIPTOR`.
     """
     imports = Imports(engine)
     for name, signature in _HOST.items():

@@ -15,7 +15,11 @@ T = TypeVar("T")
 
 
 class BranchResult(Struct):
-    """A branch result is what a guest asks for one branch: a mask, splices and a temperature."""
+    """This is how a controller's `aici_mid_process` wants one branch of the reply to go on.
+
+    `sample_mask` is the index of a mask to draw under, or None for no draw. Each of `splices` takes
+    back tokens and appends forced ones. `ResultReader` decodes it from JSON.
+    """
 
     splices: Annotated[list[Splice], Meta(max_length=4096)]
     sample_mask: Count | None = None
@@ -23,13 +27,16 @@ class BranchResult(Struct):
 
 
 class _StepResult(Struct):
-    """A step's result lists the branches that go on. No branch ends a guest; several fork it."""
+    """This is the JSON result of a controller's `aici_mid_process`: the branches that go on.
+
+    An empty list ends that instance of the controller, and more than one branch forks it.
+    """
 
     branches: list[BranchResult]
 
 
 class _PromptResult(Struct):
-    """A prompt result is the prompt as the guest wants it, from `aici_init_prompt`."""
+    """This is the JSON result of a controller's `aici_init_prompt`: the prompt tokens to use."""
 
     prompt: list[TokenId]
 
@@ -38,7 +45,7 @@ _STEP, _PROMPT = msgspec.json.Decoder(_StepResult), msgspec.json.Decoder(_Prompt
 
 
 def _decode(result: bytes | None, decoder: msgspec.json.Decoder[T]) -> T:
-    """Decode a guest's result, or raise ControllerFault if it is missing or malformed."""
+    """Decode a controller's JSON result, or raise ControllerFault if it is None or malformed."""
     if result is None:
         raise ControllerFault("it returned without a result")
     try:
@@ -48,24 +55,28 @@ def _decode(result: bytes | None, decoder: msgspec.json.Decoder[T]) -> T:
 
 
 class ResultReader:
-    """A result reader checks what guests return, and puts their masks in the ring."""
+    """This decodes and checks a controller's JSON results for `GuestRunner`.
+
+    It also writes the controller's token masks to the ring from which the worker reads them.
+    """
 
     def __init__(self, vocabulary: int, eos_tokens: Sequence[int], masks: RingWriter) -> None:
         self._vocabulary, self._eos_tokens, self._masks = vocabulary, eos_tokens, masks
 
     def read_prompt(self, result: bytes | None) -> list[int]:
-        """Return the prompt that a guest gave, after checking its tokens."""
+        """Return the prompt tokens in `aici_init_prompt`'s result, or raise ControllerFault."""
         self._check_tokens(prompt := _decode(result, _PROMPT).prompt)
         return prompt
 
     def read_branches(self, result: bytes | None) -> list[BranchResult]:
-        """Return the branches that a guest's step asked for."""
+        """Return the branches in `aici_mid_process`'s result, or raise ControllerFault."""
         return _decode(result, _STEP).branches
 
     def make_choice(self, number: int, branch: BranchResult, masks: Sequence[bytes]) -> Choice:
-        """Check one branch's result, write its mask to the ring, and return it as a Choice.
+        """Check what a controller asks for branch `number`, and return the daemon's `Choice`.
 
-        A mask that allows the first end-of-turn token is widened to allow all of them.
+        Any mask is written to the ring. One that allows the first of `eos_tokens` is widened to
+        allow them all. Raise ControllerFault for an invalid mask, splice or token.
         """
         for splice in branch.splices:
             self._check_tokens(splice.when_sampled + splice.ff_tokens)

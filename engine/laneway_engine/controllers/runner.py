@@ -24,7 +24,11 @@ _FRAMES_SHOWN = 8
 
 
 class GuestRunner:
-    """A guest runner starts a request's first guest, and then steps every guest in each round."""
+    """This runs one request's WebAssembly controller, in a process that the spawner forked.
+
+    It keeps an instance, a `Guest`, for each branch of the reply, and calls each one that the
+    daemon's `Round` message names.
+    """
 
     def __init__(
         self,
@@ -52,7 +56,11 @@ class GuestRunner:
             ) from None
 
     def run(self) -> None:
-        """Answer the daemon's rounds until it closes the channel, or report a guest's fault."""
+        """Start the controller and send `Prompted`, then answer each `Round` with `Decided`.
+
+        Return when the daemon closes the socket, or after sending a `Failure` for a
+        ControllerFault.
+        """
         threading.Thread(target=self._count_epochs, daemon=True).start()
         branch, guest = 0, self._guests[0]
         try:
@@ -74,10 +82,10 @@ class GuestRunner:
             self._wire.send(c.Failure(reason, branch, guest.take_log()))
 
     def _initialise(self, guest: Guest) -> c.Prompted:
-        """Start the first guest, and return the prompt that it asks for."""
+        """Run the controller's start-up functions, and return the prompt it wants as `Prompted`."""
 
         def calls() -> None:
-            """Call the guest's start-up functions in order, ending with `aici_init_prompt`."""
+            """Call any start function, then `aici_init`, `aici_create` and `aici_init_prompt`."""
             for name in (START_EXPORT, "aici_init"):
                 if function := guest.exports.get(name):
                     function(guest.store)
@@ -92,7 +100,11 @@ class GuestRunner:
         return c.Prompted(prompt, guest.take_log(), self._host.storage.take_writes())
 
     def _step(self, guest: Guest, change: c.Change) -> c.Outcome:
-        """Tell a guest what changed, run its step, fork it as it asks, and return its choices."""
+        """Call one controller instance's `aici_mid_process`, and return its `Outcome`.
+
+        `change` tells it which tokens were taken back and added. The instance is dropped if it
+        returns no branch, and forked for each branch after the first.
+        """
         argument = {
             "backtrack": change.backtrack,
             "tokens": change.tokens,
@@ -119,9 +131,9 @@ class GuestRunner:
     def _call_guest(
         self, guest: Guest, calls: Callable[[], None], limit_ms: int, doing: str
     ) -> None:
-        """Run guest code under a time limit, and turn a trap or a timeout into ControllerFault.
+        """Run `calls`, which enters the controller's WebAssembly, under a limit of `limit_ms`.
 
-        `doing` completes the message for a timeout.
+        Raise ControllerFault for a trap or a timeout. `doing` completes the message for a timeout.
         """
         guest.store.set_epoch_deadline(1 - (-limit_ms // self._limits.step_ms))
         try:
@@ -134,10 +146,10 @@ class GuestRunner:
             raise ControllerFault(_describe_trap(error)) from None
 
     def _count_epochs(self) -> None:
-        """Advance wasmtime's epoch, the clock of the guests' time limits, for ever on a thread.
+        """Advance wasmtime's epoch, the clock of a controller's time limits, for ever on a thread.
 
-        A stalled machine stalls this too, so the stall does not count against a guest. Nor does the
-        time spent waiting for the daemon.
+        A stalled machine stalls this too, so the stall does not count against the controller. Nor
+        does the time spent waiting for the daemon to tokenize.
         """
         while True:
             time.sleep(self._limits.step_ms / 1000)
@@ -145,7 +157,7 @@ class GuestRunner:
                 self._engine.increment_epoch()
 
     def _encode(self, text: str) -> list[int]:
-        """Have the daemon tokenize text for the running guest, and wait for the tokens."""
+        """Send the daemon a `Tokenize` message for a controller's text, and wait for the tokens."""
         self._waiting = True
         self._wire.send(c.Tokenize(text))
         answer, self._waiting = next(self._orders), False

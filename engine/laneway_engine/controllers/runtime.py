@@ -23,7 +23,7 @@ Store = wasmtime.Store
 
 
 def new_engine(limits: Limits) -> wasmtime.Engine:
-    """Return a wasmtime engine that can interrupt a guest, with unneeded features turned off.
+    """Return a wasmtime engine that can interrupt a controller, with unneeded features off.
 
     Reference types stay on, since today's compilers use their encoding for indirect calls.
     """
@@ -39,9 +39,10 @@ def new_engine(limits: Limits) -> wasmtime.Engine:
 
 
 class Imports:
-    """Imports hold a linker of host functions that take unsigned numbers.
+    """This holds a wasmtime linker of the Python functions that a controller may import.
 
-    An exception in one of them traps the guest, and is kept in `raised`.
+    `link` fills it. The functions get unsigned 32-bit arguments. An exception in one traps the
+    WebAssembly, and is kept in `raised`.
     """
 
     def __init__(self, engine: wasmtime.Engine) -> None:
@@ -52,7 +53,7 @@ class Imports:
     def define(
         self, module: str, name: str, signature: str, run: Callable[..., int | None]
     ) -> None:
-        """Let guests import the Python function `run` as `name` from `module`.
+        """Let a controller import the Python function `run` as `name` from `module`.
 
         A signature such as "iI:i" lists the parameters and then the results. An i is 32 bits. An I
         is 64 bits, of which `run` gets the low half.
@@ -61,7 +62,7 @@ class Imports:
         end = _VALUE_WORDS * len(parameters)
 
         def call(_data: int, _caller: int, values: Any, _count: int) -> int | None:
-            """Run the host function on wasmtime's raw values, and return a trap if it raises."""
+            """Call `run` with wasmtime's raw arguments, and return a trap if it raises, or None."""
             try:
                 result = run(*values[:end][::_VALUE_WORDS])
                 if results:
@@ -95,9 +96,10 @@ def _raise_if_error(error: Any) -> None:
 
 
 def bind_call(store: Store, function: wasmtime.Func, argument: int) -> Callable[[], None]:
-    """Return a fast way to call a guest's function with a fixed argument.
+    """Return a callable that quickly calls a WebAssembly function with a fixed argument.
 
-    The function must be known to take one i32 and return nothing, since nothing checks that.
+    The function must be known to take one i32 and return nothing, since nothing checks that. The
+    callable raises wasmtime's Trap or WasmtimeError on failure.
     """
     value, trap = _c.wasmtime_val_raw_t(), POINTER(_c.wasm_trap_t)()
     arguments = store._context(), byref(function._func), byref(value), 1, byref(trap)
@@ -112,21 +114,21 @@ def bind_call(store: Store, function: wasmtime.Func, argument: int) -> Callable[
 
 
 def function_id(store: Store, reference: object) -> int | None:
-    """Return a number that identifies a function in its store, or None for any other value."""
+    """Return the id of a WebAssembly function in its wasmtime store, or None for a non-function."""
     if not isinstance(reference, wasmtime.Func):
         return None
     return int(_c.wasmtime_func_to_raw(store._context(), byref(reference._func)))
 
 
 def function_from_id(store: Store, raw_id: int) -> wasmtime.Func:
-    """Return the function that an id stands for in a store."""
+    """Return the WebAssembly function in a wasmtime store that has this `function_id`."""
     function = _c.wasmtime_func_t()
     _c.wasmtime_func_from_raw(store._context(), raw_id, byref(function))
     return wasmtime.Func._from_raw(function)
 
 
 def table_function_ids(store: Store, table: wasmtime.Table) -> list[int | None]:
-    """Return the id of the function in each element of a table, or None where it has none."""
+    """Return the `function_id` of each element of a WebAssembly table, or None for an empty one."""
     context, value, found = store._context(), _c.wasmtime_val_t(), []
     source, target, function = byref(table._table), byref(value), value.of.funcref
     for index in range(table.size(store)):
@@ -137,20 +139,20 @@ def table_function_ids(store: Store, table: wasmtime.Table) -> list[int | None]:
 
 
 def holds_function(store: Store, variable: wasmtime.Global) -> bool:
-    """Return whether a global's type is a reference to a function."""
+    """Return whether a WebAssembly global is of the type funcref."""
     return bool(_raw_value(store, variable).kind == _c.WASMTIME_FUNCREF.value)
 
 
 def copy_global(
     store: Store, source: wasmtime.Global, into: Store, target: wasmtime.Global
 ) -> None:
-    """Copy a global's value, bit for bit, to a global in another store."""
+    """Copy a WebAssembly global's value, bit for bit, to a global in another wasmtime store."""
     value = _raw_value(store, source)
     _raise_if_error(_c.wasmtime_global_set(into._context(), byref(target._global), byref(value)))
 
 
 def _raw_value(store: Store, variable: wasmtime.Global) -> Any:
-    """Return a global's value as wasmtime's C struct."""
+    """Return a WebAssembly global's value as the C struct `wasmtime_val_t`."""
     value = _c.wasmtime_val_t()
     _c.wasmtime_global_get(store._context(), byref(variable._global), byref(value))
     return value

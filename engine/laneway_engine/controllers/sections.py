@@ -18,10 +18,11 @@ def check_preamble(wasm: bytes) -> None:
 
 
 def expose_state(wasm: bytes) -> bytes:
-    """Return the module with every global and table exported.
+    """Return a WebAssembly module with all globals and tables exported, for `Guest.fork`.
 
-    Its start function is exported too, and is not run on its own. The module must be valid, have
-    exports, and import nothing but functions.
+    Its start function becomes the export `START_EXPORT`, and no longer runs by itself. The module
+    must be valid, have exports, and import only functions. Raise ControllerFault for more than
+    `_MOST_GLOBALS` globals.
     """
     sections, at = [], len(_PREAMBLE)
     while at < len(wasm):
@@ -51,7 +52,7 @@ def expose_state(wasm: bytes) -> bytes:
 
 
 def _encode_export(name: str, kind: int, index: int) -> bytes:
-    """Return the bytes of one entry in a module's export section."""
+    """Return the bytes of one entry in a WebAssembly module's export section."""
     return _encode_number(len(name)) + name.encode() + bytes([kind]) + _encode_number(index)
 
 

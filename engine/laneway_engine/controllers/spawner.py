@@ -27,9 +27,10 @@ _read_order = typed_reader(Order)
 
 
 def serve(fd: int) -> None:
-    """Fork a process for each socket that the daemon sends, until the daemon closes `fd`.
+    """Fork a controller process for each socket that the daemon sends, until it closes `fd`.
 
-    The spawner starts no thread, so it is safe to fork.
+    Each child does the one task that arrives on its socket, and exits. This process starts no
+    thread, so it is safe to fork.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
     wire, parent = Wire(socket.socket(fileno=fd)), os.getpid()
@@ -49,7 +50,11 @@ def serve(fd: int) -> None:
 
 
 def _perform_task(wire: Wire, protocol: int) -> None:
-    """Do the task that the first order names: compile, build a trie, or run a request's guests."""
+    """Carry out the daemon's first message to a child: `Compile`, `BuildTrie` or `Start`.
+
+    `Start` runs a request's controller to its end. A ControllerFault is sent as a `Failure`, and
+    ends the process.
+    """
 
     def give_up(reason: str) -> None:
         """Report a failure to the daemon, and end this process at once."""
@@ -79,7 +84,7 @@ def _map_file(fd: int) -> mmap.mmap:
 
 
 def _write_result(wire: Wire, data: bytes) -> None:
-    """Write data to the file that came with the order, and report that it is written."""
+    """Write data to the file descriptor that the daemon sent, and reply with `Written`."""
     with os.fdopen(wire.take_fd(), "wb") as file:
         file.write(data)
     wire.send(Written())

@@ -12,13 +12,16 @@ _ENTRY_BYTES = 64  # what a variable or a write counts for, beyond its name and 
 
 
 class _Read(Struct):
-    """A read asks for one variable's value and version."""
+    """This is the body of a controller's ReadVar command, which names a variable in `Storage`."""
 
     name: str
 
 
 class _Write(Struct):
-    """A write sets or appends to a variable, perhaps only if it is at a given version."""
+    """This is the body of a controller's WriteVar command, which sets or appends to a variable.
+
+    `value` is hexadecimal. With `when_version_is`, the variable must be at that version.
+    """
 
     name: str
     value: str
@@ -27,17 +30,17 @@ class _Write(Struct):
 
 
 class _Command(Struct, rename="pascal"):
-    """A command holds either one read or one write."""
+    """This is the JSON that a controller gives `aici_host_storage_cmd`: a ReadVar or a WriteVar."""
 
     read_var: _Read | None = None
     write_var: _Write | None = None
 
 
 class Storage:
-    """Storage holds the variables that one request's guests share.
+    """This holds the named, versioned variables that all forks of one request's controller share.
 
-    Its limit bounds what it holds, and also what one step writes, since the client is sent every
-    write.
+    `Host.storage_cmd` passes it their commands. `limit_bytes` bounds what it holds, and also what
+    one step writes, since the client is sent every write.
     """
 
     def __init__(self, limit_bytes: int) -> None:
@@ -48,7 +51,10 @@ class Storage:
         self._held_bytes = self._written_bytes = 0
 
     def run(self, text: bytes) -> bytes:
-        """Carry out one JSON command, and return its JSON answer."""
+        """Carry out a controller's JSON ReadVar or WriteVar command, and return the JSON answer.
+
+        Raise ControllerFault if the command is malformed, or exceeds --controller-storage.
+        """
         try:
             match msgspec.json.decode(text, type=_Command):
                 case _Command(_Read(name), None):
@@ -60,19 +66,23 @@ class Storage:
             raise ControllerFault(f"it gave a malformed storage command ({error})") from None
 
     def take_writes(self) -> list[StorageWrite]:
-        """Return the writes since the last call, and start counting a new step's."""
+        """Return the variable writes since the last call, and reset the count of a step's bytes."""
         writes, self._writes, self._written_bytes = self._writes, [], 0
         return writes
 
     def _read(self, name: str) -> dict[str, object]:
-        """Answer with a variable's version and value, or say that it is missing."""
+        """Return a ReadVar answer with a variable's version and hex value, or VariableMissing."""
         if name not in self._variables:
             return {"VariableMissing": {}}
         version, value = self._variables[name]
         return {"ReadVar": {"version": version, "value": value.hex()}}
 
     def _write(self, write: _Write, given: bytes) -> dict[str, object]:
-        """Change a variable and answer with its new version. On a wrong version, only read it."""
+        """Set or append to a variable, and return a WriteVar answer with its new version.
+
+        If `when_version_is` does not match, change nothing and answer as for a read. Raise
+        ControllerFault past the storage limit.
+        """
         version, old = self._variables.get(write.name, (0, b""))
         if write.when_version_is is not None and not 0 < version == write.when_version_is:
             return self._read(write.name)

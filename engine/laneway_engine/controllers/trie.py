@@ -16,7 +16,11 @@ _MOST_POPS = 0xFF
 
 
 def build_trie(token_bytes: Sequence[bytes], eos_token: int) -> bytes:
-    """Return the trie of a vocabulary. A token too long for a descriptor is given no bytes."""
+    """Return a vocabulary as the serialised trie that `aici_host_token_trie` gives controllers.
+
+    A token of 1024 bytes or more is stored as empty. Raise ControllerFault if the vocabulary is too
+    large for the format.
+    """
     pieces = [piece if len(piece) < 2**_LENGTH_BITS else b"" for piece in token_bytes]
     descriptors, offset = array("I"), 0
     for piece in pieces:
@@ -55,7 +59,11 @@ def _encode_nodes(tokens: dict[bytes, int]) -> "array[int]":
 
 
 class Trie:
-    """A trie wraps the bytes that `build_trie` made, so that the host can look tokens up too."""
+    """This reads the vocabulary trie that `build_trie` serialised, without copying it.
+
+    `Host` gives controllers its bytes, `blob`, and uses it to tokenize text that is not valid
+    UTF-8.
+    """
 
     def __init__(self, blob: bytes | mmap.mmap) -> None:
         self.blob = blob
