@@ -18,7 +18,10 @@ _IS_SET = cast(atomics.is_set, llama_cpp.ggml_abort_callback)
 
 
 class GgufEngine:
-    """A GGUF engine implements `Engine` on one llama.cpp context."""
+    """This implements `Engine` for a GGUF, with one call of `llama_decode` for each step.
+
+    `gguf.loading.load_engine` builds it. It leaves the keeping of sequences to `SequenceSlots`.
+    """
 
     def __init__(self, context: Any, info: EngineInfo, *, shared_pool: bool) -> None:
         self.info = info
@@ -43,13 +46,17 @@ class GgufEngine:
 
     @property
     def pages_used(self) -> int:
-        """Return the number of pages that the sequences would fill, since none is shared."""
+        """Return how many KV pages the sequences would fill, as llama.cpp itself has no pages."""
         return sum(-(-n // self.info.page_tokens) for n in self._sequences.lengths.values())
 
     def step(
         self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0
     ) -> "Logits | None":
-        """Run one forward pass and return the wanted logits, or None if it was interrupted."""
+        """Run one forward pass as `Engine.step` describes, and return None if interrupted.
+
+        A recurrent model is never interrupted, and `spare_core_s` is ignored. Raise LlamaError if
+        llama.cpp fails.
+        """
         slots = {span.sequence: self._sequences.slot(span.sequence) for span in spans}
         first_rows: dict[int, int] = {}
         end = rows = 0

@@ -36,7 +36,7 @@ _FLASH_ATTENTION = {
 
 
 def load_engine(load: Load) -> tuple[GgufEngine, str]:
-    """Load a GGUF, and return the engine and a description of it for the log."""
+    """Load a GGUF, and return its engine and a description for the log, or raise LoadError."""
     try:
         return _build_engine(_open_generative_model(load), load)
     except LlamaError as error:
@@ -44,7 +44,11 @@ def load_engine(load: Load) -> tuple[GgufEngine, str]:
 
 
 def _open_generative_model(load: Load) -> Any:
-    """Load a GGUF's weights, and refuse a model that does not generate text token by token."""
+    """Load a GGUF's weights, and return llama.cpp's handle to the model.
+
+    Raise LoadError for an encoder, diffusion or non-causal model, or for --gpu-layers without a
+    GPU.
+    """
     if not load.model.gpu_layers:
         for path in load.gguf_paths:
             with (
@@ -107,7 +111,7 @@ def _build_engine(model: Any, load: Load) -> tuple[GgufEngine, str]:
 
 
 def _sequence_size(model: Any, load: Load) -> SequenceSize:
-    """Measure what a sequence of this model takes, in a small context that is then freed."""
+    """Return the memory that a sequence takes, as measured in a temporary llama.cpp context."""
     trial = _new_llama_context(model, load, cells=_TRIAL_CELLS, rows=2, lanes=1, shared=True)
     try:
         return measure_sequence(trial)
@@ -116,7 +120,7 @@ def _sequence_size(model: Any, load: Load) -> SequenceSize:
 
 
 def _attention_parity(model: Any) -> float:
-    """Estimate the depth at which a token's attention costs as much as the rest of its work."""
+    """Estimate the sequence length at which attention is half the cost of the next token."""
     layers, heads = llama_cpp.llama_model_n_layer(model), llama_cpp.llama_model_n_head(model)
     head_dim = int(
         metadata(model, f"{metadata(model, 'general.architecture')}.attention.key_length")
@@ -129,7 +133,11 @@ def _attention_parity(model: Any) -> float:
 def _new_llama_context(
     model: Any, load: Load, *, cells: int, rows: int, lanes: int, shared: bool
 ) -> Any:
-    """Make a llama.cpp context with KV for `cells` tokens, which computes up to `rows` a step."""
+    """Make a llama.cpp context with KV for `cells` tokens, and steps of up to `rows` tokens.
+
+    With `shared`, the lanes use one KV pool, and otherwise each has an equal part. Raise LlamaError
+    on failure.
+    """
     p = llama_cpp.llama_context_default_params()
     p.n_ctx = max(cells, rows)  # or llama.cpp would shrink the batch
     p.n_batch, p.n_ubatch = rows, load.model.micro_batch

@@ -23,14 +23,20 @@ _SMALLEST_DEFAULT_TOKENS = 512
 
 
 class SequenceSize(NamedTuple):
-    """A sequence takes `state_bytes` whatever its length, and `token_bytes` for each token."""
+    """This is the memory that a sequence takes in llama.cpp: a fixed part, and a part per token.
+
+    `measure_sequence` measures it, and `plan_pool` sizes the KV pool by it.
+    """
 
     state_bytes: int
     token_bytes: int
 
 
 class PoolPlan(NamedTuple):
-    """A pool plan says how much KV llama.cpp allocates, and how the lanes divide it."""
+    """This is the result of `plan_pool`: the size of llama.cpp's KV pool, and its lane count.
+
+    It also says whether the lanes share the pool, or each has an equal part.
+    """
 
     tokens: int  # that all sequences may hold together
     cells: int  # the tokens that llama.cpp allocates room for
@@ -41,7 +47,7 @@ class PoolPlan(NamedTuple):
 
 
 def measure_sequence(trial_context: Any) -> SequenceSize:
-    """Compute two tokens in an empty context, and see how the sequence's saved state grows."""
+    """Return a sequence's fixed and per-token bytes, by running two tokens in an empty context."""
     sizes, token = [], (c_int32 * 1)()
     for _ in range(2):
         if status := llama_cpp.llama_decode(trial_context, llama_cpp.llama_batch_get_one(token, 1)):
@@ -52,11 +58,11 @@ def measure_sequence(trial_context: Any) -> SequenceSize:
 
 
 def plan_pool(load: Load, context: int, size: SequenceSize, *, recurrent: bool) -> PoolPlan:
-    """Choose the number of lanes and the size of the pool, within the worker's memory budget.
+    """Choose the number of lanes, the size of llama.cpp's KV pool, and whether they share it.
 
-    Every state and token counts twice, since the prefix cache may hold as many outside llama.cpp.
-    Lanes are faster with a part of the pool each, since in a shared pool each one's attention scans
-    the cells of all. But then each needs room for a whole context, which llama.cpp takes at once.
+    Unless --kv-tokens sets the size, it follows the memory budget, in which all KV counts twice
+    since the prefix cache may hold as much outside llama.cpp. Lanes are faster with a part of the
+    pool each, but then each needs room for a whole context.
     """
     cached = _CACHED_STATES if recurrent else _CACHED_SEQUENCES
     state_bytes = size.state_bytes if recurrent else 0  # otherwise it is only a header

@@ -15,7 +15,11 @@ from laneway_abi.llama import LlamaError
 
 
 class SequenceSlots:
-    """The sequence slots move sequences into and out of llama.cpp as they are needed."""
+    """This keeps `GgufEngine`'s sequences, and moves their KV into and out of llama.cpp.
+
+    llama.cpp has a fixed number of sequence ids, here called slots. A sequence without one is
+    parked: its state is saved as bytes, and restored when it is next used.
+    """
 
     def __init__(self, context: Any, slots: int, *, shared_pool: bool) -> None:
         self.lengths: dict[int, int] = {}
@@ -30,7 +34,10 @@ class SequenceSlots:
         return self.lengths.get(sequence, 0)
 
     def slot(self, sequence: int) -> int:
-        """Return a sequence's slot, after creating the sequence or restoring it if need be."""
+        """Return a sequence's id in llama.cpp, after creating or restoring it if need be.
+
+        If no id is free, the least recently used sequence is saved as bytes to free one.
+        """
         slot = self._slots.pop(sequence) if sequence in self._slots else self._take_free_slot()
         self._slots[sequence] = slot
         self.lengths.setdefault(sequence, 0)
@@ -40,7 +47,10 @@ class SequenceSlots:
         return slot
 
     def fork(self, source: int, target: int, length: int) -> None:
-        """Start the sequence `target` as a copy of the first `length` tokens of `source`."""
+        """Create the sequence `target` as a copy of the first `length` tokens of `source`.
+
+        Raise ValueError if `target` exists, or `source` is too short.
+        """
         if target in self.lengths or length > self.length(source):
             raise ValueError(f"cannot fork {length} tokens of sequence {source} into {target}")
         if source in self._slots:  # so there is room for the whole copy, before it is cut
@@ -50,7 +60,7 @@ class SequenceSlots:
             self.cut(target, length)
 
     def cut(self, sequence: int, length: int) -> None:
-        """Shorten a sequence to `length` tokens."""
+        """Shorten a sequence to `length` tokens, or raise ValueError if that is not possible."""
         if length > self.length(sequence) or not llama_cpp.llama_memory_seq_rm(
             self._memory, self.slot(sequence), length, -1
         ):
@@ -58,17 +68,17 @@ class SequenceSlots:
         self.lengths[sequence] = length
 
     def drop(self, sequence: int) -> None:
-        """End a sequence, and free its slot or its parked bytes."""
+        """Delete a sequence, if it exists, from llama.cpp or from the saved states."""
         self.lengths.pop(sequence, None)
         self._parked.pop(sequence, None)
         if sequence in self._slots:
             self._free_slot(sequence)
 
     def focus(self, sequences: Collection[int]) -> None:
-        """Park every sequence but these, which the coming steps are for.
+        """Move the state of every sequence but these out of llama.cpp, and keep it as bytes.
 
-        Slots with pools of their own batch only with their neighbours, so a sequence that lies
-        beyond a gap is parked too, and comes back in the gap.
+        Without a shared pool, llama.cpp batches only consecutive sequence ids. So one of these
+        whose id lies beyond a gap is moved out too, and comes back in the gap.
         """
         closing = not self._shared_pool and len(sequences) > 1
         for sequence, slot in list(self._slots.items()):
@@ -76,7 +86,7 @@ class SequenceSlots:
                 self._park(sequence)
 
     def audit(self) -> None:
-        """Raise if any of llama.cpp's slots does not hold the tokens that it should."""
+        """Raise AssertionError if llama.cpp's length for any sequence id differs from ours."""
         wanted = dict.fromkeys(self._free, 0) | {
             slot: self.lengths[sequence] for sequence, slot in self._slots.items()
         }
@@ -85,13 +95,13 @@ class SequenceSlots:
                 raise AssertionError(f"llama.cpp's slot {slot} does not hold {length} tokens")
 
     def _take_free_slot(self) -> int:
-        """Return the lowest free slot, after parking the least recently used if none is free."""
+        """Take llama.cpp's lowest free sequence id, evicting the least recently used if need be."""
         if not self._free:
             self._park(next(iter(self._slots)))
         return heapq.heappop(self._free)
 
     def _park(self, sequence: int) -> None:
-        """Copy a sequence's state out of llama.cpp, and free its slot."""
+        """Save a sequence's state as bytes outside llama.cpp, and free its sequence id there."""
         if self.lengths[sequence]:
             slot = self._slots[sequence]
             state = (c_uint8 * llama_cpp.llama_state_seq_get_size(self._context, slot))()
@@ -101,6 +111,6 @@ class SequenceSlots:
         self._free_slot(sequence)
 
     def _free_slot(self, sequence: int) -> None:
-        """Empty a sequence's slot, and make it available."""
+        """Erase a sequence's KV in llama.cpp, and make its sequence id there available."""
         heapq.heappush(self._free, slot := self._slots.pop(sequence))
         llama_cpp.llama_memory_seq_rm(self._memory, slot, -1, -1)
