@@ -9,9 +9,10 @@ from laneway_engine.sampling.logits import Mask
 
 
 class Proposal(NamedTuple):
-    """A proposal is the tokens that a hook offers for the coming step, after the lane's own.
+    """This is the result of `Hook.propose`: tokens to append to a lane in the coming step.
 
-    The step may take only the first few.
+    `forced` tokens are accepted without a draw. `draft` tokens are guesses, each kept only if the
+    sampler draws it too. The step may take only the first few.
     """
 
     forced: Sequence[int] = ()  # appended without a draw
@@ -19,10 +20,11 @@ class Proposal(NamedTuple):
 
 
 class Hook:
-    """A hook gives a lane masks, forced tokens and drafts. The base hook gives none of them.
+    """A hook gives a lane masks of allowed tokens, forced tokens, and drafts (guessed tokens).
 
-    Masks and forced tokens must depend on `tokens` alone, because a request may move to another
-    lane or worker.
+    This base class gives none, and `HookFactory` picks it or a subclass for each lane. Masks and
+    forced tokens must depend on `tokens` alone, because a request may move to another lane or
+    worker.
     """
 
     failure = ""  # why the hook cannot go on; once it is set, the lane ends
@@ -36,11 +38,14 @@ class Hook:
     def receive(
         self, order: AttachMasks | AllowDraw, next_region: Callable[[bool], Region]
     ) -> None:
-        """Take a message about masks that another process makes. Most hooks are never sent one."""
+        """Take an `AttachMasks` or `AllowDraw` message, which brings a controller's masks.
+
+        Only `ExternalMaskHook` accepts them, and any other hook raises AssertionError.
+        """
         raise AssertionError(f"{type(self).__name__} takes no masks from another process")
 
     def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal:
-        """Return the forced tokens, and a draft of up to `draft_limit`, to follow `tokens`."""
+        """Return the tokens forced after `tokens`, and up to `draft_limit` guessed ones."""
         return Proposal()
 
     def mask(self, tokens: Sequence[int]) -> Mask | None:

@@ -10,9 +10,10 @@ from laneway_engine.sampling.logits import Mask
 
 
 class ExternalMaskHook(Hook):
-    """This hook makes each draw wait for a mask that another process writes to a ring.
+    """This hook makes each of a lane's draws wait for a token mask from its controller.
 
-    The lane only ever grows by draws. For any other change, the daemon replaces the lane.
+    The controller's process writes the mask to a ring, and the daemon announces it with
+    `AllowDraw`. The lane grows only by draws; for any other change, the daemon replaces the lane.
     """
 
     awaiting_mask = True
@@ -21,7 +22,10 @@ class ExternalMaskHook(Hook):
     def receive(
         self, order: AttachMasks | AllowDraw, next_region: Callable[[bool], Region]
     ) -> None:
-        """Map the ring of external masks, or read from it the mask for the next draw."""
+        """Map the controller's ring for `AttachMasks`, or read the next mask for `AllowDraw`.
+
+        If the ring refuses the read, set `failure`, which ends only this lane.
+        """
         if isinstance(order, AttachMasks):
             self._masks = RingReader(order.shape, next_region(False))
             return

@@ -9,7 +9,7 @@ from laneway_engine.hooks.speculation import SpeculationHook
 
 
 class HookFactory:
-    """The hook factory chooses and builds the hook for each new lane.
+    """This builds each new lane's `Hook` for a `Worker`, and keeps the tokenizer for grammars.
 
     llguidance is imported with the first grammar, so that a restart does not wait for it.
     """
@@ -24,7 +24,11 @@ class HookFactory:
         self._tokenizer = grammar_tokenizer(spellings, self._vocabulary)
 
     def create(self, settings: LaneSettings, tokens: Sequence[int]) -> Hook:
-        """Return a new lane's hook: for external masks, a grammar, speculation or nothing."""
+        """Return the hook for a new lane, according to its settings.
+
+        The first that applies wins: `ExternalMaskHook`, `GrammarHook`, `SpeculationHook`, or a
+        plain `Hook`. A grammar needs an earlier call of `load_spellings`.
+        """
         if settings.external_masks:
             return ExternalMaskHook()
         drafter = SpeculationHook() if self._speculate else Hook()

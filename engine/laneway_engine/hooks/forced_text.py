@@ -9,12 +9,11 @@ _WORD = re.compile(r".{1,64}?(?= [^ ]|\Z)|.{64}", re.DOTALL)  # short, as mergin
 
 
 class ForcedTextTokenizer:
-    """This tokenizer approximates the model's own, for the text that a grammar forces.
+    """This approximates the model's tokenizer, for llguidance to split text that a grammar forces.
 
-    A worker has no real tokenizer. But ids follow the order in which a vocabulary's tokens were
-    learnt, so merging the neighbours with the lowest id first gives very nearly the same tokens.
-
-    The attributes are those that llguidance asks of a tokenizer.
+    A worker has no real tokenizer. But ids follow the order in which tokens were learnt, so merging
+    the neighbours with the lowest id first gives very nearly the same tokens. The attributes are
+    those that llguidance asks of a tokenizer.
     """
 
     bos_token_id = None

@@ -22,10 +22,11 @@ def grammar_tokenizer(spellings: Spellings, vocabulary: int) -> LLTokenizer:
 
 
 class GrammarHook(Hook):
-    """The grammar hook masks the tokens that a grammar forbids, and forces those that it fixes.
+    """This hook keeps a lane's reply within a grammar, by llguidance's masks and forced tokens.
 
-    Its state is rebuilt from the reply, a token at a time just as it was first made. So the forced
-    tokens are the same wherever steps end, and on whichever worker.
+    The grammar compiles on a thread, and the lane waits for `ready`. The state is rebuilt from the
+    reply a token at a time, so the forced tokens are the same wherever steps end, and on any
+    worker.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class GrammarHook(Hook):
         return self._compiled.is_set() or self._compiled.wait(wait_s)
 
     def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal:
-        """Return the tokens that the grammar forces next, or a draft if it forces none."""
+        """Return the tokens that the grammar forces next, or else any guesses of `drafter`."""
         self._consume_new_tokens(tokens)
         return (
             Proposal(list(self._forced))

@@ -9,16 +9,19 @@ _LONGEST_MATCH = 16  # a longer one tells no more
 
 
 class SpeculationHook(Hook):
-    """The speculation hook drafts tokens by looking up the last few in the prompt and reply."""
+    """This hook guesses a lane's next tokens from repeats in its prompt and reply.
+
+    One step then checks several guesses, which speeds decoding up and needs no second model.
+    """
 
     def __init__(self) -> None:
         self._after: dict[tuple[int, ...], int] = {}  # where each n-gram last ended
         self._indexed = _NGRAM
 
     def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal:
-        """Draft the tokens that followed the latest earlier occurrence of the last three.
+        """Guess that the last three tokens will go on as they did at their latest earlier use.
 
-        The longer the match, the likelier it is to go on, so the longer the draft.
+        The longer the match, the longer the draft, up to `draft_limit`. With no match it is empty.
         """
         end = len(tokens)
         if not draft_limit or end <= _NGRAM:
