@@ -37,7 +37,10 @@ ForwardStatus = IntEnum("ForwardStatus", "DONE DROPPED NO_MEMORY", start=0)
 
 
 class CMatrix(Structure):
-    """C's `matrix` gives the type, shape and addresses of a packed weight matrix."""
+    """This mirrors C's `matrix`: the type, shape and addresses of a packed weight matrix.
+
+    `BoundGraph` fills one in for each `COp` that uses a matrix.
+    """
 
     _fields_ = (
         ("type", c_int32),
@@ -51,13 +54,19 @@ class CMatrix(Structure):
 
 
 class CBuffer(Structure):
-    """C's `buffer` holds activations, with one float32 row for each token of a step."""
+    """This mirrors C's `buffer`: a pointer to activations, with a float32 row for each token.
+
+    `width` is the length of a row, and `stride` the distance between rows, both in floats.
+    """
 
     _fields_ = (("data", c_void_p), ("width", c_int32), ("stride", c_int32))
 
 
 class COp(Structure):
-    """C's `op` is one operation of a graph, with the addresses of the memory that it uses."""
+    """This mirrors C's `op`: one operation of a forward pass, with its memory's addresses.
+
+    `BoundGraph` makes one from each `Op`, and passes the array of them to `lw_forward`.
+    """
 
     _fields_ = (
         ("kind", c_int32),
@@ -79,13 +88,19 @@ class COp(Structure):
 
 
 class CSpan(Structure):
-    """C's `span` is consecutive tokens of one sequence, with that sequence's KV pages."""
+    """This mirrors C's `span`: one sequence's new tokens in a step, and its table of KV pages.
+
+    There are `count` tokens from `position` on, and the last `wanted` of them need logits.
+    """
 
     _fields_ = (("pages", c_void_p), ("position", c_int32), ("count", c_int32), ("wanted", c_int32))
 
 
 class CStep(Structure):
-    """C's `step` is the input of one forward pass: the spans, their tokens and the thread count."""
+    """This mirrors C's `step`: the tokens, spans and thread count of one forward pass.
+
+    `NativeEngine.step` makes one for each call of `lw_forward`.
+    """
 
     _fields_ = (
         ("spans", POINTER(CSpan)),
@@ -111,7 +126,7 @@ _SIGNATURES = {
 
 
 def round_up_to_strips(rows: int) -> int:
-    """Round a matrix's row count up to whole strips, the unit in which the kernels multiply."""
+    """Round a matrix's row count up to a multiple of `STRIP`, the rows multiplied together."""
     return -(-rows // STRIP) * STRIP
 
 
@@ -128,7 +143,7 @@ def _library_path() -> Path:
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """Return the C kernel library, which the first call loads and gives its signatures."""
+    """Return liblaneway_kernels.so through ctypes, loading it on the first call."""
     loaded = ctypes.CDLL(str(_library_path()))
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(loaded, name)
@@ -147,10 +162,13 @@ def runnable_families() -> list[KernelFamilyName]:
 
 
 class KernelFamily:
-    """A kernel family is the kernels for one instruction set, such as AVX2."""
+    """This is a handle to the C kernels for one instruction set, such as AVX2.
+
+    A worker makes one, and the native engine and the sampler pass its `address` to C.
+    """
 
     def __init__(self, name: KernelFamilyName | None = None) -> None:
-        """Choose the named family, or else the fastest that this CPU can run."""
+        """Choose the named family, or the fastest, and raise LoadError if this CPU lacks it."""
         runnable = runnable_families()
         self.name = name or runnable[0]
         if self.name not in runnable:

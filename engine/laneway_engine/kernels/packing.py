@@ -17,20 +17,20 @@ from laneway_engine.kernels.binding import (
 
 
 class PackedRows(NamedTuple):
-    """Packed rows are a matrix's weights in the kernels' layout, with a scale for each block."""
+    """This is the result of `pack_rows`: weights as 32-bit words, and a scale for each block."""
 
     words: NDArray[np.uint32]
     scales: NDArray[np.float16]  # empty for bf16
 
 
 def column_gains(parts: Iterable[Iterable[NDArray[np.float32]]]) -> NDArray[np.float32]:
-    """Return the typical size of each column of a matrix, relative to its other columns.
+    """Return the typical magnitude of each column of a weight matrix, relative to the others.
 
-    Each of `parts` is one of the stacked modules, and yields its rows a piece at a time.
+    Each of `parts` yields slices of the rows of one tensor that the matrix stacks. Every row has an
+    equal say within its tensor, and every tensor within the matrix.
 
-    Columns are divided by their gains before they are quantised, so that a large one does not
-    coarsen the 31 that share its scales. This needs no calibration text. Every row has an equal say
-    within its part, and every part within the matrix.
+    Columns are divided by these gains before they are quantised, so that a large one does not
+    coarsen the 31 that share its scales.
     """
     sizes = []
     for pieces in parts:
