@@ -12,9 +12,10 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class DecoderConfig(Struct, kw_only=True):
-    """A decoder config holds the fields of config.json that every architecture has.
+    """This holds the fields of a checkpoint's config.json that every architecture has.
 
-    Each architecture subclasses this to add its own fields, with transformers' defaults.
+    Each architecture subclasses it to add its own fields, with transformers' defaults, and
+    `graph_for` decodes the JSON into that subclass.
     """
 
     vocab_size: Size
@@ -54,7 +55,7 @@ class DecoderConfig(Struct, kw_only=True):
         return self.layer_types[layer] == "sliding_attention" if self.layer_types else unless_listed
 
     def embedding_and_head(self, prefix: str = "") -> tuple[Matrix, Matrix]:
-        """Return the embedding table and the output head, which are one matrix if tied."""
+        """Return the embedding table and `lm_head`, which are one matrix if they are tied."""
         table, head = (
             Matrix(((prefix + name, self.vocab_size),), self.hidden_size, sensitive=True)
             for name in ("model.embed_tokens", "lm_head")

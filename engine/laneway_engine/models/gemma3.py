@@ -10,7 +10,11 @@ from laneway_engine.models.rope import Positive, RopeScaling, frequencies
 
 
 class Config(DecoderConfig, kw_only=True):
-    """Gemma 3's text config has these fields, with transformers' defaults."""
+    """This holds the config.json of Gemma 3's text model, from which `forward` builds the graph.
+
+    Missing fields take transformers' defaults. Soft-capping and bidirectional attention are
+    refused.
+    """
 
     vocab_size: Size = 262208
     num_attention_heads: Size = 8
@@ -33,9 +37,9 @@ class Config(DecoderConfig, kw_only=True):
 
 
 class VisionConfig(Struct):
-    """A multimodal Gemma 3 config nests the text model's config.
+    """This holds a multimodal Gemma 3's config.json, of which only `text_config` is read.
 
-    The larger checkpoints have this form. They also hold an image encoder, which is left unread.
+    The larger checkpoints have this form. Their image encoder is ignored.
     """
 
     text_config: Config

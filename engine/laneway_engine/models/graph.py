@@ -14,14 +14,22 @@ from laneway_engine.kernels.binding import BLOCK, MAX_HEAD_DIM, PANEL, OpKind
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Rows stand for the activations between operations: a float32 row for each token of a step."""
+    """This stands for one activation buffer in a `Graph`, with `width` floats for each token.
+
+    It holds no data, and is compared by identity. `Graph`'s methods take and return these, and
+    `BoundGraph` gives each its memory.
+    """
 
     width: int
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """A matrix stacks the weights of checkpoint modules, so that one product computes them all."""
+    """This names a weight matrix in a `Graph`, and gives its shape but not its values.
+
+    It may stack several checkpoint modules, such as q_proj, k_proj and v_proj, so that one product
+    computes them all.
+    """
 
     parts: tuple[tuple[str, int], ...]  # a module's name, and its rows
     columns: int
@@ -30,7 +38,7 @@ class Matrix:
 
     @property
     def name(self) -> str:
-        """Return the first module's name, under which the whole matrix is packed."""
+        """Return the name of the first stacked checkpoint module, which identifies the matrix."""
         return self.parts[0][0]
 
     @property
@@ -41,7 +49,10 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Vector:
-    """A vector names a checkpoint tensor of one dimension, such as a norm's weight."""
+    """This names a one-dimensional checkpoint tensor in a `Graph`, such as a norm's weight.
+
+    The packer stores it in float32, with `offset` added to every value.
+    """
 
     name: str
     width: int
@@ -50,7 +61,10 @@ class Vector:
 
 @dataclass(frozen=True)
 class Heads:
-    """An attention layer has `queries` query heads and `kv` key-value heads, each of size `dim`."""
+    """This is an attention layer's shape: `queries` query heads and `kv` KV heads, of size `dim`.
+
+    Making one raises LoadError if the kernels cannot run that shape.
+    """
 
     queries: int
     kv: int
@@ -69,7 +83,10 @@ class Heads:
 
 @dataclass(frozen=True)
 class Op:
-    """An op is one operation of a graph. Its kind decides which of the other fields apply."""
+    """This describes one operation in a `Graph`, such as a norm, with its buffers and weights.
+
+    `kind` decides which of the other fields apply. `BoundGraph` turns it into a `COp` for C to run.
+    """
 
     kind: OpKind
     out: Rows
@@ -85,7 +102,11 @@ class Op:
 
 
 class Graph:
-    """A graph is a model's forward pass, as a list of operations that its methods append to."""
+    """A graph describes a model's forward pass as a list of `Op`s, and computes nothing.
+
+    An architecture's `forward` builds it by calling `embed`, `matmul` and so on. The packer reads
+    from it which tensors to convert, and the native engine which operations to run.
+    """
 
     def __init__(self, context: int, *, norm_epsilon: float, norm_offset: float = 0.0) -> None:
         """Start an empty graph for a model that was trained on `context` positions.
@@ -124,7 +145,7 @@ class Graph:
 
     @property
     def attention_layers(self) -> list[Heads]:
-        """Return the heads of each attention layer, in order."""
+        """Return the head counts and head size of each attention layer, in order."""
         return [op.heads for op in self.ops if op.kind == OpKind.ATTENTION and op.heads]
 
     def digest(self) -> str:
@@ -143,7 +164,10 @@ class Graph:
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     def _add(self, op: Op) -> Rows:
-        """Append an operation and return its output. Refuse a matrix that is not whole blocks."""
+        """Append an operation, and return its output buffer.
+
+        Raise LoadError if it has a matrix whose columns are not a multiple of `BLOCK`.
+        """
         if op.matrix and op.matrix.columns % BLOCK:
             raise LoadError(
                 f"{op.matrix.name} has {op.matrix.columns} inputs, not a multiple of {BLOCK}"
@@ -160,7 +184,10 @@ class Graph:
         return self._add(Op(OpKind.ANGLES, Rows(2 * len(frequencies)), vector=frequencies))
 
     def norm(self, x: Rows, module: str, *, add_to: Rows | None = None) -> Rows:
-        """Add an RMS norm of each row. Its result goes to new rows, or is added to `add_to`."""
+        """Add an RMS norm of the activations `x` with `module`'s weight, and return its output.
+
+        The output is a new activation buffer, or is added into `add_to`.
+        """
         out = add_to or Rows(x.width)
         return self._add_norm(out, x, module, range(0, x.width, x.width), accumulate=bool(add_to))
 
@@ -175,7 +202,7 @@ class Graph:
     def _add_norm(
         self, out: Rows, x: Rows, module: str, columns: range, *, accumulate: bool = False
     ) -> Rows:
-        """Add an RMS norm of each piece of a row that starts at one of `columns`."""
+        """Add an RMS norm of each `columns.step` values of `x` that start at one of `columns`."""
         weight = Vector(f"{module}.weight", columns.step, self._norm_offset)
         return self._add(
             Op(
@@ -192,10 +219,10 @@ class Graph:
     def matmul(
         self, x: Rows, modules: dict[str, int], *, bias: bool = False, add_to: Rows | None = None
     ) -> Rows:
-        """Add a product with the weights of `modules`, whose outputs lie side by side.
+        """Add a product of `x` with the weights of `modules`, and return its output.
 
-        `modules` maps each name to its output width. The result goes to new rows, or is added to
-        `add_to`.
+        `modules` maps each checkpoint module's name to its output width, and their outputs lie side
+        by side. They go to a new activation buffer, or are added into `add_to`.
         """
         matrix = Matrix(tuple(modules.items()), x.width, bias)
         return self._add(
@@ -228,10 +255,11 @@ class Graph:
         return self._add(Op(OpKind.GELU, Rows(gate_up.width // 2), gate_up))
 
     def logits(self, x: Rows, head: Matrix) -> None:
-        """Finish the graph with the product that gives the logits.
+        """Finish the graph with the product by `head` that gives the logits.
 
-        Once the last layer's keys and values are stored, only rows whose logits are wanted matter.
-        So this also inserts operations there that discard the other rows.
+        Once the last layer's keys and values are stored, only tokens whose logits are wanted
+        matter. So this also inserts SELECT operations there, which discard the other tokens'
+        activations.
         """
         self._add(Op(OpKind.MATMUL, Rows(head.rows), x, head))
         last = max(i for i, op in enumerate(self.ops) if op.kind == OpKind.ATTENTION)

@@ -9,7 +9,10 @@ from laneway_engine.models.rope import Positive, RopeScaling, frequencies
 
 
 class Config(DecoderConfig, kw_only=True):
-    """Llama's config.json has these fields, with transformers' defaults."""
+    """This holds a Llama checkpoint's config.json, from which `forward` builds the graph.
+
+    Missing fields take transformers' defaults. Mistral, Qwen and SmolLM3 subclass it.
+    """
 
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False

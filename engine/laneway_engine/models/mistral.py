@@ -6,7 +6,7 @@ from laneway_engine.models.graph import Graph
 
 
 class Config(llama.Config, kw_only=True):
-    """Mistral's config.json has these fields and defaults beyond Llama's."""
+    """This holds a Mistral checkpoint's config.json: Llama's fields, and a sliding window."""
 
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072

@@ -9,7 +9,7 @@ from laneway_engine.models.graph import Graph
 
 
 class Config(llama.Config, kw_only=True):
-    """Qwen2's config.json has these fields and defaults beyond Llama's."""
+    """This holds a Qwen2 or Qwen2.5 config.json: Llama's fields, and which layers have a window."""
 
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False

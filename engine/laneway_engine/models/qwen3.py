@@ -6,7 +6,7 @@ from laneway_engine.models.graph import Graph
 
 
 class Config(qwen2.Config, kw_only=True):
-    """Qwen3's config.json is Qwen2's, with a default size for attention heads."""
+    """This holds a Qwen3 config.json: Qwen2's fields, with `head_dim` 128 by default."""
 
     head_dim: Size | None = 128
 

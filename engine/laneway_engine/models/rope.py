@@ -11,7 +11,10 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class RopeScaling(Struct, frozen=True):
-    """A config's `rope_scaling` or `rope_parameters` says how to adjust rope's frequencies."""
+    """This holds config.json's `rope_scaling` or `rope_parameters`, for `frequencies` to apply.
+
+    It says how rotary position embedding (rope) is stretched to a longer context.
+    """
 
     rope_type: str | None = None
     type: str = "default"
@@ -23,7 +26,11 @@ class RopeScaling(Struct, frozen=True):
 
 
 def frequencies(head_dim: int, theta: float, scaling: RopeScaling | None) -> tuple[float, ...]:
-    """Return the angle per position, in radians, for each pair of a head's dimensions."""
+    """Return rotary embedding's radians per position, for each pair of a head's dimensions.
+
+    A `rope_theta` in `scaling` overrides `theta`. Raise LoadError for a scaling other than default,
+    linear or llama3.
+    """
     scaling = scaling or RopeScaling()
     plain = [(scaling.rope_theta or theta) ** (-i / head_dim) for i in range(0, head_dim, 2)]
     match scaling.rope_type or scaling.type:

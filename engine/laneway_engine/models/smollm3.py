@@ -8,7 +8,7 @@ from laneway_engine.models.rope import Positive
 
 
 class Config(llama.Config, kw_only=True):
-    """SmolLM3's config.json has these fields and defaults beyond Llama's."""
+    """This holds a SmolLM3 config.json: Llama's fields, and which layers have rope or a window."""
 
     num_key_value_heads: Size | None = 4
     max_position_embeddings: Size = 32768
