@@ -41,9 +41,9 @@ def _new_buffer(rows: int, width: int) -> Buffer:
 
 
 def _assign_buffers(ops: list[Op], max_rows: int) -> dict[Rows, Buffer]:
-    """Choose a buffer for each operation's output, reusing those that are no longer read.
+    """Allocate an activation buffer for each operation's output, and return the mapping.
 
-    Every layer therefore uses the same few buffers.
+    A buffer that is no longer read is reused, so every layer works in the same few.
     """
     last_use = {rows: index for index, op in enumerate(ops) for rows in (op.input, op.out)}
     spare: defaultdict[int, list[Buffer]] = defaultdict(list)
@@ -58,7 +58,10 @@ def _assign_buffers(ops: list[Op], max_rows: int) -> dict[Rows, Buffer]:
 
 
 class BoundGraph:
-    """A bound graph is a model's operations with their memory and threads, ready for C to run."""
+    """This holds a model's operations as C structures, with their buffers and C threads.
+
+    `NativeEngine` makes one and calls `run` for each step, which leaves its output in `logits`.
+    """
 
     def __init__(
         self, weights: PackedWeights, kv: KVStore, family: KernelFamily, threads: int, max_rows: int
@@ -76,7 +79,10 @@ class BoundGraph:
         weakref.finalize(self, library().lw_runner_destroy, self._runner)
 
     def run(self, step: CStep) -> bool:
-        """Run the forward pass on one step, and return False if it was interrupted."""
+        """Run one forward pass into `logits`, and return True, or False if it was interrupted.
+
+        Raise MemoryError if C cannot allocate its scratch space.
+        """
         outcome: int = library().lw_forward(self._runner, self._ops, len(self._ops), step)
         if outcome == ForwardStatus.NO_MEMORY:
             raise MemoryError("no memory for a step's scratch space")
@@ -115,7 +121,7 @@ class BoundGraph:
         return bound
 
     def _bind_buffer(self, rows: Rows, first_column: int) -> CBuffer:
-        """Return the C structure for the buffer that holds `rows`, from `first_column` on."""
+        """Return a `CBuffer` that points to the activations `rows`, from `first_column` on."""
         buffer = self._buffers[rows][:, first_column:]
         return CBuffer(buffer.ctypes.data, buffer.shape[1], buffer.strides[0] // buffer.itemsize)
 

@@ -18,7 +18,11 @@ _ATTENTION_SLOWDOWN = 3  # a float multiply-add costs about this many 8-bit ones
 
 
 class NativeEngine:
-    """The native engine implements the `Engine` contract with packed weights and C kernels."""
+    """This implements `Engine` on Laneway's own C kernels, with one call of C for each step.
+
+    It runs a `BoundGraph` over packed weights, and gives sequences their KV pages from a
+    `PagePool`. `native.loading.load_engine` builds it.
+    """
 
     def __init__(
         self,
@@ -73,7 +77,8 @@ class NativeEngine:
     ) -> "Logits | None":
         """Run one forward pass, and return the wanted logits, as `Engine.step` describes.
 
-        If the pass is interrupted, cut every sequence back to where it was and return None.
+        If the pass is interrupted, cut every sequence back to where it was and return None. Raise
+        ValueError for more than `max_rows` tokens, or a token outside the vocabulary.
         """
         tokens, wanted = array("I"), 0
         for span in spans:

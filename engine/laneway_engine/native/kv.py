@@ -10,7 +10,7 @@ from laneway_engine.models.graph import Graph
 
 
 def kv_bytes_per_token(graph: Graph, kv_type: str) -> int:
-    """Return the size of one token's keys and values over all the layers, with any scales."""
+    """Return the bytes of one token's keys and values over all the layers, with any scales."""
 
     def head_bytes(dim: int) -> int:
         return {"f32": 4 * dim, "f16": 2 * dim, "q8": dim + 4 * -(-dim // BLOCK)}[kv_type]
@@ -19,10 +19,10 @@ def kv_bytes_per_token(graph: Graph, kv_type: str) -> int:
 
 
 class KVStore:
-    """A KV store is the memory of all the KV pages. `PagePool` tracks who holds each page.
+    """This is the memory that holds the native engine's keys and values, divided into pages.
 
-    The layout is [layer][KV head][page], so that a head's consecutive pages are one stream to read.
-    Linux provides each piece of the memory when it is first written.
+    `PagePool` tracks who holds each page. The layout is [layer][KV head][page], so that attention
+    reads consecutive pages as one stream. Linux provides the memory only as it is first written.
     """
 
     def __init__(self, graph: Graph, pages: int, kv_type: str) -> None:

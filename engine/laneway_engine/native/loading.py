@@ -47,10 +47,10 @@ def load_engine(
 
 
 def _reserve_kv(graph: Graph, load: Load, context: int) -> KVStore:
-    """Map the memory of the KV pool, or raise LoadError if it does not fit.
+    """Map the memory of the KV pool and return it, or raise LoadError if it does not fit.
 
-    A size that the operator set is never reduced. The default is every lane's whole context, within
-    the memory budget, and is halved until it can be mapped. Neither takes it below
+    A size set by --kv-tokens is never reduced. The default is a whole context for every lane, cut
+    to the memory budget and then halved until it can be mapped, but not cut below
     `_SMALLEST_DEFAULT_PAGES`.
     """
     page_bytes = PAGE_TOKENS * kv_bytes_per_token(graph, load.model.kv)

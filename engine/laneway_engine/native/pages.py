@@ -7,21 +7,28 @@ from dataclasses import dataclass, field
 
 
 class PoolExhausted(Exception):
-    """A plan asked for more pages than there are, so the daemon's count is wrong."""
+    """`PagePool` raises this when a sequence needs a KV page and none is free.
+
+    The daemon counts pages before it sends a plan, so this means that its count is wrong.
+    """
 
 
 @dataclass
 class PageTable:
-    """A page table lists one sequence's KV pages in order, with its length in tokens."""
+    """A page table lists one sequence's KV pages in order, with its length in tokens.
+
+    `PagePool` keeps one for each sequence, and the C kernels find the sequence's KV through it.
+    """
 
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     length: int = 0
 
 
 class PagePool:
-    """A page pool gives KV pages to sequences, and counts how many sequences share each.
+    """This gives KV page numbers to the native engine's sequences, and counts each page's owners.
 
-    Only full pages are shared, so appending never writes to another sequence's page.
+    `KVStore` holds the pages' contents. Only full pages are shared, so appending never writes to
+    another sequence's page.
     """
 
     def __init__(self, pages: int, page_tokens: int, copy_page: Callable[[int, int], None]) -> None:
@@ -42,7 +49,10 @@ class PagePool:
         return self._tables[sequence].length if sequence in self._tables else 0
 
     def extend(self, sequence: int, tokens: int) -> PageTable:
-        """Lengthen a sequence by `tokens`, creating it if it is new, and return its table."""
+        """Lengthen a sequence by `tokens`, creating it if it is new, and return its page table.
+
+        Raise PoolExhausted if there are too few free pages.
+        """
         table = self._tables.setdefault(sequence, PageTable())
         while len(table.pages) * self._page_tokens < table.length + tokens:
             table.pages.append(self._allocate_page())
@@ -52,7 +62,8 @@ class PagePool:
     def fork(self, source: int, target: int, length: int) -> None:
         """Create the sequence `target` from the first `length` tokens of `source`.
 
-        The two share their full pages, and a partly filled last page is copied.
+        The two share their full pages, and a partly filled last page is copied. Raise ValueError if
+        `target` exists, or `source` is too short.
         """
         if target in self._tables or length > self.length(source):
             raise ValueError(f"cannot fork {length} tokens of sequence {source} into {target}")
