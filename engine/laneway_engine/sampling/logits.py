@@ -15,9 +15,9 @@ Indices = NDArray[np.int32] | NDArray[np.intp]
 
 
 class Softmax(NamedTuple):
-    """A softmax holds probabilities before division by `total`, so the likeliest has weight 1.
+    """This is the result of `softmax`: a weight for each token, with the likeliest at 1.
 
-    `peak` is the largest logit.
+    A token's probability is its weight divided by `total`. `peak` is the largest logit.
     """
 
     weights: NDArray[np.float32]
@@ -26,7 +26,7 @@ class Softmax(NamedTuple):
 
     @property
     def log_normaliser(self) -> float:
-        """Return what to subtract from a logit to get its log-probability, at a scale of 1."""
+        """Return what to subtract from a logit to get its log-probability, at temperature 1."""
         return self.peak + math.log(self.total)
 
 
@@ -39,7 +39,10 @@ def _address(values: Logits) -> int:
 
 
 def apply_mask(logits: Logits, mask: Mask) -> Logits:
-    """Return a copy of the logits, with minus infinity for each token that the mask forbids."""
+    """Return a copy of the logits, with minus infinity for each token that the mask forbids.
+
+    The mask has a bit for each token, and 1 allows it. Raise ValueError if it is too short.
+    """
     if 8 * len(mask) < len(logits):
         raise ValueError(f"a mask of {len(mask)} bytes is too short for {len(logits)} tokens")
     out = np.empty_like(logits)
@@ -67,8 +70,8 @@ def largest_indices(values: Logits, k: int) -> Indices:
 def nucleus_indices(distribution: Softmax, p: float) -> Indices:
     """Return the indices that top-p keeps: the fewest whose probabilities add up to `p`.
 
-    A float's top bits put it in a narrow band. Bands are taken whole from the top, and only the one
-    in which the sum passes `p` is sorted.
+    They are not in order. To avoid a full sort, weights are grouped by their floats' top bits, and
+    only the group in which the sum passes `p` is sorted.
     """
     wanted = p * distribution.total
     negligible = (distribution.total - wanted) / len(distribution.weights)

@@ -30,17 +30,18 @@ _BANNED = -1e30  # for a bias of minus infinity: finite, so a row of nothing els
 def seeded_uniform(seed: int, branch: int, number: int) -> float:
     """Return the random number in [0, 1) for a request's draw of this `number`.
 
-    It is a hash and has no state, so a request gets the same numbers in any lane or worker.
+    It is a hash of the arguments, so a request gets the same numbers in any lane or worker.
+    `branch` tells apart the forks of a controller.
     """
     digest = hashlib.blake2b(struct.pack("<3Q", seed, branch, number), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
 class _Candidates:
-    """The candidates are the tokens that the sampler's stages have not yet ruled out.
+    """This holds the ids and logits of the tokens still possible during one `Sampler.draw`.
 
-    Their effective logits are `logits / temperature`. The division is never carried out, so it
-    costs nothing and cannot overflow.
+    Stages such as top-k remove some, and penalties change their logits. The effective logits are
+    `logits / temperature`, but the division is never carried out, so it cannot overflow.
     """
 
     def __init__(self, family: KernelFamily, row: Logits) -> None:
@@ -62,8 +63,8 @@ class _Candidates:
     def locate_for_update(self, tokens: Indices) -> tuple[Indices, Indices | slice]:
         """Find which of `tokens` are still candidates, so that their logits can be changed.
 
-        Return their indices among the candidates, and their indices in `tokens`. The logits are
-        copied first if they are still the caller's row.
+        Return their indices in `self.logits`, and their indices in `tokens`. The logits are copied
+        first if they are still the caller's array.
         """
         if self.logits is self._row:
             self.logits = self._row.copy()
@@ -73,7 +74,7 @@ class _Candidates:
         return here, there
 
     def add_to_logits(self, tokens: Indices, amounts: NDArray[np.float32]) -> None:
-        """Add each amount to the effective logit of its token, if that is still a candidate."""
+        """Add each amount to its token's logit after temperature, if it is still a candidate."""
         here, there = self.locate_for_update(tokens)
         self.logits[here] += amounts[there] * np.float32(self.temperature)
 
@@ -83,7 +84,10 @@ class _Candidates:
 
 
 class _TokenCounter:
-    """A token counter counts each token of a list that only grows, from index `start` on."""
+    """This counts how often each token occurs in a lane, for the `Sampler`'s penalties.
+
+    It counts from index `start` on, and reads each token once, so the list may only grow.
+    """
 
     def __init__(self, start: int) -> None:
         self._seen = start
@@ -92,7 +96,7 @@ class _TokenCounter:
         self._counts = np.empty(0, np.float32)
 
     def update(self, tokens: Sequence[int]) -> tuple[Indices, NDArray[np.float32]]:
-        """Count the tokens added since the last call, and return the distinct ids and counts."""
+        """Count the tokens added since the last call, and return all distinct ids and totals."""
         places = [self._places.setdefault(t, len(self._places)) for t in tokens[self._seen :]]
         if len(self._places) > len(self._tokens):
             room = (0, len(self._places))
@@ -105,7 +109,10 @@ class _TokenCounter:
 
 
 class Sampler:
-    """A sampler draws one lane's tokens, through the chain of stages that its request chose."""
+    """A sampler draws a `Lane`'s next token from logits, using the request's seed.
+
+    It first applies the request's stages in order, such as temperature, top-k, top-p and penalties.
+    """
 
     def __init__(self, family: KernelFamily, settings: LaneSettings) -> None:
         self._family = family
@@ -131,10 +138,10 @@ class Sampler:
         mask: Mask | None = None,
         number: int | None = None,
     ) -> int:
-        """Draw the token to follow `tokens`, the prompt and reply so far, from a row of logits.
+        """Draw the token to follow `tokens`, the prompt and reply so far, from the logits `row`.
 
-        `row` is not changed. `number` selects the random number, and is by default the new token's
-        index in the reply.
+        `row` is not changed, and a `mask` limits the choice. `number` selects the seeded random
+        number, and is by default the new token's index in the reply.
         """
         candidates = _Candidates(self._family, row)
         if mask is not None:
@@ -152,7 +159,7 @@ class Sampler:
         return candidates.token_at(draw_index(self._family, logits, top, scale, chance))
 
     def _apply_stage(self, stage: options.Stage, c: _Candidates, tokens: Sequence[int]) -> None:
-        """Apply one stage of the chain, such as top-k or a penalty, to the candidates."""
+        """Apply one sampling stage, such as top-k or a penalty, to the tokens still possible."""
         match stage:
             case options.Temperature(t) if t * c.temperature < GREEDY_BELOW:
                 c.keep(largest_indices(c.logits, 1))
