@@ -12,8 +12,9 @@ from laneway_engine.sampling.sampler import Sampler
 
 
 class Lane:
-    """A lane is a job's place in a worker: its tokens so far, its sampler and its hook.
+    """A lane holds one job's tokens, sampler and hook in a worker, and draws its reply.
 
+    For each step, `Worker` runs the tokens from `next_span` and passes their logits to `commit`.
     The engine holds the KV of the first `computed` tokens, in the sequence of the same `number`.
     Each plan sets `until`, the length to which that sequence may grow, and `urgent`.
     """
@@ -47,7 +48,10 @@ class Lane:
 
     @property
     def tokens_owed(self) -> int:
-        """Return how many known tokens this tick may yet compute. In decode there is one."""
+        """Return how many of the lane's tokens still need a forward pass, within `until`.
+
+        That is at most 1 in decode, and 0 once the lane has ended.
+        """
         return 0 if self.ended else min(len(self.tokens), self.until) - self.computed
 
     @property
@@ -56,10 +60,11 @@ class Lane:
         return self.computed == len(self.tokens) - 1
 
     def next_span(self, count: int, spare_rows: int, draft_limit: int) -> tuple[Span, int]:
-        """Choose the coming step's tokens: up to `count` owed ones, and any from the hook.
+        """Choose the lane's tokens for the next step: up to `count` of its own, then its hook's.
 
-        Return the span, and how many of the step's `spare_rows` it uses. Each proposed token uses
-        one, and so does each row of logits beyond the first when the prompt is being scored.
+        Return the `Span`, and how much it uses of `spare_rows`, the step's allowance of extras.
+        Each forced or drafted token uses one, as does each prompt token whose log-probability is
+        wanted.
         """
         start, known = self.computed, len(self.tokens)
         first_row = known - 1
@@ -86,10 +91,11 @@ class Lane:
         return Proposal(forced[:room], draft[: max(0, min(draft_limit, room - len(forced)))])
 
     def commit(self, span: Span, rows: Logits, out: RingWriter) -> LaneStep:
-        """Turn a computed span's logits into new tokens and scores, and return a report.
+        """Draw the lane's next tokens from a step's logits, `rows`, and return a `LaneStep`.
 
-        The tokens and scores are written to the ring `out`. Afterwards `computed` may be short of
-        the span's end, if a draft was wrong or the reply ended.
+        Forced tokens are accepted, and drafted ones while they match the draw. New tokens and any
+        log-probabilities go to the ring `out`. Afterwards `computed` may be short of the span's
+        end, if a draft was wrong or the reply ended.
         """
         settings, start, known = self._settings, self.computed, len(self.tokens)
         end = start + len(span.tokens)
@@ -138,10 +144,10 @@ class Lane:
         return report
 
     def finish_waiting_draw(self, out: RingWriter) -> LaneStep | None:
-        """Make the draw that was waiting for an external mask, if that mask has arrived.
+        """Draw the token that was waiting for a controller's mask, and return its `LaneStep`.
 
-        The lane kept its logits, so no forward pass is needed. Return None if there is no such
-        draw.
+        The lane kept its logits, so no forward pass is needed. Return None if no draw is waiting,
+        or its mask has not arrived.
         """
         if self._held_logits is None or self.hook.awaiting_mask:
             return None
@@ -150,7 +156,7 @@ class Lane:
         return self.commit(Span(self.number, self.tokens[-1:], 1), rows, out)
 
     def _end_reason(self, token: int) -> LaneEnd | None:
-        """Return why this token would end the reply, or None if it would not.
+        """Return "stop_token" or "eos" if this token would end the reply, and otherwise None.
 
         A token that ends the reply is no part of it.
         """
@@ -159,5 +165,5 @@ class Lane:
         return "eos" if token in self._settings.eos_tokens else None
 
     def _encode_logprobs(self, row: Logits, token: int) -> list[int]:
-        """Return the log-probabilities of `token` and the likeliest tokens, as a slot's words."""
+        """Return the log-probabilities of `token` and the likeliest tokens, as 32-bit words."""
         return encode_logprobs(self._family, row, token, self._settings.logprobs or 0)

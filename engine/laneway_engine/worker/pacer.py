@@ -21,7 +21,11 @@ _SMOOTHING = 0.25
 
 
 class Pacer:
-    """The pacer fills each step to a time budget, and learns from how long steps really take."""
+    """The pacer chooses the lanes and tokens of a worker's next step, to fit a time budget.
+
+    `Worker` calls `compose` before each step and `record` after it, so the estimates of cost follow
+    measured times.
+    """
 
     def __init__(self, attention_parity: float, prefill_chunk: int, floor_s: float) -> None:
         self._parity = attention_parity
@@ -33,11 +37,11 @@ class Pacer:
         self._turn = 0
 
     def compose(self, lanes: Sequence[Lane], *, short: bool) -> list[tuple[Lane, Span]]:
-        """Choose the lanes of the next step, and each one's span of tokens.
+        """Choose the lanes of the next step, and return each with the `Span` that it computes.
 
-        Every lane in `lanes` must owe tokens, and the most deserving comes first. A long step has
-        every decoding lane, and then prefill. A `short` step has the urgent lanes, and the others
-        take turns in any room that is left, unless an urgent lane is in prefill.
+        `lanes` is in order of priority, and each must have tokens to compute. A long step has every
+        decoding lane, and then prefill. A `short` step serves the urgent lanes first, and the
+        others rotate through any time that is left, unless an urgent lane is in prefill.
         """
         decoding = [lane for lane in lanes if lane.decoding]
         prefilling = [lane for lane in lanes if not lane.decoding]
@@ -58,9 +62,9 @@ class Pacer:
         return self._fill_step(urgent_decoding, others + prefilling[1:], seconds)
 
     def record(self, seconds: float) -> None:
-        """Update the estimates of cost with the time that the last composed step took.
+        """Update the estimates of a step's cost with the time that the last composed one took.
 
-        One stalled step moves the estimate only so far.
+        The change is capped, so that one stalled step does not distort them.
         """
         self._floor_s = min(self._floor_s, seconds)  # the machine may have been busy at the start
         if self._units >= _MEASURABLE_UNITS:
@@ -68,15 +72,15 @@ class Pacer:
             self._unit_s += _SMOOTHING * (min(unit_s, 3 * self._unit_s) - self._unit_s)
 
     def forget(self, lane: int) -> None:
-        """Discard the record of when a closed lane last had a turn."""
+        """Discard the record of when a closed lane was last included in a step."""
         self._last_turn.pop(lane, None)
 
     def _fill_step(
         self, required: list[Lane], optional: list[Lane], seconds: float
     ) -> list[tuple[Lane, Span]]:
-        """Build a step of all `required` lanes, and the `optional` ones that fit `seconds`.
+        """Return a span for every `required` lane, and the `optional` ones that fit `seconds`.
 
-        The first optional lane always gets a token, so everything advances in the end.
+        The first optional lane gets a token even if no time is left, so that it does not starve.
         """
         budget = seconds / self._unit_s
         step: list[tuple[Lane, Span]] = []
@@ -106,7 +110,10 @@ class Pacer:
         return step
 
     def _cost_units(self, depth: int, tokens: int) -> float:
-        """Return the units of work in computing `tokens` tokens after `depth` earlier ones."""
+        """Estimate the work of computing `tokens` tokens after `depth` earlier ones.
+
+        One unit is the work of one token without its attention.
+        """
         return tokens + (tokens + _KV_READ_TOKENS) * (depth + tokens / 2) / self._parity
 
     def _affordable_tokens(self, depth: int, units: float) -> int:

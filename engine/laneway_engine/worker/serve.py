@@ -37,7 +37,7 @@ _read_order = typed_reader(WorkerOrder)
 
 
 class _LogToDaemon(logging.Handler):
-    """This handler sends the worker's log records to the daemon, which writes them out."""
+    """This logging handler sends each of a worker's records to the daemon, as a `LogLine`."""
 
     def __init__(self, wire: Wire) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class _LogToDaemon(logging.Handler):
 
 
 def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[Engine, str]:
-    """Build the engine that the model's spec names, and return it with a description."""
+    """Build the native or llama.cpp engine, and return it with a description for the log."""
     if load.model.engine == "native":
         return native.load_engine(PackedWeights(weights), load, family)
     from laneway_engine.gguf import loading  # it needs an extra
@@ -58,10 +58,10 @@ def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[En
 
 
 def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
-    """Map the rings, load the engine, tell the daemon, and return the worker."""
+    """Map the rings, load the engine, send `Loaded` to the daemon, and return the `Worker`."""
 
     def next_region(writable: bool) -> Region:
-        """Map the next descriptor that the daemon has sent."""
+        """Map the shared memory of the next file descriptor that the daemon has sent."""
         fd = wire.take_fd()
         try:
             return Region.shared(fd, writable=writable)
@@ -93,7 +93,10 @@ def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
 
 
 def _load_and_run(wire: Wire, confined: bool) -> int:
-    """Load the model and run each plan until the socket closes. Return the exit status."""
+    """Load the model, run each plan until the socket closes, and return the exit status 0.
+
+    If the model cannot be loaded, send `LoadFailed` and return 1.
+    """
     messages = iter(wire)
     if (first := next(messages, None)) is None:
         return 0
@@ -115,7 +118,11 @@ def _load_and_run(wire: Wire, confined: bool) -> int:
 
 
 def serve(fd: int, confined: bool) -> int:
-    """Serve the daemon on the socket `fd`, and return the process's exit status."""
+    """Run a worker: load a model and carry out the daemon's plans, from the socket `fd`.
+
+    Return the exit status, which is 0 when the daemon closes the socket and 1 after a failure.
+    `confined` tells the daemon whether this process has confined itself.
+    """
     wire = Wire(socket.socket(fileno=fd))
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_LogToDaemon(wire)])
     logging.captureWarnings(True)

@@ -32,7 +32,10 @@ _QUICK_STEP_S = 0.025  # a delay that nobody sees
 
 
 class Worker:
-    """A worker carries out the daemon's plans on one engine, and reports what each step did."""
+    """This holds a worker process's lanes, and carries out the daemon's plans on its engine.
+
+    `worker.serve` makes one, calls `tick` for each plan, and sends the daemon the events it yields.
+    """
 
     def __init__(
         self,
@@ -50,9 +53,9 @@ class Worker:
     ) -> None:
         """Set up a worker that has no lanes yet.
 
-        `next_region` maps the next descriptor from the daemon, for writing or not. `deliver` is
+        `next_region(writable)` maps the next shared memory that the daemon has sent. `deliver` is
         called when the events yielded so far should reach the daemon, and `listen` returns the
-        messages that the daemon has sent since the plan.
+        messages about masks that the daemon has sent since the plan.
         """
         self._engine, self._family, self._pacer, self._signals = engine, family, pacer, signals
         self._token_in, self._token_out = token_in, token_out
@@ -109,7 +112,7 @@ class Worker:
             self._engine.audit()
 
     def pass_to_hook(self, order: AttachMasks | AllowDraw) -> None:
-        """Give a lane's hook a message that the daemon sent for it."""
+        """Give an `AttachMasks` or `AllowDraw` message to the hook of the lane that it names."""
         self._lanes[order.lane].hook.receive(order, self._next_region)
 
     def _apply_edit(self, edit: Fork | Cut | Drop | Open | Close) -> None:
@@ -138,14 +141,14 @@ class Worker:
                 self._pacer.forget(number)
 
     def _run_step(self, lanes: list[Lane]) -> Stepped | None:
-        """Run one forward pass for these lanes, draw their tokens, and return the report.
+        """Run a forward pass for the lanes that the pacer picks, and draw their tokens.
 
-        A long step is dropped as soon as latency is wanted, and None is returned. A short one
-        always finishes.
+        Return a `Stepped`. If the daemon's `latency_wanted` signal is set, the step is short and
+        always finishes. Otherwise setting it may interrupt the step, and None is returned.
 
-        Between quick steps, a report waits until the next forward pass is done. The daemon and the
-        client then work on a core that is idle while this samples, and not on one of the kernels'.
-        But a process that makes a lane's masks must hear of its token at once, to work meanwhile.
+        Between quick decode steps, earlier events are sent only after the forward pass, so that
+        their readers do not take a core from the kernels. They go at once if a lane awaits a
+        controller's mask.
         """
         if awaits_mask := any(lane.hook.awaiting_mask for lane in lanes):
             self._deliver()
@@ -179,7 +182,7 @@ class Worker:
 
 
 def measure_floor_s(engine: Engine) -> float:
-    """Return the time of a one-token step, as the best of a few tries.
+    """Return the seconds that a one-token step takes on this engine, as the best of four tries.
 
     The first try also brings the weights into memory.
     """
