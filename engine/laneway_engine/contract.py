@@ -13,7 +13,10 @@ Logits: TypeAlias = "NDArray[np.float32]"
 
 
 class LoadError(Exception):
-    """A model cannot be loaded, for a reason that the message gives to the operator."""
+    """The packer or a worker raises this when a model cannot be downloaded, packed or loaded.
+
+    Its message is sent to the daemon, and is written for the operator.
+    """
 
 
 def check_context(asked: int | None, trained: int) -> None:
@@ -23,7 +26,10 @@ def check_context(asked: int | None, trained: int) -> None:
 
 
 class Span(NamedTuple):
-    """A span is the tokens that one step appends to a sequence, which is created if it is new."""
+    """A span is one sequence's input to `Engine.step`: the tokens to append to that sequence.
+
+    `logit_rows` says how many of the last tokens need logits. A new sequence is created.
+    """
 
     sequence: int
     tokens: Sequence[int]
@@ -31,7 +37,10 @@ class Span(NamedTuple):
 
 
 class Engine(Protocol):
-    """An engine runs a model's forward pass, and holds the keys and values (KV) of sequences."""
+    """This interface lets a worker run forward passes, and keep the KV of numbered sequences.
+
+    `NativeEngine` and `GgufEngine` implement it. It knows nothing of lanes or sampling.
+    """
 
     info: EngineInfo
 
@@ -46,7 +55,10 @@ class Engine(Protocol):
         """Create the sequence `target` from the first `length` tokens of `source`."""
 
     def cut(self, sequence: int, length: int) -> None:
-        """Shorten a sequence to its first `length` tokens, as far as `info` says that it can."""
+        """Shorten a sequence to its first `length` tokens.
+
+        `info.can_cut` and `info.can_undo` say which cuts the engine supports.
+        """
 
     def drop(self, sequence: int) -> None:
         """Delete a sequence, if it exists, and free the pages that only it holds."""
@@ -54,18 +66,20 @@ class Engine(Protocol):
     def focus(self, sequences: Collection[int]) -> None:
         """Declare which sequences the coming steps are for.
 
-        The engine may move any other sequence out of their way.
+        The llama.cpp engine then moves the KV of the others out of its pool, and keeps it for
+        later.
         """
 
     def audit(self) -> None:
-        """Raise an error if the engine's accounts of its sequences and pages are wrong."""
+        """Raise AssertionError if the engine's records of its sequences and KV are inconsistent."""
 
     def step(
         self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0
     ) -> "Logits | None":
         """Run one forward pass that appends each span to its sequence, and return the logits.
 
-        The rows are in the spans' order, and are valid until the next step.
+        Each span gets its `logit_rows` rows, in the spans' order. They are valid until the next
+        step.
 
         If the 64-bit word at `interrupt_address` stops being 0, the engine may give up and return
         None, with every sequence as it was. For the first `spare_core_s` seconds, another process
