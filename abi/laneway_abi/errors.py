@@ -48,7 +48,10 @@ class Unsupported(Error):
 
 
 class Overloaded(Error):
-    """A limit on concurrent work is reached. The same request may succeed later."""
+    """The daemon has no room now, and the same request may succeed once it has.
+
+    A limit on concurrent work is reached, or memory or /dev/shm is short.
+    """
 
     code = "overloaded"
 

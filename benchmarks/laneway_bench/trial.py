@@ -74,7 +74,11 @@ def percentile_figures(name: str, seconds: Sequence[float]) -> list[Figure]:
 
 
 def gap_figures(timings: Sequence[Timing]) -> list[Figure]:
-    """Return the 50th, 95th and 99th percentiles of these replies' gaps between tokens, in ms."""
+    """Return the 50th, 95th and 99th percentiles, in ms, of the gaps between streamed events.
+
+    The gaps of all these replies are pooled. An event usually holds one token, but may hold
+    several.
+    """
     return percentile_figures("token gap", [gap for timing in timings for gap in timing.gaps_s])
 
 

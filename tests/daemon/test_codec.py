@@ -15,7 +15,7 @@ from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.reasoning import ReasoningSplitter
 from laneway_daemon.text.reply import ReplyText
 from laneway_daemon.text.template import ChatTemplate
-from laneway_daemon.text.tokenizer import FolderVocabulary
+from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
 from laneway_engine.checkpoint.hub import locate
 from tests.support import tiny
 from tests.support.daemons import REAL_MODEL
@@ -34,7 +34,7 @@ def text_files(folder):
 
 
 def load(folder):
-    return Codec(FolderVocabulary(text_files(folder)))
+    return Codec(TokenizerJsonVocabulary(text_files(folder)))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from laneway_abi.protocol.requests import MAX_MESSAGES, Function, Message, ToolC
 from laneway_daemon.text import template as templates
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
-from laneway_daemon.text.tokenizer import FolderVocabulary
+from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
 from tests.support import tiny
 
 ROLES = {"S": "system", "D": "developer", "U": "user", "A": "assistant", "T": "tool"}
@@ -65,7 +65,7 @@ def codecs(tmp_path_factory):
     def load(template):
         folder = tiny.write_text_files(tmp_path_factory.mktemp("text"), template)
         contents = {path.name: path.read_bytes() for path in folder.iterdir()}
-        return Codec(FolderVocabulary(TextFiles(folder, contents)))
+        return Codec(TokenizerJsonVocabulary(TextFiles(folder, contents)))
 
     return {name: load(template) for name, template in TEMPLATES.items()}
 

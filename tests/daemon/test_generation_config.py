@@ -11,7 +11,7 @@ from laneway_abi.protocol.requests import Message, Ticket
 from laneway_daemon.serving.admission import lane_settings
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
-from laneway_daemon.text.tokenizer import FolderVocabulary
+from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
 from tests.support import tiny
 
 
@@ -111,7 +111,7 @@ def test_a_gguf_that_asks_for_no_bos_gets_only_its_templates(gguf_vocabulary):
 
 
 def test_a_folders_chat_gets_only_its_templates_bos_as_in_transformers(tmp_path):
-    codec = Codec(FolderVocabulary(text_files(tiny.write_text_files(tmp_path, "a"))))
+    codec = Codec(TokenizerJsonVocabulary(text_files(tiny.write_text_files(tmp_path, "a"))))
     assert 1 not in codec.encode_chat([Message("user", "b")])[0]
 
 

@@ -38,7 +38,7 @@ def generate(tiny_model, cache_dir):
         lane = Lane(1, list(prompt), 0, settings, KernelFamily(), hook=hook)
         lane.until, steps = len(prompt) + max_tokens - 1, 0
         while lane.tokens_owed:
-            span, _ = lane.next_span(lane.tokens_owed, EXTRA_ROWS, EXTRA_ROWS)
+            span, _ = lane.plan_span(lane.tokens_owed, EXTRA_ROWS, EXTRA_ROWS)
             report = lane.commit(span, engine.step([span]), out)
             engine.cut(1, report.computed)
             steps += 1

@@ -33,12 +33,12 @@ class Telemetry:
         if self._trace:
             self._trace.name_lane(self._worker, lane.number, f"{lane.job.priority} lane")
 
-    def stepped(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
+    def record_step(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
         """Record one lane's part of a step in the timeline and the trace.
 
         Call this before `Scheduler.stepped`, since it reads the lane's length from before the step.
         """
-        self._metrics.timeline.stepped(event, step, lane)
+        self._metrics.timeline.record_step(event, step, lane)
         if self._trace:
             name, tokens = "decode" if lane.decoding else "prefill", step.computed - lane.computed
             self._trace.span(

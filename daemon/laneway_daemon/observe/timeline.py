@@ -95,11 +95,11 @@ class Timeline:
             self._update_tracks()
             self._publish_soon()
 
-    def stepped(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
-        """Add one lane's part of a step to the next update, if its job is being shown.
+    def record_step(self, event: Stepped, step: LaneStep, lane: Lane) -> None:
+        """Record a lane's part of a step for the timeline's watchers, if there are any.
 
-        Steps of one kind with no gap between them are merged. Call this before `Scheduler.stepped`,
-        since it reads the lane's length from before the step.
+        Prefill steps with no gap between them are merged, as are decode steps. Call this before
+        `Scheduler.stepped`, since it reads the lane's length from before the step.
         """
         if not (track := self._tracks.get(lane.job)):
             return

@@ -71,9 +71,10 @@ class Service:
         self._fatal = ""  # why the daemon cannot start
 
     def preload(self, packer: Packer) -> Awaitable[LoadedModel | Error]:
-        """Start loading a one-model daemon's model, and return an awaitable of it or its error.
+        """Start loading the daemon's only model, and return an awaitable of the outcome.
 
-        If the load fails, later requests are refused with Unavailable and the cause.
+        Awaiting it gives the `LoadedModel`, or gives the `Error` without raising it. If the load
+        fails, later requests are refused with Unavailable and the cause.
         """
 
         def note_failure(load: asyncio.Task[LoadedModel | Error]) -> None:

@@ -1,8 +1,8 @@
 """One conversation's turns run one at a time and in order, even across the daemon's death.
 
 After a restart, clients reconnect in any order. If a turn that was only waiting went first, it
-would change the history under a reply that is half delivered. So a running turn leaves a marker
-file, and the next daemon keeps the conversation for that turn for a short while.
+would change the history under a reply that is half delivered. So a running turn leaves its id
+in a file, and the next daemon keeps the conversation for that turn for a short while.
 """
 
 import asyncio
@@ -38,8 +38,8 @@ class _TurnQueue:
 class TurnOrder:
     """This is a lock for each conversation, which makes its turns run one at a time by arrival.
 
-    A running turn leaves a marker file. For `RESUME_GRACE_S` after a restart, the conversation is
-    kept for the turn that was interrupted, so that it resumes before any other.
+    A running turn leaves its id in a file. For `RESUME_GRACE_S` after a restart, the conversation
+    is kept for the turn that was interrupted, so that it resumes before any other.
     """
 
     def __init__(self, state_dir: Path) -> None:
@@ -49,17 +49,17 @@ class TurnOrder:
         self._closed = False
 
     def close(self) -> None:
-        """Stop deleting marker files, so that the running turns go first on the next daemon."""
+        """Stop deleting the turns' files, so that the running turns go first on the next daemon."""
         self._closed = True
 
     @asynccontextmanager
     async def hold(self, owner: str, conversation: str, turn_id: str) -> AsyncIterator[None]:
         """Wait for a conversation's earlier turns, and lock it for this one in the `with` block.
 
-        A marker file names the turn meanwhile, so that it goes first if the daemon restarts.
+        A file names the turn meanwhile, so that it goes first if the daemon restarts.
         """
-        marker = self._folder / hashlib.sha256(f"{owner} {conversation}".encode()).hexdigest()
-        queue = self._queues.get(marker) or await self._new_queue(marker)
+        turn_file = self._folder / hashlib.sha256(f"{owner} {conversation}".encode()).hexdigest()
+        queue = self._queues.get(turn_file) or await self._new_queue(turn_file)
         if queue.reserved_for == turn_id.encode():
             queue.reserved_for = None
         else:
@@ -68,24 +68,24 @@ class TurnOrder:
             with suppress(OSError):  # the store, on the same disk, will say what is wrong
                 for folder in (self._folder.parent, self._folder):
                     folder.mkdir(0o700, parents=True, exist_ok=True)
-                marker.write_bytes(turn_id.encode())
+                turn_file.write_bytes(turn_id.encode())
             yield
         finally:
             if not self._closed:
                 with suppress(OSError):
-                    marker.unlink()
+                    turn_file.unlink()
             queue.lock.release()
 
-    async def _new_queue(self, marker: Path) -> _TurnQueue:
-        """Make and return a conversation's `_TurnQueue`.
+    async def _new_queue(self, turn_file: Path) -> _TurnQueue:
+        """Create, register and return a conversation's `_TurnQueue`.
 
-        Within `RESUME_GRACE_S` of the daemon's start, it is locked for the turn that `marker`
-        names, if that file exists.
+        If the previous daemon left an interrupted turn's id in `turn_file`, the queue is reserved
+        for that turn until `RESUME_GRACE_S` after this daemon's start.
         """
-        queue = self._queues[marker] = _TurnQueue()
+        queue = self._queues[turn_file] = _TurnQueue()
         if (left_s := self._grace_ends_s - time.monotonic()) > 0:
-            with suppress(OSError):  # usually there is no marker
-                queue.reserved_for = marker.read_bytes()
+            with suppress(OSError):  # usually there is no such file
+                queue.reserved_for = turn_file.read_bytes()
                 await queue.lock.acquire()
                 asyncio.get_running_loop().call_later(left_s, queue.end_reservation)
         return queue

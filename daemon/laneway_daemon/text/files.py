@@ -14,7 +14,7 @@ from laneway_daemon.text.vocabulary import Conventions
 
 
 class TextFiles:
-    """This parses a checkpoint folder's tokenizer and config files, for `FolderVocabulary`.
+    """This parses a checkpoint folder's tokenizer and config files, for `TokenizerJsonVocabulary`.
 
     It is given the files' bytes, and exposes `tokenizer_json` and `conventions`, whose fingerprint
     hashes every file read. It raises Unavailable if a file is invalid or tokenizer.json is missing.

@@ -30,7 +30,7 @@ from laneway_daemon.text.messages import (
     Setup,
     Task,
 )
-from laneway_daemon.text.tokenizer import FolderVocabulary
+from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
 from laneway_daemon.text.vocabulary import Vocabulary
 
 
@@ -65,7 +65,7 @@ def _load_vocabulary(wire: Wire, setup: Setup) -> Vocabulary:
         fd = wire.take_fd()
         contents[name] = os.pread(fd, os.fstat(fd).st_size, 0)  # every text process shares fd
         os.close(fd)
-    return FolderVocabulary(TextFiles(Path(setup.folder), contents))
+    return TokenizerJsonVocabulary(TextFiles(Path(setup.folder), contents))
 
 
 def serve(fd: int, confined: bool) -> None:

@@ -13,7 +13,7 @@ from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.pieces import token_bytes
 
 
-class FolderVocabulary:
+class TokenizerJsonVocabulary:
     """This implements `Vocabulary` with the tokenizers library, from a model's tokenizer.json.
 
     A text process uses it for any model that is not a GGUF.
@@ -50,10 +50,12 @@ class FolderVocabulary:
         return self._compiled.encode(text, add_special_tokens=add_special).ids
 
     def encode_parts(self, parts: Sequence[str | int], markers: Mapping[str, int]) -> list[int]:
-        """Tokenize a mix of token ids and strings, keeping special-token text in strings as text.
+        """Tokenize strings mixed with the ids of special tokens, and return all the token ids.
 
-        `markers` maps that text to its ids. The parts are joined, with placeholders for the ids,
-        and encoded once, since a tokenizer may put a space before each text that it is given.
+        Text such as <|im_end|> in a string stays plain text. `markers` maps each special token's
+        text to its id. It must have every id in `parts`, and be the same on every call. The parts
+        are encoded as one text, since a tokenizer may put a space before each text that it is
+        given.
         """
         tokenizer = self._with_secret_names = (
             self._with_secret_names or self._compile_with_secret_names(markers)

@@ -26,7 +26,7 @@ class Conventions:
 class Vocabulary(Protocol):
     """This is the tokenizer interface through which `Codec` turns text into tokens and back.
 
-    `FolderVocabulary` implements it for a tokenizer.json, and `GgufVocabulary` for a GGUF.
+    `TokenizerJsonVocabulary` implements it for a tokenizer.json, and `GgufVocabulary` for a GGUF.
     """
 
     conventions: Conventions

@@ -317,6 +317,6 @@ class Supervisor:
         for step in event.lanes:
             lane = self.scheduler.running(step.lane)
             output = self.process.rings.read(step, lane.job)
-            self.telemetry.stepped(event, step, lane)
+            self.telemetry.record_step(event, step, lane)
             self.scheduler.stepped(step, output.tokens, event.ended_s)
             self._pool.deliver(lane.job, output)

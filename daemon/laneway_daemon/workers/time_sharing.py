@@ -20,7 +20,10 @@ class TimeShareMember(Protocol):
 
     @property
     def top_priority(self) -> int | None:
-        """Return the priority of its best runnable job, 0 being interactive, or None for no job."""
+        """Return the most urgent priority among the worker's runnable jobs, or None without any.
+
+        Priority 0 is interactive, and a higher number is less urgent.
+        """
 
     @property
     def ticking(self) -> bool:

@@ -99,10 +99,11 @@ class Host:
         return int(self._trie.eos_token)
 
     def tokenize(self, source: int, size: int) -> int:
-        """Tokenize text in the controller's memory, and return the tokens' id for `read_blob`.
+        """Tokenize text in the controller's memory, and return the id of the blob with the tokens.
 
-        Bytes from the first invalid UTF-8 on are matched greedily against the vocabulary. Raise
-        ControllerFault if they exceed `_GREEDY_BYTES`, or one step's text exceeds `_TEXT_BYTES`.
+        The id is always the same, so each call replaces the last result. Bytes from the first
+        invalid UTF-8 on are matched greedily against the vocabulary. Raise ControllerFault if they
+        exceed `_GREEDY_BYTES`, or if all the text since `begin_call` exceeds `_TEXT_BYTES`.
         """
         self.guest.checked_address(source, size)
         self._text_bytes += max(size, _LEAST_TEXT_BYTES)

@@ -14,7 +14,7 @@ from laneway_engine.sampling.sampler import Sampler
 class Lane:
     """A lane holds one job's tokens, sampler and hook in a worker, and draws its reply.
 
-    For each step, `Worker` runs the tokens from `next_span` and passes their logits to `commit`.
+    For each step, `Worker` runs the tokens from `plan_span` and passes their logits to `commit`.
     The engine holds the KV of the first `computed` tokens, in the sequence of the same `number`.
     Each plan sets `until`, the length to which that sequence may grow, and `urgent`.
     """
@@ -59,12 +59,15 @@ class Lane:
         """Return whether only the last token is left to compute, so that prefill is over."""
         return self.computed == len(self.tokens) - 1
 
-    def next_span(self, count: int, spare_rows: int, draft_limit: int) -> tuple[Span, int]:
-        """Choose the lane's tokens for the next step: up to `count` of its own, then its hook's.
+    def plan_span(self, count: int, spare_rows: int, draft_limit: int) -> tuple[Span, int]:
+        """Return the span of tokens for the next step, and how many of `spare_rows` it uses.
 
-        Return the `Span`, and how much it uses of `spare_rows`, the step's allowance of extras.
-        Each forced or drafted token uses one, as does each prompt token whose log-probability is
-        wanted.
+        The span has up to `count` uncomputed tokens. If they reach the last known token, and the
+        step reports no log-probabilities of the prompt, then the hook's forced tokens and up to
+        `draft_limit` drafted ones follow, beyond `count`.
+
+        `spare_rows` is how many rows of logits the step has left. Each forced or drafted token uses
+        one, as does each prompt token whose log-probability is wanted, and the span is cut to fit.
         """
         start, known = self.computed, len(self.tokens)
         first_row = known - 1

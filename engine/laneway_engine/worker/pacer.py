@@ -101,7 +101,7 @@ class Pacer:
                 )
             if not count:
                 break
-            span, spent = lane.next_span(count, spare_rows, drafts)
+            span, spent = lane.plan_span(count, spare_rows, drafts)
             step.append((lane, span))
             spare_rows -= spent
             chunk -= 0 if lane.decoding else count

@@ -10,7 +10,7 @@ from laneway_abi.protocol.requests import Chat
 from laneway_daemon.doors.http.answer_queue import AnswerQueue
 from laneway_daemon.doors.http.anthropic.errors import anthropic_error
 from laneway_daemon.doors.http.translation.fields import Json
-from laneway_daemon.doors.http.translation.segments import Segment, Segmenter
+from laneway_daemon.doors.http.translation.segments import ReplySegment, Segmenter
 from laneway_daemon.doors.http.translation.writers import NAMED_EVENTS, Writer
 
 _DELTAS = {
@@ -96,8 +96,8 @@ class MessageWriter(Writer):
         return {"stop_reason": reason, "stop_sequence": finished.stop_string}
 
 
-def _to_content_block(segment: Segment) -> Json:
-    """Return a `Segment` of the reply as a `thinking`, `text` or `tool_use` content block.
+def _to_content_block(segment: ReplySegment) -> Json:
+    """Return a `ReplySegment` of the reply as a `thinking`, `text` or `tool_use` content block.
 
     A tool call whose arguments are incomplete gets an empty `input`.
     """

@@ -116,10 +116,14 @@ class TextChoiceWriter:
 
     def events(self, chunk: Chunk, finish_reason: str | None) -> list[Json]:
         """Return a list of the one `choices` entry that streams a chunk, as `whole` makes it."""
-        return [self.whole(chunk, finish_reason)]
+        return [self._entry(chunk, finish_reason)]
 
-    def whole(self, chunk: Chunk, finish_reason: str | None) -> Json:
-        """Return the `choices` entry for a chunk, which may be part of the reply or all of it.
+    def whole(self, chunk: Chunk, finish_reason: str) -> Json:
+        """Return the `choices` entry for a reply that is not streamed, given as one chunk."""
+        return self._entry(chunk, finish_reason)
+
+    def _entry(self, chunk: Chunk, finish_reason: str | None) -> Json:
+        """Return the `choices` entry for the reply's next chunk, and advance the text offsets.
 
         With `echo`, the first entry's text opens with the prompt.
         """

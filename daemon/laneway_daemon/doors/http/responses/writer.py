@@ -10,7 +10,7 @@ from laneway_abi.protocol.answers import Answer, Finished
 from laneway_daemon.doors.http.errors import status_of
 from laneway_daemon.doors.http.responses.requests import ResponsesRequest
 from laneway_daemon.doors.http.translation.fields import Json
-from laneway_daemon.doors.http.translation.segments import Segment, Segmenter
+from laneway_daemon.doors.http.translation.segments import ReplySegment, Segmenter
 from laneway_daemon.doors.http.translation.writers import NAMED_EVENTS, Writer
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -88,7 +88,7 @@ class ResponseWriter(Writer):
         response: Json = last["response"]
         return response
 
-    def _open_item(self, segment: Segment) -> Iterator[Json]:
+    def _open_item(self, segment: ReplySegment) -> Iterator[Json]:
         """Yield `output_item.added` for a segment, and `content_part.added` unless a tool call."""
         item = self._to_output_item(segment, "in_progress", [])
         yield self._next_event("output_item.added", output_index=segment.index, item=item)
@@ -97,7 +97,7 @@ class ResponseWriter(Writer):
                 "content_part.added", **self._item_position(segment), part=_to_content_part(segment)
             )
 
-    def _close_item(self, segment: Segment) -> Iterator[Json]:
+    def _close_item(self, segment: ReplySegment) -> Iterator[Json]:
         """Yield the `.done` events of a finished segment, and add its item to `output`."""
         if segment.kind == "call":
             name = self._tools.client_name_of(segment.name)["name"]
@@ -113,7 +113,7 @@ class ResponseWriter(Writer):
         self._output.append(item)
         yield self._next_event("output_item.done", output_index=segment.index, item=item)
 
-    def _to_output_item(self, segment: Segment, status: str, content: list[Json]) -> Json:
+    def _to_output_item(self, segment: ReplySegment, status: str, content: list[Json]) -> Json:
         """Return a segment as a `reasoning`, `message` or `function_call` item of `output`.
 
         `content` is ignored for a tool call.
@@ -126,13 +126,13 @@ class ResponseWriter(Writer):
         call = {"type": "function_call", "call_id": segment.call_id, "arguments": segment.text}
         return item | call | self._tools.client_name_of(segment.name)
 
-    def _item_position(self, segment: Segment) -> Json:
+    def _item_position(self, segment: ReplySegment) -> Json:
         """Return a segment's `item_id`, `output_index` and, unless a tool call, `content_index`."""
         item_id = f"{_ID_PREFIXES[segment.kind]}_{self._key}{segment.index}"
         place = {"item_id": item_id, "output_index": segment.index}
         return place if segment.kind == "call" else place | {"content_index": 0}
 
-    def _content_event(self, segment: Segment, stage: str, **fields: object) -> Json:
+    def _content_event(self, segment: ReplySegment, stage: str, **fields: object) -> Json:
         """Return the event of a `stage`, "delta" or "done", for a segment's text or arguments."""
         event = self._next_event(
             f"{_EVENT_NAMES[segment.kind]}.{stage}", **self._item_position(segment), **fields
@@ -173,7 +173,7 @@ class ResponseWriter(Writer):
         return self._response_object("completed", usage=usage, completed_at=int(time.time()))
 
 
-def _to_content_part(segment: Segment) -> Json:
+def _to_content_part(segment: ReplySegment) -> Json:
     """Return a segment of reasoning or text as the content part of its output item."""
     if segment.kind == "reasoning":
         return {"type": "reasoning_text", "text": segment.text}

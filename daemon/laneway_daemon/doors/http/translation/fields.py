@@ -56,8 +56,8 @@ def read_fields(
 def convert_fields(fields: Json, kind: type[S], *, at: str = "") -> S:
     """Convert JSON fields to the struct `kind`, or raise InvalidRequest that names the bad field.
 
-    `at` is put before that field's path. An unknown `type` raises Unsupported instead, since it is
-    some feature of the API, such as an image, and not a mistake.
+    `at` is the enclosing object's path with its final dot, such as "options.". An unknown value of
+    a field named "type", such as "image", raises Unsupported, since the API may well allow it.
     """
     try:
         checked: S = validate(fields, kind)

@@ -19,7 +19,7 @@ def chunk_of(answer: Answer) -> Chunk:
 
 
 @dataclass
-class Segment:
+class ReplySegment:
     """A segment is one part of a reply: unbroken reasoning, unbroken text, or one tool call.
 
     `Segmenter` makes it, and appends the streamed text to `pieces`. It becomes a content block in
@@ -48,17 +48,17 @@ class Segment:
         return arguments
 
 
-Change = tuple[Literal["opened", "grew", "closed"], Segment]
+Change = tuple[Literal["opened", "grew", "closed"], ReplySegment]
 
 
 class Segmenter:
-    """A segmenter splits one streamed reply into `Segment`s of reasoning, text and tool calls.
+    """A segmenter splits one streamed reply into `ReplySegment`s of reasoning, text and tool calls.
 
     A dialect's writer feeds it each answer, and learns which segments opened, grew or closed.
     """
 
     def __init__(self) -> None:
-        self.all: list[Segment] = []
+        self.all: list[ReplySegment] = []
         self.reasoning_tokens = 0  # up to the last that gave reasoning
         self._tokens = 0
 
@@ -96,7 +96,7 @@ class Segmenter:
         if call_id or not self.all or self.all[-1].kind != kind:
             if self.all:
                 yield "closed", self.all[-1]
-            self.all.append(Segment(len(self.all), kind, call_id, name))
+            self.all.append(ReplySegment(len(self.all), kind, call_id, name))
             yield "opened", self.all[-1]
         if piece:
             self.all[-1].pieces.append(piece)
