@@ -133,7 +133,7 @@ def test_a_suppressed_token_is_never_drawn(daemons, tmp_path):
 
 def test_a_model_that_suppresses_nothing_gets_no_stage_for_it():
     model = SimpleNamespace(sampling=SamplingDefaults(), suppressed_tokens=[], eos_tokens=[])
-    model.vocabulary, ticket = 9, Ticket("", [1], 1, 0, 1)
+    model.vocabulary_size, ticket = 9, Ticket("", [1], 1, 0, 1)
     for options in (Options(temperature=1), Options(samplers=[])):
         assert lane_settings(ticket, options, model, None).chain == []
 
