@@ -15,7 +15,7 @@ ROUNDS, TOKENS = 60, 64
 def measure(daemons):
     daemon = daemons.start(speculate="off", threads=2)
     engine = tiny.load_engine(locate(REAL_MODEL), daemon.flags["cache_dir"], KernelFamily())
-    program, run = engine._program, engine._program.run
+    graph, run = engine._bound_graph, engine._bound_graph.run
 
     def repeat(step):
         began = time.perf_counter()
@@ -25,7 +25,7 @@ def measure(daemons):
         return True
 
     engine.step([Span(1, [5] * (16 + TOKENS // 2), 0)])  # the stream's mean depth
-    program.run = repeat
+    graph.run = repeat
     options = {"max_tokens": TOKENS, "ignore_eos": True, "temperature": 0.8, "top_k": 40}
     with daemon.connect() as client:
         for priority in ("normal", "interactive"):
