@@ -99,9 +99,9 @@ $(BIN)/python:
 	@$(COMPILE)
 	@touch $@ .venv/installed
 
-# This compiles llama.cpp, which takes minutes. The tests write their models with the gguf package.
+# This compiles llama.cpp, which takes minutes.
 .venv/installed-gguf: pyproject.toml | .venv/installed-dev
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install -q -e '.[gguf]' 'gguf>=0.19,<1'
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install -q -e '.[gguf]'
 	@touch $@
 
 .venv/installed-ray: pyproject.toml | .venv/installed-dev

@@ -19,6 +19,13 @@ class LoadError(Exception):
     """
 
 
+class Unsupported(LoadError):
+    """A model is sound, but the native engine lacks something that it needs.
+
+    The message names what is lacking. llama.cpp may still run the model, if it is a GGUF.
+    """
+
+
 def check_context(asked: int | None, trained: int) -> None:
     """Raise LoadError if the context length asked for is more than the model was trained for."""
     if asked and asked > trained:

@@ -11,7 +11,7 @@ import pytest
 import laneway
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.packer import packer_command, read_packer_output
-from laneway_engine.checkpoint.gguf import _choose_file
+from laneway_engine.checkpoint.gguf.files import _choose_file
 from tests.support import tiny
 from tests.support.daemons import LANEWAY, clean_environment
 from tests.support.hub import serve_hub

@@ -170,7 +170,10 @@ def test_rope_turns_queries_and_keys_and_leaves_values(family, rng, dim):
     wanted = qkv.reshape(6, 4, dim).astype(np.float64)
     wanted[:, :3] = oracle.rope(wanted[:, :3], np.arange(8000, 8006), frequencies)
     run(
-        family, COp(OpKind.ANGLES, buffer(angles), vector=frequencies.ctypes.data), 6, position=8000
+        family,
+        COp(OpKind.ANGLES, buffer(angles), vector=frequencies.ctypes.data, scalar=1),
+        6,
+        position=8000,
     )
     run(family, COp(OpKind.ROPE, buffer(qkv), buffer(angles), heads=2, kv_heads=1, head_dim=dim), 6)
     np.testing.assert_allclose(qkv, wanted.reshape(6, -1), atol=1e-6)

@@ -19,7 +19,7 @@ from laneway_abi.processes.children import die_with_parent
 from laneway_abi.processes.packer import GGUF_CONTEXT, UPDATE, PackedModel
 from laneway_engine.checkpoint.cache import Progress, ensure_packed
 from laneway_engine.checkpoint.folder import read_json
-from laneway_engine.checkpoint.gguf import locate_gguf
+from laneway_engine.checkpoint.gguf.files import locate_gguf
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.checkpoint.packed import Layout
 from laneway_engine.checkpoint.revisions import RevisionRecord

@@ -13,12 +13,14 @@
 enum { STEP_DONE, STEP_DROPPED, STEP_NO_MEMORY };
 enum { ROWS_PER_TASK = 4 };
 
-/* Writes the rope angles of one position: `half` cosines, and then `half` sines. */
-static void fill_angles(float *cos_sin, const float *frequencies, int half, int position) {
+/* Writes the rope angles of one position: `half` cosines, and then `half` sines, each times
+ * `scale`. */
+static void fill_angles(float *cos_sin, const float *frequencies, int half, int position,
+                        float scale) {
     for (int i = 0; i < half; i++) {
         const double angle = (float)position * frequencies[i]; /* in float, as models are trained */
-        cos_sin[i] = (float)cos(angle);
-        cos_sin[half + i] = (float)sin(angle);
+        cos_sin[i] = (float)cos(angle) * scale;
+        cos_sin[half + i] = (float)sin(angle) * scale;
     }
 }
 
@@ -44,7 +46,7 @@ static void run_row_op(const pass *p, const op *o, int row) {
             out[i] *= o->scalar;
         break;
     case OP_ANGLES:
-        fill_angles(out, o->vector, o->out.width / 2, p->locations[row].position);
+        fill_angles(out, o->vector, o->out.width / 2, p->locations[row].position, o->scalar);
         break;
     case OP_NORM:
         for (int at = 0; at < o->heads * o->head_dim; at += o->head_dim)
@@ -53,7 +55,7 @@ static void run_row_op(const pass *p, const op *o, int row) {
         break;
     case OP_ROPE:
         for (int head = 0; head < o->heads + o->kv_heads; head++)
-            f->rotate(out + head * o->head_dim, row_address(o->in, row), o->head_dim);
+            f->rotate(out + head * o->head_dim, row_address(o->in, row), o->in.width);
         break;
     case OP_SILU:
     case OP_GELU:

@@ -117,7 +117,7 @@ typedef struct {
     void (*norm)(float *out, const float *in, const float *weight, int width, float epsilon,
                  bool accumulate);
     void (*gate)(float *out, const float *gate, const float *up, int width, bool gelu);
-    void (*rotate)(float *head, const float *cos_sin, int head_dim);
+    void (*rotate)(float *head, const float *cos_sin, int dims);
     void (*store_kv)(char *page, int in_page, const float *key, const float *value, int head_dim,
                      int kv_type);
     void (*attend)(const query_tile *, int stretch, partial_attention *out);

@@ -179,9 +179,13 @@ class Graph:
         """Add a lookup of each token's row in an embedding table, multiplied by `scale`."""
         return self._add(Op(OpKind.EMBED, Rows(table.columns), matrix=table, scalar=scale))
 
-    def angles(self, frequencies: tuple[float, ...]) -> Rows:
-        """Add an operation that gives the cosines and sines of each position, for `rope`."""
-        return self._add(Op(OpKind.ANGLES, Rows(2 * len(frequencies)), vector=frequencies))
+    def angles(self, frequencies: tuple[float, ...], scale: float = 1.0) -> Rows:
+        """Add an operation that gives each position's cosines and sines, times `scale`.
+
+        `rope` turns the first two dimensions of a head for each frequency, and leaves any others.
+        """
+        out = Rows(2 * len(frequencies))
+        return self._add(Op(OpKind.ANGLES, out, vector=frequencies, scalar=scale))
 
     def norm(self, x: Rows, module: str, *, add_to: Rows | None = None) -> Rows:
         """Add an RMS norm of the activations `x` with `module`'s weight, and return its output.

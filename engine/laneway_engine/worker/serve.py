@@ -52,7 +52,7 @@ def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[En
     """Build the native or llama.cpp engine, and return it with a description for the log."""
     if load.model.engine == "native":
         return native.load_engine(PackedWeights(weights), load, family)
-    from laneway_engine.gguf import loading  # it needs an extra
+    from laneway_engine.llamacpp import loading  # it needs an extra
 
     return loading.load_engine(load)
 

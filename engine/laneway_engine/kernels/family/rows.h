@@ -26,10 +26,10 @@ static void gate(float *out, const float *gate, const float *up, int width, bool
     }
 }
 
-/* Applies rope to one head in place: dimension i turns with dimension i + head_dim / 2. `cos_sin`
- * holds the cosines, then the sines. */
-static void rotate(float *restrict head, const float *restrict cos_sin, int head_dim) {
-    const int half = head_dim / 2;
+/* Applies rope in place to the first `dims` of a head: dimension i turns with dimension
+ * i + dims / 2. `cos_sin` holds the cosines, then the sines. */
+static void rotate(float *restrict head, const float *restrict cos_sin, int dims) {
+    const int half = dims / 2;
     for (int i = 0; i < half; i++) {
         const float a = head[i], b = head[half + i];
         head[i] = a * cos_sin[i] - b * cos_sin[half + i];

@@ -11,7 +11,7 @@ from laneway_abi.llama import LlamaError
 from laneway_abi.processes.plans import EngineInfo
 from laneway_abi.shared_memory import atomics
 from laneway_engine.contract import Logits, Span
-from laneway_engine.gguf.sequences import SequenceSlots
+from laneway_engine.llamacpp.sequences import SequenceSlots
 
 _ABORTED = 2  # from llama_decode
 _IS_SET = cast(atomics.is_set, llama_cpp.ggml_abort_callback)

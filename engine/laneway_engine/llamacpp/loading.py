@@ -12,9 +12,9 @@ from laneway_abi.llama import LlamaError, metadata, open_model
 from laneway_abi.processes.packer import GGUF_CONTEXT
 from laneway_abi.processes.plans import EXTRA_ROWS, EngineInfo, Load
 from laneway_engine.contract import LoadError, check_context
-from laneway_engine.gguf.engine import GgufEngine
-from laneway_engine.gguf.memory import PAGE_TOKENS, SequenceSize, measure_sequence, plan_pool
 from laneway_engine.huge_pages import ask_for_huge_pages
+from laneway_engine.llamacpp.engine import GgufEngine
+from laneway_engine.llamacpp.memory import PAGE_TOKENS, SequenceSize, measure_sequence, plan_pool
 
 _ATTENTION_SLOWDOWN = 3  # a float multiply-add costs about this many 8-bit ones
 _SAMPLES, _SAMPLE_BYTES = 2048, 4096  # of each file, for the fingerprint
