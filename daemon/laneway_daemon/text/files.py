@@ -53,12 +53,21 @@ class TextFiles:
             eos_tokens = read_token_ids(model, "eos_token_id")
             eos_tokens |= read_token_ids(generation, "eos_token_id")
             suppressed = read_token_ids(generation, "suppress_tokens")
+            # The packer writes these two for a GGUF.
+            chat_bos = min(read_token_ids(config, "chat_bos_token_id"), default=None)
+            self.unused_tokens = read_token_ids(config, "unused_token_ids")  # they have no text
         except ValueError as error:
             raise Unavailable(
                 f"the generation settings in {folder} are not valid: {error}"
             ) from None
         self.conventions = Conventions(
-            self._digest.hexdigest(), templates, special_tokens, eos_tokens, defaults, suppressed
+            self._digest.hexdigest(),
+            templates,
+            special_tokens,
+            eos_tokens,
+            defaults,
+            suppressed,
+            chat_bos if "bos_token" in special_tokens else None,
         )
 
     def _read_text(self, name: str) -> str:

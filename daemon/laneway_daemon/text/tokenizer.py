@@ -16,7 +16,8 @@ from laneway_daemon.text.pieces import token_bytes
 class TokenizerJsonVocabulary:
     """This implements `Vocabulary` with the tokenizers library, from a model's tokenizer.json.
 
-    A text process uses it for any model that is not a GGUF.
+    A text process uses it for every model on the native engine. For a GGUF, the packer has written
+    that file from the metadata.
     """
 
     def __init__(self, files: TextFiles) -> None:
@@ -35,12 +36,14 @@ class TokenizerJsonVocabulary:
         self.conventions = (
             stated if named is None else replace(stated, eos_tokens={*stated.eos_tokens, named})
         )
+        self._unused = files.unused_tokens
         self._secret = secrets.token_hex(12)
         self._with_secret_names: CompiledTokenizer | None = None
 
     def token_bytes(self) -> list[bytes]:
         """Return the bytes of each token, which are empty for a control token."""
-        return token_bytes(self._tokenizer, self._compiled)
+        table = token_bytes(self._tokenizer, self._compiled)
+        return [b"" if token in self._unused else piece for token, piece in enumerate(table)]
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         """Tokenize text, turning the text of each special token into that token.
@@ -73,7 +76,8 @@ class TokenizerJsonVocabulary:
 
     def decode(self, tokens: list[int]) -> str:
         """Return the text of tokens, with control tokens written out, as in <|im_end|>."""
-        return self._compiled.decode(tokens, skip_special_tokens=False)
+        used = [token for token in tokens if token not in self._unused]
+        return self._compiled.decode(used, skip_special_tokens=False)
 
     def _secret_name_of(self, token: int) -> str:
         """Return the unguessable placeholder that stands for a special token in `encode_parts`."""

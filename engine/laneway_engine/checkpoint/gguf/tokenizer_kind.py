@@ -1,0 +1,88 @@
+"""A GGUF's metadata says which kind of tokenizer it has, and the native engine never guesses."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from laneway_engine.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from laneway_engine.checkpoint.gguf.vocabulary import read_key
+from laneway_engine.contract import Unsupported
+
+_LLAMA3_TOKENS = 128000  # before its special tokens, which fine-tunes rename
+_LLAMA3_SHA256 = "8dd8b994f25dc533e90df9906b38f5729193ae5b07a383cb23058e0e0960dc10"
+_SAMPLED_SCORES = 1000
+
+
+class TokenizerKind(NamedTuple):
+    """This says how a GGUF's tokens are applied to text."""
+
+    model: str  # "gpt2" is byte-level BPE, "llama" SentencePiece, and "gemma4" BPE on characters
+    pre_tokenizer: PreTokenizer
+    add_bos: bool
+    add_eos: bool
+    add_space_prefix: bool  # before the text, and again after each special token
+
+
+def read_kind(metadata: Mapping[str, Any]) -> TokenizerKind:
+    """Return the kind of a GGUF's tokenizer, without going through its vocabulary.
+
+    Raise Unsupported if the native engine lacks it, and LoadError if a key is ill-typed.
+    """
+
+    def flag(name: str, default: bool) -> bool:
+        """Return one of the tokenizer's switches."""
+        stated = read_key(metadata, f"tokenizer.ggml.{name}", bool)
+        return default if stated is None else stated
+
+    model = read_key(metadata, "tokenizer.ggml.model", str)
+    name = read_key(metadata, "tokenizer.ggml.pre", str)
+    architecture = read_key(metadata, "general.architecture", str) or ""
+    add_eos = flag("add_eos_token", False)
+    # Ollama's converter labels Gemma 4's tokenizer as SentencePiece.
+    if model == "gemma4" or (model == "llama" and "gemma4" in (name, architecture)):
+        return TokenizerKind("gemma4", PreTokenizer((r"[^\n]+|\n+",)), True, add_eos, False)
+    if model == "llama":
+        _check_scores(metadata)
+        # No Gemma takes a leading space, but Ollama's converter leaves that unsaid.
+        prefix = flag("add_space_prefix", not architecture.startswith("gemma"))
+        return TokenizerKind(model, PreTokenizer(()), flag("add_bos_token", True), add_eos, prefix)
+    if model == "gpt2":
+        words = _find_pre_tokenizer(metadata, name)
+        return TokenizerKind(model, words, flag("add_bos_token", words.add_bos), add_eos, False)
+    if model is None:
+        raise Unsupported("the GGUF has no tokenizer (tokenizer.ggml.model)")
+    raise Unsupported(f"the tokenizer model {model[:80]!r} is not supported")
+
+
+def _find_pre_tokenizer(metadata: Mapping[str, Any], name: str | None) -> PreTokenizer:
+    """Return the pre-tokenizer of a byte-level vocabulary, or raise Unsupported."""
+    if name in PRE_TOKENIZERS:
+        return PRE_TOKENIZERS[name]
+    if name and name != "default":
+        raise Unsupported(f"the pre-tokenizer {name[:80]!r} is not supported")
+    if _has_llama3_vocabulary(metadata):  # its first files are older than the key
+        return PRE_TOKENIZERS["llama-bpe"]
+    raise Unsupported(
+        f"the GGUF names no pre-tokenizer (tokenizer.ggml.pre is {name or 'missing'})"
+    )
+
+
+def _has_llama3_vocabulary(metadata: Mapping[str, Any]) -> bool:
+    """Return whether every ordinary token is Llama 3's, with the same id."""
+    tokens = read_key(metadata, "tokenizer.ggml.tokens", list[str]) or []
+    listed = "\n".join(tokens[:_LLAMA3_TOKENS]).encode(errors="replace")
+    return hashlib.sha256(listed).hexdigest() == _LLAMA3_SHA256
+
+
+def _check_scores(metadata: Mapping[str, Any]) -> None:
+    """Raise Unsupported if a sample of a SentencePiece vocabulary's scores are all the same.
+
+    A file has such scores if it was converted without its tokenizer.model. llama.cpp then merges
+    from left to right, which no order of merges can express.
+    """
+    key = "tokenizer.ggml.scores"
+    scores = metadata.get(key, [])
+    if isinstance(scores, list):
+        scores = scores[:: len(scores) // _SAMPLED_SCORES + 1]
+    if len(set(read_key({key: scores}, key, list[float]) or [])) < 2:
+        raise Unsupported(f"a SentencePiece tokenizer without scores ({key}) is not supported")
