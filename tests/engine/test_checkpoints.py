@@ -106,7 +106,7 @@ def test_a_config_saved_on_windows_loads(folder, digest):
         ({"quantization_config": {"quant_method": "awq"}}, "already quantised (AWQ)"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope scaling 'yarn' is not supported"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope scaling 'dynamic' is not supported"),
         ({"head_dim": 24}, "head size of 24"),
         ({"num_key_value_heads": 4}, "cannot share 4"),
         ({"intermediate_size": 100}, "100 inputs, not a multiple of 32"),
