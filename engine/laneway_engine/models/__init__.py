@@ -6,22 +6,29 @@ from typing import Any
 import msgspec
 
 from laneway_engine.contract import LoadError
-from laneway_engine.models import gemma3, llama, mistral, qwen2, qwen3, smollm3
+from laneway_engine.models import gemma3, llama, mistral, phi3, qwen2, qwen3, smollm3
 from laneway_engine.models.graph import Graph
 
-_BY_MODEL_TYPE: dict[str, tuple[type, Callable[[Any], Graph]]] = {
+_BY_MODEL_TYPE: dict[str, tuple[type, Callable[[Any, int | None], Graph]]] = {
     "gemma3": (gemma3.VisionConfig, gemma3.forward_text_only),
     "gemma3_text": (gemma3.Config, gemma3.forward),
     "llama": (llama.Config, llama.forward),
     "mistral": (mistral.Config, mistral.forward),
+    "phi3": (phi3.Config, phi3.forward),
     "qwen2": (qwen2.Config, qwen2.forward),
     "qwen3": (qwen3.Config, qwen3.forward),
     "smollm3": (smollm3.Config, smollm3.forward),
 }
 
 
-def graph_for(config: dict[str, Any]) -> Graph:
+def graph_for(
+    config: dict[str, Any], context: int | None = None, *, source: str = "config.json"
+) -> Graph:
     """Build the forward pass that a checkpoint's config.json describes.
+
+    `context` is the most tokens that one request will have, or None for the model's own limit. It
+    chooses LongRoPE's factors, and never changes which tensors are used. `source` is what an error
+    calls the config.
 
     Raise LoadError if the architecture is unsupported, the checkpoint is already quantised, or a
     field is invalid.
@@ -40,6 +47,6 @@ def graph_for(config: dict[str, Any]) -> Graph:
         )
     config_type, forward = _BY_MODEL_TYPE[kind]
     try:
-        return forward(msgspec.convert(config, config_type))
+        return forward(msgspec.convert(config, config_type), context)
     except msgspec.ValidationError as error:
-        raise LoadError(f"config.json: {error}") from None
+        raise LoadError(f"{source}: {error}") from None

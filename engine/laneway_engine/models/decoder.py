@@ -6,8 +6,9 @@ from msgspec import Meta, Struct
 
 from laneway_engine.contract import LoadError
 from laneway_engine.models.graph import Heads, Matrix
+from laneway_engine.models.rope import MAX_SIZE
 
-Size = Annotated[int, Meta(gt=0, le=2**24)]
+Size = Annotated[int, Meta(gt=0, le=MAX_SIZE)]
 LayerType = Literal["full_attention", "sliding_attention"]
 
 

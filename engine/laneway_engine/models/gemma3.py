@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from laneway_engine.models.decoder import DecoderConfig, LayerType, Size
 from laneway_engine.models.graph import Graph
-from laneway_engine.models.rope import Positive, RopeScaling, frequencies
+from laneway_engine.models.rope import Positive, RopeScaling, scale_rope
 
 
 class Config(DecoderConfig, kw_only=True):
@@ -45,22 +45,26 @@ class VisionConfig(Struct):
     text_config: Config
 
 
-def forward_text_only(c: VisionConfig) -> Graph:
+def forward_text_only(c: VisionConfig, context: int | None) -> Graph:
     """Build the graph of the text model inside a multimodal Gemma 3 checkpoint."""
-    return forward(c.text_config, "language_model.")
+    return forward(c.text_config, context, "language_model.")
 
 
-def forward(c: Config, prefix: str = "") -> Graph:
+def forward(c: Config, context: int | None, prefix: str = "") -> Graph:
     """Build the graph of Gemma 3's forward pass. Every tensor's name starts with `prefix`."""
     width, heads, ropes = c.hidden_size, c.heads, c.rope_parameters or {}
     table, head = c.embedding_and_head(prefix)
-
-    g = Graph(c.max_position_embeddings, norm_epsilon=c.rms_norm_eps, norm_offset=1.0)
-    x = g.embed(table, scale=width**0.5)
-    near = g.angles(frequencies(heads.dim, c.rope_local_base_freq, ropes.get("sliding_attention")))
-    far = g.angles(
-        frequencies(heads.dim, c.rope_theta, c.rope_scaling or ropes.get("full_attention"))
+    near_rope, far_rope = (
+        scale_rope(heads.dim, theta, scaling, longest=c.max_position_embeddings, context=context)
+        for theta, scaling in (
+            (c.rope_local_base_freq, ropes.get("sliding_attention")),
+            (c.rope_theta, c.rope_scaling or ropes.get("full_attention")),
+        )
     )
+
+    g = Graph(far_rope.longest_context, norm_epsilon=c.rms_norm_eps, norm_offset=1.0)
+    x = g.embed(table, scale=width**0.5)
+    near, far = (g.angles(rope.frequencies, rope.scale) for rope in (near_rope, far_rope))
     for index in range(c.num_hidden_layers):
         layer = f"{prefix}model.layers.{index}"
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"

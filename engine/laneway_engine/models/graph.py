@@ -8,7 +8,7 @@ import hashlib
 from array import array
 from dataclasses import dataclass, replace
 
-from laneway_engine.contract import LoadError
+from laneway_engine.contract import LoadError, Unsupported
 from laneway_engine.kernels.binding import BLOCK, MAX_HEAD_DIM, PANEL, OpKind
 
 
@@ -63,7 +63,7 @@ class Vector:
 class Heads:
     """This is an attention layer's shape: `queries` query heads and `kv` KV heads, of size `dim`.
 
-    Making one raises LoadError if the kernels cannot run that shape.
+    Making one raises LoadError if the counts conflict, and Unsupported if no kernel runs that size.
     """
 
     queries: int
@@ -75,8 +75,8 @@ class Heads:
             raise LoadError(
                 f"{self.queries} attention heads cannot share {self.kv} key-value heads"
             )
-        if self.dim % PANEL or self.dim > MAX_HEAD_DIM:
-            raise LoadError(
+        if self.dim % PANEL or not 0 < self.dim <= MAX_HEAD_DIM:
+            raise Unsupported(
                 f"a head size of {self.dim} is not a multiple of {PANEL} up to {MAX_HEAD_DIM}"
             )
 
@@ -166,10 +166,10 @@ class Graph:
     def _add(self, op: Op) -> Rows:
         """Append an operation, and return its output buffer.
 
-        Raise LoadError if it has a matrix whose columns are not a multiple of `BLOCK`.
+        Raise Unsupported if it has a matrix whose columns are not a multiple of `BLOCK`.
         """
         if op.matrix and op.matrix.columns % BLOCK:
-            raise LoadError(
+            raise Unsupported(
                 f"{op.matrix.name} has {op.matrix.columns} inputs, not a multiple of {BLOCK}"
             )
         self.ops.append(op)

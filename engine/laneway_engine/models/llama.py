@@ -5,13 +5,13 @@ from typing import Literal
 
 from laneway_engine.models.decoder import DecoderConfig
 from laneway_engine.models.graph import Graph
-from laneway_engine.models.rope import Positive, RopeScaling, frequencies
+from laneway_engine.models.rope import Positive, Rope, RopeScaling, scale_rope
 
 
 class Config(DecoderConfig, kw_only=True):
     """This holds a Llama checkpoint's config.json, from which `forward` builds the graph.
 
-    Missing fields take transformers' defaults. Mistral, Qwen and SmolLM3 subclass it.
+    Missing fields take transformers' defaults. Mistral, Phi-3, Qwen and SmolLM3 subclass it.
     """
 
     hidden_act: Literal["silu"] = "silu"
@@ -21,9 +21,17 @@ class Config(DecoderConfig, kw_only=True):
     rope_scaling: RopeScaling | None = None
     rope_parameters: RopeScaling | None = None
 
+    def rope(self, context: int | None) -> Rope:
+        """Return the rotary embedding for serving a `context`, which is as for `graph_for`."""
+        scaling, longest = self.rope_scaling or self.rope_parameters, self.max_position_embeddings
+        return scale_rope(
+            self.heads.dim, self.rope_theta, scaling, longest=longest, context=context
+        )
+
 
 def forward(
     c: Config,
+    context: int | None,
     *,
     window: Callable[[int], int | None] = lambda layer: None,
     has_rope: Callable[[int], bool] = lambda layer: True,
@@ -35,12 +43,12 @@ def forward(
     `window` and `has_rope` take a layer's index. `qkv_bias` adds biases to queries, keys and
     values, and `qk_norm` adds an RMS norm of each query and key.
     """
-    width, heads = c.hidden_size, c.heads
+    width, heads, rope = c.hidden_size, c.heads, c.rope(context)
     table, head = c.embedding_and_head()
 
-    g = Graph(c.max_position_embeddings, norm_epsilon=c.rms_norm_eps)
+    g = Graph(rope.longest_context, norm_epsilon=c.rms_norm_eps)
     x = g.embed(table)
-    angles = g.angles(frequencies(heads.dim, c.rope_theta, c.rope_scaling or c.rope_parameters))
+    angles = g.angles(rope.frequencies, rope.scale)
     for index in range(c.num_hidden_layers):
         layer = f"model.layers.{index}"
         attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"

@@ -13,10 +13,11 @@ class Config(llama.Config, kw_only=True):
     sliding_window: Size | None = 4096
 
 
-def forward(c: Config) -> Graph:
+def forward(c: Config, context: int | None) -> Graph:
     """Build the graph of Mistral's forward pass."""
     return llama.forward(
         c,
+        context,
         window=lambda layer: (
             c.sliding_window if c.has_sliding_window(layer, unless_listed=True) else None
         ),

@@ -22,6 +22,6 @@ class Config(llama.Config, kw_only=True):
         return self.sliding_window if self.use_sliding_window and slides else None
 
 
-def forward(c: Config) -> Graph:
+def forward(c: Config, context: int | None) -> Graph:
     """Build the graph of Qwen2's forward pass."""
-    return llama.forward(c, window=c.window, qkv_bias=True)
+    return llama.forward(c, context, window=c.window, qkv_bias=True)

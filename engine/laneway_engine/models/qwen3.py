@@ -11,6 +11,6 @@ class Config(qwen2.Config, kw_only=True):
     head_dim: Size | None = 128
 
 
-def forward(c: Config) -> Graph:
+def forward(c: Config, context: int | None) -> Graph:
     """Build the graph of Qwen3's forward pass."""
-    return llama.forward(c, window=c.window, qk_norm=True)
+    return llama.forward(c, context, window=c.window, qk_norm=True)

@@ -40,6 +40,6 @@ class Config(llama.Config, kw_only=True):
         )
 
 
-def forward(c: Config) -> Graph:
+def forward(c: Config, context: int | None) -> Graph:
     """Build the graph of SmolLM3's forward pass."""
-    return llama.forward(c, window=c.window, has_rope=c.has_rope)
+    return llama.forward(c, context, window=c.window, has_rope=c.has_rope)
