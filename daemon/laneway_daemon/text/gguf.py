@@ -47,7 +47,10 @@ class GgufVocabulary:
         spelt = self._join_pieces(self.encode("a", add_special=False))
         self._added_space = b" " if spelt.startswith(b" ") else b""  # before every text
         self.controls = self._tokens_with_attributes(_CONTROL)
-        self.added = self._tokens_with_attributes(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        user_defined = self._tokens_with_attributes(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        self.added: Mapping[str, int] = {
+            text: token for text, token in user_defined.items() if text not in self.controls
+        }
         self.conventions = self._read_conventions(path)
 
     def token_bytes(self) -> list[bytes]:

@@ -5,19 +5,16 @@ import re
 
 from tokenizers import CompiledTokenizer, Tokenizer
 
+from laneway_abi.byte_level import BYTE_LEVEL_ALPHABET
 from laneway_abi.errors import Unavailable
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def _byte_level_alphabet() -> dict[int, int]:
-    """Map the code points that a byte-level tokenizer writes for invisible bytes to those bytes.
-
-    Visible Latin-1 characters stand for their own byte, and U+0100 onwards for the rest.
-    """
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    hidden = sorted(set(range(256)) - set(visible))
-    return {256 + index: byte for index, byte in enumerate(hidden)}
+def decoder_steps(tokenizer: Tokenizer) -> set[str]:
+    """Return the types of the steps in a tokenizer's decoder, such as "ByteLevel"."""
+    decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": ""}
+    return {step["type"] for step in decoder.get("decoders", [decoder])}
 
 
 def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes]:
@@ -25,13 +22,12 @@ def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes
 
     Raise Unavailable if the tokenizer is neither byte-level nor SentencePiece.
     """
-    decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": None}
-    steps = {step["type"] for step in decoder.get("decoders", [decoder])}
+    steps = decoder_steps(tokenizer)
     if not steps & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:
         raise Unavailable(
             "tokenizer.json is neither byte-level nor SentencePiece, so it is not supported"
         )
-    alphabet = _byte_level_alphabet()
+    alphabet = {ord(character): byte for byte, character in enumerate(BYTE_LEVEL_ALPHABET)}
 
     def spell(piece: str) -> bytes:
         """Return the bytes that an entry of the vocabulary stands for."""
@@ -41,10 +37,9 @@ def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
-    vocabulary = compiled.get_vocab()
-    table = [b""] * (max(vocabulary.values()) + 1)
-    for piece, token in vocabulary.items():
-        table[token] = spell(piece)
+    # get_vocab leaves out a token if an added one stands for the same bytes.
+    count = max(compiled.get_vocab().values()) + 1
+    table = [spell(compiled.id_to_token(token) or "") for token in range(count)]
     for token, added in compiled.added_tokens.items():
         if added.special:
             table[token] = b""

@@ -4,13 +4,14 @@ import copy
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import tokenizers
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
 from laneway_abi.errors import Unavailable
 from laneway_daemon.text.files import TextFiles
-from laneway_daemon.text.pieces import token_bytes
+from laneway_daemon.text.pieces import decoder_steps, token_bytes
 
 
 class TokenizerJsonVocabulary:
@@ -37,6 +38,9 @@ class TokenizerJsonVocabulary:
             stated if named is None else replace(stated, eos_tokens={*stated.eos_tokens, named})
         )
         self._unused = files.unused_tokens
+        # A byte-level decoder would take an added token such as "ü" for a single byte.
+        byte_level = "ByteLevel" in decoder_steps(self._tokenizer)
+        self._verbatim = {token: a.content for token, a in added if byte_level}
         self._secret = secrets.token_hex(12)
         self._with_secret_names: CompiledTokenizer | None = None
 
@@ -77,7 +81,12 @@ class TokenizerJsonVocabulary:
     def decode(self, tokens: list[int]) -> str:
         """Return the text of tokens, with control tokens written out, as in <|im_end|>."""
         used = [token for token in tokens if token not in self._unused]
-        return self._compiled.decode(used, skip_special_tokens=False)
+        return "".join(
+            "".join(self._verbatim[token] for token in run)
+            if verbatim
+            else self._compiled.decode(list(run), skip_special_tokens=False)
+            for verbatim, run in groupby(used, self._verbatim.__contains__)
+        )
 
     def _secret_name_of(self, token: int) -> str:
         """Return the unguessable placeholder that stands for a special token in `encode_parts`."""

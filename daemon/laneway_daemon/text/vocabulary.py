@@ -26,7 +26,8 @@ class Conventions:
 class Vocabulary(Protocol):
     """This is the tokenizer interface through which `Codec` turns text into tokens and back.
 
-    `TokenizerJsonVocabulary` implements it for a tokenizer.json, and `GgufVocabulary` for a GGUF.
+    `TokenizerJsonVocabulary` implements it for the native engine, and `GgufVocabulary` for
+    llama.cpp.
     """
 
     conventions: Conventions

@@ -17,7 +17,8 @@ class PreTokenizer(NamedTuple):
 
 _CONTRACTION = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"  # a word may take one space or sign with it
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+# The atomic group changes no match. Without it, a million spaces overflow the regex's stack.
+_SPACES = r"\s*[\r\n]+|(?>(?:\s{64}(?=\s\s))*)\s+(?!\S)|\s+"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
@@ -49,9 +50,7 @@ _NAMES = {
     PreTokenizer((_GPT2,)): (
         "gpt-2 phi-2 a.x-4.0 exaone4 gigachat granite-docling jais mellum mpt olmo trillion"
     ),
-    PreTokenizer((_DIGIT, _GPT2)): (
-        "smollm refact starcoder codeshell command-r exaone mellum2 minerva-7b"
-    ),
+    PreTokenizer((_DIGIT, _GPT2)): ("smollm refact starcoder codeshell exaone mellum2 minerva-7b"),
     PreTokenizer((_LLAMA3,), ignore_merges=True, add_bos=True): (
         "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0 pixtral"
     ),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from laneway_engine.checkpoint.gguf.tokenizer_kind import read_kind
-from laneway_engine.checkpoint.gguf.vocabulary import GgufTokens, TokenType
+from laneway_engine.checkpoint.gguf.vocabulary import ADDED_TYPES, GgufTokens, TokenType
 from laneway_engine.contract import LoadError, Unsupported
 
 # llama.cpp gives these ids to a file that states none.
@@ -47,7 +47,11 @@ def text_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
     named = {"bos_token": tokens.bos, "eos_token": tokens.eos, "pad_token": tokens.pad}
     with_text = set(TokenType) - {TokenType.UNUSED}
     config = {
-        **{name: compiled.decode([t], False) for name, t in named.items() if t is not None},
+        **{
+            name: tokens.texts[t] if tokens.types[t] in ADDED_TYPES else compiled.decode([t])
+            for name, t in named.items()
+            if t is not None
+        },
         "chat_template": _read_templates(metadata),
         # The rest are Laneway's own keys.
         "chat_bos_token_id": tokens.bos if kind.add_bos else None,

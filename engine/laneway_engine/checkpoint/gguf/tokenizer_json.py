@@ -14,10 +14,11 @@ from tokenizers import (
     processors,
 )
 
+from laneway_abi.byte_level import BYTE_LEVEL_ALPHABET
 from laneway_engine.checkpoint.gguf.merges import listed_merges, merges_from_scores
 from laneway_engine.checkpoint.gguf.tokenizer_kind import TokenizerKind
-from laneway_engine.checkpoint.gguf.vocabulary import GgufTokens, TokenType, read_key
-from laneway_engine.contract import LoadError
+from laneway_engine.checkpoint.gguf.vocabulary import ADDED_TYPES, GgufTokens, TokenType, read_key
+from laneway_engine.contract import LoadError, Unsupported
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 
@@ -35,17 +36,41 @@ def build_tokenizer(
         ignore_merges=kind.pre_tokenizer.ignore_merges,
     )
     tokenizer = Tokenizer(model)
-    if splits := [pre_tokenizers.Split(Regex(p)) for p in kind.pre_tokenizer.patterns]:
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
+    splits = [pre_tokenizers.Split(Regex(pattern)) for pattern in kind.pre_tokenizer.patterns]
     if byte_level:
+        _check_alphabet(tokens)
+        splits += _split_at_missing_bytes(tokens)
         tokenizer.decoder = decoders.ByteLevel()
     else:
         _escape_spaces(tokenizer, add_prefix=kind.add_space_prefix)
+    if splits:
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
     tokenizer.add_tokens(_added_tokens(metadata, tokens))
     before = [_token_to_add("bos", tokens.bos)] if kind.add_bos else []
     after = [_token_to_add("eos", tokens.eos)] if kind.add_eos else []
     tokenizer.post_processor = processors.TemplateProcessing([*before, {"seq": "A"}, *after])
     return tokenizer
+
+
+def _check_alphabet(tokens: GgufTokens) -> None:
+    """Raise Unsupported if an ordinary token of a byte-level vocabulary does not spell bytes.
+
+    llama.cpp never gives such a token, whereas the library may take it for the one that does.
+    """
+    alphabet = set(BYTE_LEVEL_ALPHABET)
+    for token in tokens.of_types(TokenType.NORMAL):
+        if not alphabet.issuperset(text := tokens.texts[token]):
+            raise Unsupported(f"the token {text[:80]!r} is not in the byte-level alphabet")
+
+
+def _split_at_missing_bytes(tokens: GgufTokens) -> list[pre_tokenizers.Split]:
+    """Return a split at the ASCII characters that have no token, if there are any.
+
+    Such a character is dropped. The library would then merge its neighbours, unlike llama.cpp.
+    """
+    missing = [byte for byte in range(128) if BYTE_LEVEL_ALPHABET[byte] not in tokens.ids]
+    listed = "".join(rf"\x{byte:02x}" for byte in missing)
+    return [pre_tokenizers.Split(Regex(f"[{listed}]"), "removed")] if missing else []
 
 
 def _escape_spaces(tokenizer: Tokenizer, *, add_prefix: bool) -> None:
@@ -71,7 +96,7 @@ def _added_tokens(metadata: Mapping[str, Any], tokens: GgufTokens) -> list[Added
             normalized=False,
             special=tokens.types[token] != TokenType.USER_DEFINED,
         )
-        for token in tokens.of_types(TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        for token in tokens.of_types(*ADDED_TYPES)
     ]
 
 

@@ -22,6 +22,9 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+# A token of one of these types is matched whole, and its text is written as it is.
+ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+
 # Files often leave these unmarked, so they are known by their text. Each ends a reply.
 _END_TEXTS = (
     "</s> <eos> [EOS] <EOT> _<EOT> [EOT] [e~[ <turn|> <|tool_response> <end_of_turn> "
