@@ -1,0 +1,146 @@
+"""A GGUF states a model's sizes and settings in the metadata keys that its architecture prefixes.
+
+The native engine computes what llama.cpp does from a file, or declines the file. So a key that is
+not known here is refused, unless its value is zero.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from laneway_engine.checkpoint.gguf.header import quoted
+from laneway_engine.contract import LoadError, Unsupported
+from laneway_engine.models.decoder import Size
+from laneway_engine.models.rope import MAX_SIZE, Positive
+
+_Count = Annotated[int, Meta(ge=0, le=MAX_SIZE)]  # 0 means that there is none
+_Factor = Annotated[float, Meta(ge=0, le=1e9)]  # 0 means that there is none
+
+# These change nothing in a text model's logits.
+_IGNORED_PREFIXES = ("vision.", "mm.")
+_IGNORED_KEYS = {
+    "attention.head_dim",  # Ollama writes it beside attention.key_length
+    "attention.layer_norm_epsilon",
+    "rope.scaling.finetuned",
+    "tensor_data_layout",
+    "vocab_size",  # the embedding table decides
+}
+# The native engine runs a file only if each of these is absent or has this value.
+_NEUTRAL_VALUES = {
+    "attention.causal": True,
+    "rope.scaling.yarn_beta_fast": 32,
+    "rope.scaling.yarn_beta_slow": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+}
+_PER_LAYER_KEYS = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
+_FEATURES = {  # what a refusal calls the commonest keys
+    "attention.causal": "two-way attention",
+    "attention.max_alibi_bias": "ALiBi",
+    "attn_logit_softcapping": "soft-capping",
+    "expert_count": "a mixture of experts",
+    "expert_used_count": "a mixture of experts",
+    "final_logit_softcapping": "soft-capping",
+    "pooling_type": "a model that pools its outputs into an embedding or a score",
+}
+
+
+class Hyperparameters(Struct, kw_only=True):
+    """This holds the keys that every native architecture may have, with llama.cpp's defaults."""
+
+    layers: Annotated[int, Meta(gt=0, le=1024)] = field(name="block_count")
+    context: Size = field(name="context_length")
+    width: Size = field(name="embedding_length")
+    mlp_width: Size = field(name="feed_forward_length")
+    heads: Size = field(name="attention.head_count")
+    kv_heads: Size | None = field(name="attention.head_count_kv", default=None)
+    key_length: Size | None = field(name="attention.key_length", default=None)
+    value_length: Size | None = field(name="attention.value_length", default=None)
+    epsilon: _Factor = field(name="attention.layer_norm_rms_epsilon")
+    rope_dimensions: Size | None = field(name="rope.dimension_count", default=None)
+    rope_base: Positive = field(name="rope.freq_base", default=1e4)
+    scaling: str = field(name="rope.scaling.type", default="linear")
+    factor: _Factor | None = field(name="rope.scaling.factor", default=None)
+    old_factor: _Factor = field(name="rope.scale_linear", default=0.0)
+    original_context: _Count = field(name="rope.scaling.original_context_length", default=0)
+    attention_factor: Positive = field(name="rope.scaling.attn_factor", default=1.0)
+
+    @property
+    def head_dim(self) -> int:
+        """Return the size of a query or key head."""
+        return self.key_length or self.width // self.heads
+
+
+class Phi3Hyperparameters(Hyperparameters, kw_only=True):
+    """This adds the window that a Phi-3 file states. llama.cpp reads it, and then applies none."""
+
+    window: _Count = field(name="attention.sliding_window", default=0)
+
+
+class Gemma3Hyperparameters(Hyperparameters, kw_only=True):
+    """This adds Gemma 3's sliding window: its size, the layers that have it, and their rope."""
+
+    window: _Count = field(name="attention.sliding_window", default=0)
+    # Either every nth layer has no window, or each layer says whether it has one.
+    pattern: _Count | list[bool | int] = field(name="attention.sliding_window_pattern", default=6)
+    window_rope_base: Positive = field(name="rope.freq_base_swa", default=1e4)
+
+
+_BY_ARCHITECTURE: dict[str, type[Hyperparameters]] = {
+    "gemma3": Gemma3Hyperparameters,
+    "llama": Hyperparameters,  # Mistral's files say so too
+    "phi3": Phi3Hyperparameters,
+    "qwen2": Hyperparameters,
+    "qwen3": Hyperparameters,
+    "smollm3": Hyperparameters,
+}
+
+
+def read_architecture(metadata: Mapping[str, Any]) -> str:
+    """Return GGUF's name for a model's architecture.
+
+    Raise Unsupported if the native engine lacks it, and LoadError if the file holds no model.
+    """
+    architecture, kind = metadata.get("general.architecture"), metadata.get("general.type")
+    if kind == "adapter":
+        raise LoadError("the GGUF is an adapter, not a model; use a model that it is merged into")
+    if kind in ("mmproj", "projector") or architecture == "clip":
+        raise LoadError("the GGUF is an image or audio projector, not a model; name the model")
+    if kind == "imatrix" or architecture == "controlvector":
+        raise LoadError("the GGUF holds calibration data or a control vector, not a model")
+    if not isinstance(architecture, str):
+        raise LoadError("the GGUF does not name its architecture (general.architecture)")
+    if architecture not in _BY_ARCHITECTURE:
+        raise Unsupported(
+            f"the architecture {quoted(architecture)} is not supported; "
+            f"these are: {', '.join(_BY_ARCHITECTURE)}"
+        )
+    return architecture
+
+
+def read_hyperparameters(metadata: Mapping[str, Any], architecture: str) -> Hyperparameters:
+    """Return the keys of a native architecture.
+
+    Raise Unsupported if one asks for what the native engine does not do, and LoadError if one is
+    missing or invalid.
+    """
+    prefix, struct = f"{architecture}.", _BY_ARCHITECTURE[architecture]
+    own = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+    known = {*struct.__struct_encode_fields__, *_IGNORED_KEYS}
+    for key, value in own.items():
+        if key in _PER_LAYER_KEYS and isinstance(value, list):
+            if len(set(value)) != 1:
+                raise Unsupported(f"layers that differ in {prefix}{key} are not supported")
+            own[key] = value[0]
+        elif key in known or key.startswith(_IGNORED_PREFIXES):
+            continue
+        elif value != _NEUTRAL_VALUES.get(key, 0):
+            raise Unsupported(
+                f"{_FEATURES.get(key, 'a setting in the GGUF')} is not supported "
+                f"({quoted(prefix + key)} is {quoted(value)})"
+            )
+    try:
+        return msgspec.convert(own, struct)
+    except msgspec.ValidationError as error:
+        raise LoadError(f"the GGUF's {architecture} metadata is invalid: {error}") from None
