@@ -1,4 +1,4 @@
-"""Writes GGUF files: of a Llama checkpoint's folder, and of a tiny random Mamba and LFM2."""
+"""Writes GGUF files: of a checkpoint's folder, and of a tiny random Mamba, LFM2 and Gemma 3."""
 
 import json
 import re
@@ -6,9 +6,7 @@ import re
 import gguf
 import numpy as np
 
-from laneway_engine.checkpoint.tensors import Tensors
-from laneway_engine.models import graph_for
-from tests.support import tiny
+from tests.support import converter, tiny
 
 
 def add_tokenizer(writer, folder, size):
@@ -39,7 +37,12 @@ def add_tokenizer(writer, folder, size):
 
 def finish(writer, numbers):
     for key, value in numbers.items():
-        add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
+        add = {
+            bool: writer.add_bool,
+            float: writer.add_float32,
+            list: writer.add_array,
+            str: writer.add_string,
+        }.get(type(value), writer.add_uint32)
         add(f"{writer.arch}.{key}", value)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -47,40 +50,49 @@ def finish(writer, numbers):
     writer.close()
 
 
-def write_llama(folder, path, *, architecture="llama", **options):
-    c, tensors = json.loads((folder / "config.json").read_text()), Tensors(folder)
-    graph, writer = graph_for(c), gguf.GGUFWriter(path, architecture, **options)
-    heads = graph.attention_layers[0]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, c["num_hidden_layers"])
-    for vector in graph.vectors:
-        values = tensors.read(vector.name, (vector.width,))
-        writer.add_tensor(names.get_name(vector.name, [".weight"]), values)
-    for matrix in graph.matrices:
-        for module, rows in matrix.parts:
-            values = tensors.read(f"{module}.weight", (rows, matrix.columns))
-            if module.endswith(("q_proj", "k_proj")):  # llama.cpp turns neighbouring dimensions
-                order = np.arange(rows).reshape(-1, 2, heads.dim // 2).transpose(0, 2, 1)
-                values = values[order.ravel()]
-            writer.add_tensor(f"{names.get_name(module)}.weight", values.astype(np.float16))
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    add_tokenizer(writer, folder, c["vocab_size"])
-    finish(
-        writer,
-        {
-            "block_count": c["num_hidden_layers"],
-            "context_length": graph.context,
-            "embedding_length": c["hidden_size"],
-            "feed_forward_length": c["intermediate_size"],
-            "attention.head_count": heads.queries,
-            "attention.head_count_kv": heads.kv,
-            "attention.key_length": heads.dim,
-            "attention.value_length": heads.dim,
-            "attention.layer_norm_rms_epsilon": c["rms_norm_eps"],
-            "rope.dimension_count": heads.dim,
-            "rope.freq_base": float(c["rope_theta"]),
-        },
-    )
+def write_model(folder, path, *, architecture=None, kind="F16", keys=None, edit=None, **options):
+    """Convert a checkpoint's folder to a GGUF whose matrices have the type `kind`.
+
+    `keys` changes the architecture's metadata, where None deletes. `edit` may change the dict of
+    tensors, in which one of bytes is paired with its type's name.
+    """
+    own_architecture, numbers, tensors = converter.convert(folder)
+    writer = gguf.GGUFWriter(path, architecture or own_architecture, **options)
+    add_tokenizer(writer, folder, len(tensors["token_embd.weight"]))
+    if edit:
+        edit(tensors)
+    for name, values in tensors.items():
+        data, stored = (
+            values if isinstance(values, tuple) else (None, kind if values.ndim > 1 else "F32")
+        )
+        stored = gguf.GGMLQuantizationType[stored]
+        writer.add_tensor(
+            name, gguf.quantize(values, stored) if data is None else data, raw_dtype=stored
+        )
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+    finish(writer, {k: v for k, v in (numbers | (keys or {})).items() if v is not None})
     return path
+
+
+def write_llama(folder, path, *, architecture="llama", **options):
+    return write_model(folder, path, architecture=architecture, **options)
+
+
+def damage(content, end, rng):
+    """Return a file's bytes with a few of those before `end` changed, and sometimes cut short."""
+    content = bytearray(content)
+    for _ in range(rng.randint(1, 3)):
+        extreme = rng.choice([0, 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1, 0x7FC00000, 0x7F800000])
+        at = rng.randrange(end)
+        patch = rng.choice(
+            [
+                bytes([content[at] ^ 1 << rng.randrange(8)]),
+                bytes([rng.randrange(44)]),  # may be another type
+                extreme.to_bytes(8, "little")[: rng.choice([4, 8])],
+            ]
+        )
+        content[at : at + len(patch)] = patch
+    return bytes(content[: rng.randrange(len(content))] if rng.random() < 0.05 else content)
 
 
 def write_mamba(path):
