@@ -128,7 +128,8 @@ class ChatTemplate:
         differ inside them.
         """
         text = self._try_render(_SAMPLE_TOOL_CHAT, [_SAMPLE_TOOL])
-        return _find_tool_form(text) if "Probes." in text else None
+        asked = self._try_render(_SAMPLE_TOOL_CHAT[:1], [_SAMPLE_TOOL])  # some show tools only here
+        return _find_tool_form(text) if "Probes." in text + asked else None
 
     @functools.cached_property
     def writes_past_calls(self) -> bool:
