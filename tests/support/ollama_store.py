@@ -79,7 +79,7 @@ class OllamaStore:
 
     def _place(self, tree: str, host: str, name: str) -> Path:
         """Make the folders for a model's manifest in a tree, and return the manifest's path."""
-        parts = name.replace(":", "/").split("/")
+        parts = name.split("/") if "/" in name else name.split(":")
         if len(parts) < 4:
             parts = [host, "library", *parts, "latest"][:4]
         path = self.root.joinpath(tree, *parts)

@@ -4,13 +4,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from laneway_abi.preset import Preset
-from laneway_abi.protocol.requests import Message
+from laneway_abi.protocol.requests import MAX_MESSAGES, Message
+from laneway_engine.checkpoint.gguf.container import GgufFile
+from laneway_engine.checkpoint.ollama.compatibility import architecture_of, find_incompatibility
+from laneway_engine.checkpoint.ollama.go_syntax import UntranslatableError
+from laneway_engine.checkpoint.ollama.hub_names import suggest_hub_name
 from laneway_engine.checkpoint.ollama.manifest import (
     Config,
     Layer,
@@ -21,22 +25,11 @@ from laneway_engine.checkpoint.ollama.manifest import (
 from laneway_engine.checkpoint.ollama.names import ModelName
 from laneway_engine.checkpoint.ollama.parameters import read_parameters
 from laneway_engine.checkpoint.ollama.store import find_model
+from laneway_engine.checkpoint.ollama.template_choice import TemplateChoice, choose_template
 from laneway_engine.contract import LoadError
 
 _TEXT_LAYERS = ("template", "system", "params", "messages")
 _UNUSED_LAYERS = ("projector", "draft", "license", "embed")  # no reply to text depends on these
-
-
-class GgufFile(Protocol):
-    """This is the part of a GGUF that an Ollama model needs."""
-
-    @property
-    def metadata(self) -> Mapping[str, Any]:
-        """Return the metadata."""
-
-    @property
-    def tensors(self) -> Mapping[str, Any]:
-        """Return the tensors."""
 
 
 class _Turn(Struct):
@@ -44,6 +37,9 @@ class _Turn(Struct):
 
     role: Literal["system", "user", "assistant"]
     content: str = ""
+
+
+_Turns = Annotated[list[_Turn], Meta(max_length=MAX_MESSAGES)]
 
 
 @dataclass(frozen=True)
@@ -60,18 +56,40 @@ class OllamaModel:
 
         Raise LoadError if a layer is not valid, or if its prompts cannot be written as it asks.
         """
-        context = gguf.metadata.get(f"{gguf.metadata.get('general.architecture')}.context_length")
+        context = gguf.metadata.get(f"{architecture_of(gguf)}.context_length")
         with _explaining_failures(self.name):
             parameters = self._decode("params", dict[str, Any]) or {}
-            turns = self._decode("messages", list[_Turn]) or []
+            preset = read_parameters(parameters, context if isinstance(context, int) else None)
+            turns = self._decode("messages", _Turns) or []
+            template = self._choose_template(gguf)
             return replace(
-                read_parameters(parameters, context if isinstance(context, int) else None),
+                preset,
                 system=self._text("system"),
                 messages=tuple(Message(turn.role, turn.content) for turn in turns),
+                chat_template=template.jinja,
+                warnings=template.warnings + preset.warnings,
             )
 
     def check_for_llama_cpp(self, gguf: GgufFile) -> None:
         """Raise LoadError if llama.cpp would fail on the GGUF of `weights`, or run it wrongly."""
+        if reason := find_incompatibility(gguf):
+            raise LoadError(
+                f"llama.cpp cannot run the Ollama model {self.name}: {reason}. "
+                + suggest_hub_name(self.name, gguf)
+            )
+
+    def _choose_template(self, gguf: GgufFile) -> TemplateChoice:
+        """Return the template for the model's prompts, or raise LoadError if none is right."""
+        jinja = str(gguf.metadata.get("tokenizer.chat_template", ""))
+        try:
+            return choose_template(self.name, self.config.renderer, self._text("template"), jinja)
+        except UntranslatableError as error:
+            advice = suggest_hub_name(self.name, gguf)
+            if jinja and len(self.weights) == 1:
+                advice += f". Or serve its GGUF with that file's own template: {self.weights[0]}"
+            raise LoadError(
+                f"the Ollama model {self.name} cannot be served: {error}. {advice}"
+            ) from None
 
     def _decode(self, layer: str, kind: Any) -> Any:
         """Return a layer of JSON as a `kind`, or None if the model has no such layer."""
@@ -80,7 +98,7 @@ class OllamaModel:
     def _text(self, layer: str) -> str:
         """Return a layer of text, or "" if the model has no such layer."""
         try:
-            return self.texts.get(layer, b"").decode()
+            return self.texts.get(layer, b"").decode("utf-8-sig")
         except UnicodeDecodeError:
             raise ValueError(f"its {layer} layer is not UTF-8") from None
 
@@ -105,19 +123,21 @@ def locate_ollama(name: str) -> OllamaModel:
 def _check_servable(name: ModelName, config: Config, layers: list[Layer]) -> None:
     """Raise LoadError unless a model's replies depend only on layers that Laneway applies."""
     kinds = {layer.kind for layer in layers}
+    advice = suggest_hub_name(name)
     if config.remote_host or config.remote_model:
         reason = "is a cloud model, so its weights are not on this machine"
     elif "tensor" in kinds:
         reason = "is stored as separate tensors for Ollama's MLX runner, and not as a GGUF"
     elif "adapter" in kinds:
         reason = "has an ADAPTER, which Laneway cannot apply and without which it is another model"
+        advice = "Merge the adapter into the weights with llama-export-lora, and serve that GGUF"
     elif "model" not in kinds:
         reason = "has no layer of weights"
     elif unknown := kinds - {"model", *_TEXT_LAYERS, *_UNUSED_LAYERS}:
         reason = f"has a layer of the unknown kind {min(unknown)[:80]!r}, which may change replies"
     else:
         return
-    raise LoadError(f"the Ollama model {name} {reason}")
+    raise LoadError(f"the Ollama model {name} {reason}. {advice}")
 
 
 @contextmanager

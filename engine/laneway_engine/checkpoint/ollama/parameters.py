@@ -1,27 +1,28 @@
 """The `PARAMETER` lines of a Modelfile become a preset's defaults, or else its warnings."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 
 from laneway_abi.model_spec import SamplingDefaults
 from laneway_abi.preset import Preset
 from laneway_abi.protocol.options import (
+    MAX_STOP_CHARACTERS,
     MAX_STOP_STRINGS,
     Count,
     Fraction,
     Penalty,
     RepetitionFactor,
-    StopString,
     TemperatureValue,
 )
 
-# Each of these gives a parameter's name here, its type, and what a number below 0 stands for.
+# Each of these gives a parameter's name here, its type, and what a number up to 0 stands for.
 _SAMPLING: dict[str, tuple[str, Any, float]] = {
     "temperature": ("temperature", TemperatureValue, 0),
     "top_k": ("top_k", Count, 0),
-    "top_p": ("top_p", Fraction, 1),
+    "top_p": ("top_p", Fraction, 0),
     "min_p": ("min_p", Fraction, 0),
     "repeat_penalty": ("repetition_penalty", RepetitionFactor, 1),
 }
@@ -32,6 +33,7 @@ _NO_EFFECT_ON_REPLIES = frozenset(
     | {"mirostat_eta", "mirostat_tau"}  # they matter only beside `mirostat`, which is reported
 )
 _OFF = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}  # samplers that Laneway lacks
+_Stops = list[Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]]
 
 
 def read_parameters(parameters: Mapping[str, Any], model_context: int | None) -> Preset:
@@ -54,7 +56,7 @@ def read_parameters(parameters: Mapping[str, Any], model_context: int | None) ->
             "repeat_penalty applies to the whole prompt and reply, "
             f"and not only to the last {window or 64} tokens as in Ollama"
         )
-    stop = tuple(dict.fromkeys(_take(unread, "stop", list[StopString]) or ()))
+    stop = tuple(filter(None, dict.fromkeys(_take(unread, "stop", _Stops) or ())))
     if len(stop) > MAX_STOP_STRINGS:
         raise ValueError(f"it has {len(stop)} stop strings, and the limit is {MAX_STOP_STRINGS}")
     seed = _take_count(unread, "seed")
@@ -79,10 +81,10 @@ def read_parameters(parameters: Mapping[str, Any], model_context: int | None) ->
 def _take_sampling(unread: dict[str, Any]) -> dict[str, Any]:
     """Remove the parameters that are `SamplingDefaults`, and return them by their names there."""
     sampling = {}
-    for parameter, (name, kind, if_negative) in _SAMPLING.items():
+    for parameter, (name, kind, if_not_positive) in _SAMPLING.items():
         if parameter in unread:
-            if isinstance(unread[parameter], int | float) and unread[parameter] < 0:
-                unread[parameter] = if_negative
+            if isinstance(unread[parameter], int | float) and unread[parameter] <= 0:
+                unread[parameter] = if_not_positive
             sampling[name] = _take(unread, parameter, kind)
     return sampling
 
