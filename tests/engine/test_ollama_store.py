@@ -242,7 +242,7 @@ def test_a_layer_that_is_not_valid_is_refused_by_name(store, layers, cause):
 
 
 def test_a_template_replaces_the_ggufs_even_if_that_has_more_features(store):
-    gguf = header(jinja=JINJA + "{{ tools }}<think></think>")
+    gguf = header(jinja=JINJA + "{{ tools }}</think>")
     preset = preset_of(store, gguf, template="Arr! {{ .Prompt }}")
     assert "Arr! " in preset.chat_template
     assert "<think>" in preset.chat_template  # so that reasoning is still separated

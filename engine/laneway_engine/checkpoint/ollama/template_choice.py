@@ -13,7 +13,7 @@ from laneway_engine.checkpoint.ollama.names import ModelName
 
 _HUB_HOSTS = ("hf.co", "huggingface.co")  # these derive a TEMPLATE from the GGUF's Jinja
 _PLACEHOLDER = re.compile(r"\s*\{\{\s*\.Prompt\s*\}\}\s*")  # what Ollama shows for no TEMPLATE
-_REASONING_TAG = "<think>"
+_REASONING_TAG = re.compile(r"</?think>")
 
 
 class TemplateChoice(NamedTuple):
@@ -46,8 +46,8 @@ def choose_template(name: ModelName, renderer: str, go: str, jinja: str) -> Temp
         if may_yield:
             return _keep_jinja(f"the TEMPLATE, which cannot be translated, as {error}")
         raise UntranslatableError(f"its TEMPLATE cannot be translated, as {error}") from None
-    # The daemon separates a reply's reasoning only if the template mentions its tag.
-    mention = f"{{# {_REASONING_TAG} #}}" if _REASONING_TAG in jinja else ""
+    # The daemon separates a reply's reasoning only if the template mentions its tags.
+    mention = "{# <think></think> #}" if _REASONING_TAG.search(jinja) else ""
     return TemplateChoice(translated + mention)
 
 
@@ -55,7 +55,7 @@ def _feature_lacking(go: str, jinja: str) -> str | None:
     """Return what a GGUF's Jinja shows and a `TEMPLATE` does not, for which Ollama prefers it."""
     if ("tools" in jinja or "tool_call" in jinja) and ".Tools" not in go:
         return "tools"
-    if "</think>" in jinja and ".Thinking" not in go:
+    if _REASONING_TAG.search(jinja) and ".Thinking" not in go:
         return "reasoning"
     return None
 
