@@ -115,6 +115,19 @@ def test_a_known_form_of_tool_call_is_found_even_if_only_a_question_shows_the_to
     assert translated(source).tool_form == form
 
 
+@pytest.mark.parametrize("condition", [".Content", "not .ToolCalls"])
+def test_text_beside_a_call_is_kept_though_the_template_shows_only_one_of_them(condition):
+    call = HERMES.head("{{ .Function.Name }}") + "{{ .Function.Arguments }}" + HERMES.tail
+    template = translated(
+        "{{ range .Messages }}[{{ if " + condition + " }}{{ .Content }}"
+        "{{ else }}{{ range .ToolCalls }}" + call + "{{ end }}{{ end }}]{{ end }}"
+    )
+    calls = [{"function": {"name": "f", "arguments": {}}}]
+    chat = [{"role": "assistant", "content": "Wait", "tool_calls": calls}]
+    prompt = template.render(fold_chat(chat, partial(template.mishandles, with_tools=False)))
+    assert prompt == "[Wait][" + HERMES.head("f") + "{}" + HERMES.tail + "]"
+
+
 def test_a_range_over_a_map_goes_by_sorted_key():
     source = (
         "{{ if .Messages }}{{ range .Tools }}"

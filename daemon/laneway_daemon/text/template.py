@@ -167,6 +167,8 @@ class ChatTemplate:
             ending = self._try_render(_sample_chat("U"), tools)[-_ENDING_CHARACTERS:]
             if not prompt.endswith(ending):
                 return False
+        if "B" in shape and not _find_tool_form(prompt):  # the text has displaced the call
+            return False
         texts = [message["content"] for message in chat if message["content"]]
         return re.search(".+".join(texts), prompt, re.DOTALL) is not None
 

@@ -33,9 +33,10 @@ _OPENING = """\
     is_think_set=THINKS or enable_thinking is defined) %}
 """
 # Ollama merges messages of one role in a row. The daemon does so for a template that refuses them.
+# The assistant's stay apart, since many templates show only one of a turn's text and tool calls.
 _WHOLE_CHAT = """\
 {% for message in messages[1:] %}
-{% if message.role == messages[loop.index0].role != "tool" %}
+{% if message.role == messages[loop.index0].role and message.role in ("system", "user") %}
 {{ raise_exception("two messages in a row have the same role") }}{% endif %}
 {% endfor %}
 {% set system = messages | selectattr("role", "eq", "system") | join("\\n\\n", "content") %}
