@@ -14,10 +14,11 @@ from laneway_daemon.text.vocabulary import Conventions
 
 
 class TextFiles:
-    """This parses a checkpoint folder's tokenizer and config files, for `TokenizerJsonVocabulary`.
+    """This parses a checkpoint's tokenizer and config files, for `TokenizerJsonVocabulary`.
 
-    It is given the files' bytes, and exposes `tokenizer_json` and `conventions`, whose fingerprint
-    hashes every file read. It raises Unavailable if a file is invalid or tokenizer.json is missing.
+    It is given the files' bytes, which the packer has written if the model is a GGUF. It exposes
+    `tokenizer_json`, `unused_tokens` and `conventions`, whose fingerprint hashes every file read.
+    It raises Unavailable if a file is invalid or tokenizer.json is missing.
     """
 
     def __init__(self, folder: Path, contents: Mapping[str, bytes]) -> None:

@@ -1,4 +1,4 @@
-"""The tokenizers library reads the vocabulary of a checkpoint's folder and tokenizes with it."""
+"""The tokenizers library reads a model's tokenizer.json and tokenizes with it."""
 
 import copy
 import secrets

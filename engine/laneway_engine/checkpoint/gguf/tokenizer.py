@@ -8,8 +8,6 @@ from laneway_engine.checkpoint.gguf.tokenizer_kind import read_kind
 from laneway_engine.checkpoint.gguf.vocabulary import ADDED_TYPES, GgufTokens, TokenType
 from laneway_engine.contract import LoadError, Unsupported
 
-# llama.cpp gives these ids to a file that states none.
-_DEFAULT_IDS = {"gpt2": {"bos": 11, "eos": 11}, "llama": {"bos": 1, "eos": 2}, "gemma4": {}}
 _TEMPLATE_KEYS = {
     "default": "tokenizer.chat_template",
     "tool_use": "tokenizer.chat_template.tool_use",
@@ -38,7 +36,7 @@ def text_files(metadata: Mapping[str, Any]) -> dict[str, bytes]:
     from laneway_engine.checkpoint.gguf.tokenizer_json import build_tokenizer
 
     kind = read_kind(metadata)
-    tokens = GgufTokens(metadata, _DEFAULT_IDS[kind.model])
+    tokens = GgufTokens(metadata, kind.pre_tokenizer)
     try:
         tokenizer = build_tokenizer(metadata, kind, tokens)
         compiled = tokenizer.compile()
@@ -77,7 +75,8 @@ def _read_templates(metadata: Mapping[str, Any]) -> list[dict[str, str]]:
         if not isinstance(source := metadata.get(key, ""), str):
             raise LoadError(f"the GGUF's {key} is not a string")
         if source:
-            templates.append({"name": name, "template": source.removeprefix("\ufeff")})
+            text = source.encode(errors="surrogateescape").decode("utf-8-sig", "replace")
+            templates.append({"name": name, "template": text})
     return templates
 
 

@@ -4,7 +4,12 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from laneway_engine.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from laneway_engine.checkpoint.gguf.pre_tokenizers import (
+    GEMMA4,
+    PRE_TOKENIZERS,
+    SENTENCEPIECE,
+    PreTokenizer,
+)
 from laneway_engine.checkpoint.gguf.vocabulary import read_key
 from laneway_engine.contract import Unsupported
 
@@ -20,7 +25,7 @@ class TokenizerKind(NamedTuple):
     pre_tokenizer: PreTokenizer
     add_bos: bool
     add_eos: bool
-    add_space_prefix: bool  # before the text, and again after each special token
+    add_space_prefix: bool = False  # before the text, and again after each special token
 
 
 def read_kind(metadata: Mapping[str, Any]) -> TokenizerKind:
@@ -38,17 +43,21 @@ def read_kind(metadata: Mapping[str, Any]) -> TokenizerKind:
     name = read_key(metadata, "tokenizer.ggml.pre", str)
     architecture = read_key(metadata, "general.architecture", str) or ""
     add_eos = flag("add_eos_token", False)
+    scheme = read_key(metadata, "tokenizer.ggml.metaspace.prepend_scheme", str)
+    if model != "llama" and scheme not in (None, "never"):
+        raise Unsupported(f"a tokenizer with the prepend_scheme {scheme!r:.80} is not supported")
     # Ollama's converter labels Gemma 4's tokenizer as SentencePiece.
     if model == "gemma4" or (model == "llama" and "gemma4" in (name, architecture)):
-        return TokenizerKind("gemma4", PreTokenizer((r"[^\n]+|\n+",)), True, add_eos, False)
+        return TokenizerKind("gemma4", GEMMA4, add_bos=True, add_eos=add_eos)  # whatever it says
     if model == "llama":
         _check_scores(metadata)
         # No Gemma takes a leading space, but Ollama's converter leaves that unsaid.
         prefix = flag("add_space_prefix", not architecture.startswith("gemma"))
-        return TokenizerKind(model, PreTokenizer(()), flag("add_bos_token", True), add_eos, prefix)
+        add_bos = flag("add_bos_token", SENTENCEPIECE.add_bos)
+        return TokenizerKind(model, SENTENCEPIECE, add_bos, add_eos, prefix)
     if model == "gpt2":
-        words = _find_pre_tokenizer(metadata, name)
-        return TokenizerKind(model, words, flag("add_bos_token", words.add_bos), add_eos, False)
+        named = _find_pre_tokenizer(metadata, name)
+        return TokenizerKind(model, named, flag("add_bos_token", named.add_bos), add_eos)
     if model is None:
         raise Unsupported("the GGUF has no tokenizer (tokenizer.ggml.model)")
     raise Unsupported(f"the tokenizer model {model[:80]!r} is not supported")

@@ -1,12 +1,14 @@
 """A GGUF's metadata lists its tokens, and llama.cpp's rules say which of them are special."""
 
+import re
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, TypeVar, cast
 
 import msgspec
 
-from laneway_engine.contract import LoadError
+from laneway_engine.checkpoint.gguf.pre_tokenizers import PreTokenizer
+from laneway_engine.contract import LoadError, Unsupported
 
 T = TypeVar("T")
 
@@ -29,7 +31,7 @@ ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 _END_TEXTS = (
     "</s> <eos> [EOS] <EOT> _<EOT> [EOT] [e~[ <turn|> <|tool_response> <end_of_turn> "
     "<end_of_utterance> <|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> "
-    "<|return|> <|call|> <|calls|> <|flush|> <\uff5cend▁of▁sentence\uff5c>"
+    "<|return|> <|call|> <|calls|> <|flush|> <|eot|> <|ifm|im_end|> <\uff5cend▁of▁sentence\uff5c>"
 )
 # Each role in filling in the middle has the keys that may give its id, and its usual texts.
 _FIM_ROLES = {
@@ -52,6 +54,7 @@ _FIM_ROLES = {
     "repository": ("fim_rep", "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>"),
     "separator": ("fim_sep", "<|file_sep|>"),
 }
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as `surrogateescape` keeps it
 _HARMONY_TEXTS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")  # kept in a reply
 
 
@@ -71,11 +74,11 @@ def read_key(metadata: Mapping[str, Any], key: str, kind: type[T]) -> T | None:
 class GgufTokens:
     """This holds a GGUF's tokens, with the types and the roles that llama.cpp gives them.
 
-    `default_ids` has the ids of "bos" and "eos" for a file that states none. The constructor
+    `defaults` has the ids of BOS and EOS for a file that states none. The constructor
     raises LoadError if the metadata is ill-typed or inconsistent.
     """
 
-    def __init__(self, metadata: Mapping[str, Any], default_ids: Mapping[str, int]) -> None:
+    def __init__(self, metadata: Mapping[str, Any], defaults: PreTokenizer) -> None:
         self._metadata = metadata
         listed = read_key(metadata, "tokenizer.ggml.tokens", list[str])
         if not listed:
@@ -86,9 +89,11 @@ class GgufTokens:
         if len(self.ids) < len(self.texts):
             twice = next(text for token, text in enumerate(self.texts) if self.ids[text] != token)
             raise LoadError(f"the GGUF's tokenizer.ggml.tokens has {twice[:80]!r} more than once")
+        if broken := next(filter(_UNDECODED_BYTE.search, self.texts), None):
+            raise Unsupported(f"the token {broken[:80]!r} is not UTF-8")
         self.types = self._read_per_token("token_type", list[int], TokenType.NORMAL)
-        self.bos = self._read_id(["bos"], default_ids.get("bos"))
-        self.eos = self._read_id(["eos"], default_ids.get("eos"))
+        self.bos = self._read_id(["bos"], defaults.default_bos)
+        self.eos = self._read_id(["eos"], defaults.default_eos)
         self.pad = self._read_id(["padding"])
         self.fim = self._find_fim_tokens()
         self.ends = self._find_end_tokens()
@@ -153,6 +158,6 @@ class GgufTokens:
         if has & {"<|call|>", "<|calls|>"} and has & {"<|return|>", "<|flush|>"}:
             # In the Harmony format, <|end|> closes only one of a reply's messages.
             ends -= {*self._retype(["<|end|>"], TokenType.USER_DEFINED)}
-        if "<|tool_response>" in has:  # to Gemma 4, </s> is a tag of HTML
+        if has & {"<|tool_response>", '<rfl:parameter name="'}:  # to these, </s> is a tag of HTML
             ends -= {*self._retype(["</s>"], TokenType.NORMAL)}
         return cast(set[int], ends)
