@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from laneway_abi.protocol.options import Count, Fraction, RepetitionFactor, TemperatureValue
 from laneway_abi.protocol.records import EngineName
 
-WeightType = Literal["q8", "q4", "bf16"]
+WeightType = Literal["q8", "q6", "q5", "q4", "bf16"]
 KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]  # the last four for GGUF alone
 KernelFamilyName = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
 Switch = Literal["auto", "on", "off"]

@@ -18,7 +18,7 @@ if [ ! -e "$out/ready" ]; then
     version=$("${python[@]}" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
     .venv/bin/pip install -q --target "$out/site" --only-binary=:all: --python-version "$version" \
         --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        ml_dtypes msgpack msgspec numpy posix_ipc pytest pytest-timeout safetensors
+        gguf ml_dtypes msgpack msgspec numpy posix_ipc pytest pytest-timeout safetensors
     touch "$out/ready"
 fi
 
@@ -29,5 +29,5 @@ cmake --build "$out/cmake" --parallel "$(nproc)"
 
 PYTHONPATH=$out/site:abi:engine:clients OPENBLAS_NUM_THREADS=1 OPENBLAS_CORETYPE=ARMV8 \
     "${python[@]}" -m pytest -q -p no:cacheprovider \
-    tests/engine/test_kernels.py tests/engine/test_same_logits.py \
+    tests/engine/test_{kernels,weights}.py tests/engine/test_same_logits.py \
     --kernel-library "$out/cmake/liblaneway_kernels.so" --family neon

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.contract import Span
 from laneway_engine.kernels.binding import KernelFamily
@@ -40,4 +39,4 @@ def test_q8_perplexity_is_within_one_and_a_half_percent(logprobs, reference):
 
 def test_q4_is_no_worse_than_q4_0_in_no_more_bytes(logprobs, reference, cache_dir):
     assert perplexity(logprobs("q4")) <= reference["q4_0_perplexity"]
-    assert ensure_packed(locate(REAL_MODEL), "q4", cache_dir).stat().st_size <= Q4_0_FILE_BYTES
+    assert tiny.pack(locate(REAL_MODEL), "q4", cache_dir).stat().st_size <= Q4_0_FILE_BYTES

@@ -7,7 +7,6 @@ import mmap
 import numpy as np
 import pytest
 
-from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError, Span
 from laneway_engine.kernels.binding import KernelFamily
@@ -100,14 +99,14 @@ def test_a_setting_that_would_change_the_logits_is_refused(changes, cause):
 
 def test_a_table_that_is_only_looked_up_stays_on_disk_until_a_row_is_used(tmp_path):
     folder = tiny.write_checkpoint(tmp_path, vocab_size=200_000)
-    weights = PackedWeights.open(ensure_packed(folder, "bf16", tmp_path))
+    weights = PackedWeights.open(tiny.pack(folder, "bf16", tmp_path))
     (table,) = weights.layout.lookup_only_extents
     assert table.size > 38e6
     assert weights.layout.resident_bytes < 39e6  # the head, which is as large, and the layers
 
     def pages_in_memory():
         name, flags = "model.embed_tokens", (ctypes.c_char * (table.size // mmap.PAGESIZE))()
-        start = weights.address(name, "words") - weights.layout.extents[name, "words"].offset
+        start = weights.address(name, "strips") - weights.layout.extents[name, "strips"].offset
         address, size = ctypes.c_void_p(start + table.offset), ctypes.c_size_t(table.size)
         assert not ctypes.CDLL(None).mincore(address, size, flags)
         return np.frombuffer(flags, np.uint8) & 1
@@ -121,4 +120,4 @@ def test_a_table_that_is_only_looked_up_stays_on_disk_until_a_row_is_used(tmp_pa
     middle = slice(table.size // mmap.PAGESIZE // 3, table.size // mmap.PAGESIZE * 2 // 3)
     assert not pages_in_memory()[middle].any()  # reading ahead may reach its ends
     engine.step([Span(1, [100_000], 1)])
-    assert 1 <= pages_in_memory()[middle].sum() <= 2
+    assert 1 <= pages_in_memory()[middle].sum() <= 3  # the row's strip has 6 KB

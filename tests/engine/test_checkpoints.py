@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError
@@ -28,7 +27,7 @@ def folder(tmp_path):
 @pytest.fixture
 def digest(tmp_path):
     return lambda folder, weights="q8": (
-        PackedWeights.open(ensure_packed(folder, weights, tmp_path / "cache")).digest
+        PackedWeights.open(tiny.pack(folder, weights, tmp_path / "cache")).digest
     )
 
 
@@ -143,13 +142,13 @@ def test_every_spelling_of_rope_scaling_gives_the_frequencies_of_transformers(re
 
 
 def test_the_cache_is_reused_until_the_checkpoint_or_the_type_changes(folder, tmp_path):
-    path = ensure_packed(folder, "q8", tmp_path)
+    path = tiny.pack(folder, "q8", tmp_path)
     inode = path.stat().st_ino
-    assert ensure_packed(folder, "q8", tmp_path).stat().st_ino == inode
-    assert ensure_packed(folder, "q4", tmp_path) != path
+    assert tiny.pack(folder, "q8", tmp_path).stat().st_ino == inode
+    assert tiny.pack(folder, "q4", tmp_path) != path
     tiny.write_checkpoint(folder, seed=1)
     assert (
-        PackedWeights.open(ensure_packed(folder, "q8", tmp_path)).digest
+        PackedWeights.open(tiny.pack(folder, "q8", tmp_path)).digest
         != PackedWeights.open(path).digest
     )
 
@@ -158,10 +157,10 @@ def test_the_cache_is_reused_until_the_checkpoint_or_the_type_changes(folder, tm
     "damage", [lambda data: data[:-1], lambda data: b"", lambda data: data[:8] + b"\x63" + data[9:]]
 )
 def test_a_cut_cache_file_or_one_of_another_format_is_packed_again(folder, tmp_path, damage):
-    path = ensure_packed(folder, "q8", tmp_path)
+    path = tiny.pack(folder, "q8", tmp_path)
     good = path.read_bytes()
     path.write_bytes(damage(good))
-    assert ensure_packed(folder, "q8", tmp_path).read_bytes() == good
+    assert tiny.pack(folder, "q8", tmp_path).read_bytes() == good
 
 
 def test_a_name_that_is_no_checkpoint_is_refused():
@@ -199,14 +198,14 @@ def test_a_mended_architecture_gets_new_packed_weights_and_a_new_fingerprint(
 ):
     def identity():
         engine = tiny.load_engine(folder, tmp_path, KernelFamily())
-        return ensure_packed(folder, "q8", tmp_path), engine.info.fingerprint
+        return tiny.pack(folder, "q8", tmp_path), engine.info.fingerprint
 
-    def mended_graph(config):
-        mend(graph := graph_for(config))
+    def mended_graph(config, context=None):
+        mend(graph := graph_for(config, context))
         return graph
 
     before = identity()
     assert identity() == before
-    monkeypatch.setattr("laneway_engine.checkpoint.packed.graph_for", mended_graph)
+    monkeypatch.setattr("laneway_engine.checkpoint.layout.graph_for", mended_graph)
     path, fingerprint = identity()
     assert (path != before[0], fingerprint != before[1]) == (True, True)

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.plans import Load
 from laneway_abi.shared_memory.rings import new_shape
-from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.contract import LoadError, Span
 from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.worker.serve import load_engine
@@ -37,7 +36,7 @@ def load(request, cache_dir):
     spec = ModelSpec("tiny", str(path), context=context, kv_tokens=2048, micro_batch=64)
     spec = replace(spec, engine=spec.chosen_engine)
     gguf_paths = [] if path.is_dir() else [str(path)]
-    weights = ensure_packed(path, "bf16", cache_dir) if path.is_dir() else path
+    weights = tiny.pack(path, "bf16", cache_dir) if path.is_dir() else path
 
     def load(**changes):
         order = replace(LOAD, model=replace(spec, **changes), gguf_paths=gguf_paths)

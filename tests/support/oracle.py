@@ -50,23 +50,6 @@ def attention(q, k, v, kv_type="f16", window=0):
     return (weights @ v).transpose(1, 0, 2).reshape(len(q), -1)
 
 
-def unpack(packed, rows, columns, weight_type):
-    """The weights that a packed matrix stands for, read as kernels.h describes them."""
-    panels = (rows // 16, columns // 32)
-    if weight_type == "bf16":
-        halves = packed.words.view(np.uint16).reshape(*panels, 16, 16, 2).astype(np.uint32)
-        values = (halves << 16).view(np.float32)
-    else:
-        levels = packed.words.view(np.uint8).reshape(*panels, -1, 16, 4).astype(np.float64)
-        levels = (
-            levels - 128
-            if weight_type == "q8"
-            else np.concatenate([levels % 16, levels // 16], -1) - 8
-        )
-        values = levels * packed.scales.reshape(*panels, 1, 16, 1)
-    return values.transpose(0, 3, 1, 2, 4).reshape(rows, columns).astype(np.float64)
-
-
 def llama(c, tensors, tokens):
     def linear(x, name):
         return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)

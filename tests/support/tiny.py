@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.checkpoint.packed import PackedWeights
+from laneway_engine.checkpoint.tensors import SafetensorsCheckpoint
 from laneway_engine.native.engine import NativeEngine
 from laneway_engine.native.kv import KVStore
 
@@ -149,10 +150,14 @@ def copy_architecture(name, folder):
     return write_text_files(shutil.copytree(ARCHITECTURES / name, folder))
 
 
+def pack(folder, weights, cache_dir):
+    return ensure_packed(SafetensorsCheckpoint(folder), weights, cache_dir)
+
+
 def load_engine(
     folder, cache_dir, family, weights="q8", *, kv="f16", threads=2, pages=128, max_rows=1100
 ):
-    packed = PackedWeights.open(ensure_packed(folder, weights, cache_dir))
+    packed = PackedWeights.open(pack(folder, weights, cache_dir))
     store = KVStore(packed.layout.graph, pages, kv)
     return NativeEngine(
         packed,

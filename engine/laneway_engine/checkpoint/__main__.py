@@ -18,11 +18,11 @@ from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import die_with_parent
 from laneway_abi.processes.packer import GGUF_CONTEXT, UPDATE, PackedModel
 from laneway_engine.checkpoint.cache import Progress, ensure_packed
-from laneway_engine.checkpoint.folder import read_json
 from laneway_engine.checkpoint.gguf.files import locate_gguf
 from laneway_engine.checkpoint.hub import locate
-from laneway_engine.checkpoint.packed import Layout
+from laneway_engine.checkpoint.layout import Layout
 from laneway_engine.checkpoint.revisions import RevisionRecord
+from laneway_engine.checkpoint.tensors import SafetensorsCheckpoint
 from laneway_engine.contract import LoadError
 
 
@@ -76,14 +76,14 @@ def _prepare_model(
 
     def lay_out(folder: Path) -> Layout:
         """Return a checkpoint's packed `Layout`, or raise LoadError if it is too large."""
-        layout = Layout(read_json(folder / "config.json"), model.weights)
+        layout = Layout.plan(SafetensorsCheckpoint(folder), model.weights)
         _check_size(memory_bytes, layout.resident_bytes)
         return layout
 
     folder = locate(model.source, lay_out, record, update=update)
     layout = lay_out(folder)
     with _progress_bar(f"Packing as {model.weights}") as progress:
-        path = ensure_packed(folder, model.weights, cache_dir, progress)
+        path = ensure_packed(SafetensorsCheckpoint(folder), model.weights, cache_dir, progress)
     return PackedModel(
         str(folder), [str(path.resolve())], layout.resident_bytes, layout.graph.context
     )

@@ -3,44 +3,55 @@
 import fcntl
 import hashlib
 import json
+import sys
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from laneway_abi.model_spec import WeightType
-from laneway_engine.checkpoint.folder import read_json, shard_names
-from laneway_engine.checkpoint.packed import FORMAT_VERSION, Layout, PackedWeights
+from laneway_engine.checkpoint.integrity import is_intact, record_intact
+from laneway_engine.checkpoint.layout import Layout
+from laneway_engine.checkpoint.packed import FORMAT_VERSION
+from laneway_engine.checkpoint.source import Checkpoint
 from laneway_engine.contract import LoadError
 
 Progress = Callable[[int, int], None]
+FileStamps = list[tuple[str, int, int]]  # each file's path, size and modification time
+
+# Raise this when a checkpoint would be packed into other values or text files, in the same layout.
+_PACKER_REVISION = 1
 
 
 def ensure_packed(
-    folder: Path,
-    weight_type: WeightType,
+    checkpoint: Checkpoint,
+    weights: WeightType,
     cache_dir: Path,
     progress: Progress = lambda done, total: None,
 ) -> Path:
-    """Return the path of a checkpoint's packed-weights file, writing it first if need be.
+    """Return the path of a checkpoint's packed file, writing it if it is missing or damaged.
 
     The file is in `cache_dir`, where one process packs at a time. Raise LoadError if the checkpoint
-    is unusable or the file cannot be written.
+    is unusable or changes meanwhile, or if the file cannot be written.
     """
-    layout = Layout(read_json(folder / "config.json"), weight_type)
-    path = cache_dir / f"{_cache_key(folder, layout)}-{weight_type}-v{FORMAT_VERSION}.weights"
-    if _is_usable(path):
+    layout, stamps = Layout.plan(checkpoint, weights), _stamp_files(checkpoint)
+    name = f"{_cache_key(layout, stamps)}-{layout.weight_type}-v{FORMAT_VERSION}.weights"
+    if is_intact(path := cache_dir / name):
         return path
     # Only now, so that a warm start does not wait for NumPy.
     from laneway_engine.checkpoint.convert import write_packed
-    from laneway_engine.checkpoint.tensors import Tensors
 
-    tensors = Tensors(folder)
     try:
         cache_dir.mkdir(parents=True, exist_ok=True)
         with (cache_dir / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not _is_usable(path):  # unless the last holder of the lock packed it
-                write_packed(path, layout, tensors, progress)
+            if is_intact(path):  # the last holder of the lock packed it
+                return path
+            if path.exists():
+                print(f"{path} is damaged, so the model is packed again", file=sys.stderr)
+                path.unlink()  # the disk need not have room for both
+            check = partial(_check_unchanged, checkpoint, stamps)
+            write_packed(path, layout, checkpoint, progress, before_rename=check)
+            record_intact(path)
     except OSError as error:
         raise LoadError(
             f"cannot write {layout.size:,} bytes of packed weights to {cache_dir}: {error.strerror}"
@@ -48,20 +59,22 @@ def ensure_packed(
     return path
 
 
-def _cache_key(folder: Path, layout: Layout) -> str:
+def _stamp_files(checkpoint: Checkpoint) -> FileStamps:
+    """Return the real path, size and modification time of each of a checkpoint's files."""
+    found = [(path.resolve(), path.stat()) for path in checkpoint.files if path.exists()]
+    return [(str(path), status.st_size, status.st_mtime_ns) for path, status in found]
+
+
+def _check_unchanged(checkpoint: Checkpoint, stamps: FileStamps) -> None:
+    """Raise LoadError if one of a checkpoint's files has changed since it had these `stamps`."""
+    if changed := sorted(set(stamps) - set(_stamp_files(checkpoint))):
+        raise LoadError(f"{changed[0][0]} changed while it was being packed; try again")
+
+
+def _cache_key(layout: Layout, stamps: FileStamps) -> str:
     """Return the hash in a packed file's name, which changes when its checkpoint does.
 
-    It covers the config, the graph, and each safetensors file's path, size and modification time.
+    It covers the config, each matrix's type, the graph and the stamps of the checkpoint's files.
     """
-    shards = [(folder / name).resolve() for name in shard_names(folder)]
-    stamps = [(str(s), s.stat().st_size, s.stat().st_mtime_ns) for s in shards if s.exists()]
-    sources = json.dumps([layout.graph.digest(), stamps]).encode()
-    return hashlib.sha256(layout.config_json + sources).hexdigest()[:24]
-
-
-def _is_usable(path: Path) -> bool:
-    """Return whether a packed file is there, whole and in this release's format."""
-    with suppress(LoadError, OSError):
-        PackedWeights.open(path)
-        return True
-    return False
+    sources = json.dumps([_PACKER_REVISION, layout.graph.digest(), stamps]).encode()
+    return hashlib.sha256(layout.table_json + sources).hexdigest()[:24]

@@ -2,38 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:  # a warm start has no use for NumPy
     import numpy as np
     from numpy.typing import NDArray
-
-FLOAT_TYPES = ("F32", "F16", "BF16")
-
-
-class BlockSize(NamedTuple):
-    """A quantised type stores this many consecutive weights of a row in this many bytes."""
-
-    weights: int
-    bytes: int
-
-
-# The quantised types that the packer reads, by GGUF's names for them.
-QUANTISED_TYPES = {
-    "Q8_0": BlockSize(32, 34),
-    "Q4_0": BlockSize(32, 18),
-    "Q4_1": BlockSize(32, 20),
-    "Q5_0": BlockSize(32, 22),
-    "Q5_1": BlockSize(32, 24),
-    "Q2_K": BlockSize(256, 84),
-    "Q3_K": BlockSize(256, 110),
-    "Q4_K": BlockSize(256, 144),
-    "Q5_K": BlockSize(256, 176),
-    "Q6_K": BlockSize(256, 210),
-    "IQ4_NL": BlockSize(32, 18),
-    "IQ4_XS": BlockSize(256, 136),
-    "MXFP4": BlockSize(32, 17),
-}
 
 
 class Checkpoint(Protocol):
@@ -44,7 +17,10 @@ class Checkpoint(Protocol):
     """
 
     config: dict[str, Any]  # as in config.json
-    files: Sequence[Path]  # a change to any of these must change the packed weights
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """Return the files that hold the tensors. A change to one needs new packed weights."""
 
     def type_to_keep(self, name: str, shape: tuple[int, ...]) -> str | None:
         """Return the type in which a matrix is stored, or None if `--weights` chooses its type.

@@ -6,12 +6,14 @@ import hashlib
 from ctypes import (
     POINTER,
     Structure,
+    c_bool,
     c_char_p,
     c_double,
     c_float,
     c_int,
     c_int32,
     c_int64,
+    c_size_t,
     c_void_p,
 )
 from enum import IntEnum
@@ -19,18 +21,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import get_args
 
-from laneway_abi.model_spec import KernelFamilyName, WeightType
+from laneway_abi.model_spec import KernelFamilyName
 from laneway_engine.contract import LoadError
+from laneway_engine.kernels.types import WEIGHT_CODES
 
 BLOCK = 32
-PANEL = 16
 STRIP = 32
 PAGE_TOKENS = 32
 MAX_HEAD_DIM = 256
+HEAD_DIM_MULTIPLE = 16  # the floats in the widest vector
 
-WEIGHT_CODES = {"q8": 0, "q4": 1, "bf16": 2}
 KV_CODES = {"f16": 0, "f32": 1, "q8": 2}
-BLOCK_LINES = {"q8": 8, "q4": 4, "bf16": 16}
 
 OpKind = IntEnum("OpKind", "EMBED ANGLES NORM ROPE SILU GELU MATMUL ATTENTION SELECT", start=0)
 ForwardStatus = IntEnum("ForwardStatus", "DONE DROPPED NO_MEMORY", start=0)
@@ -46,8 +47,7 @@ class CMatrix(Structure):
         ("type", c_int32),
         ("rows", c_int32),
         ("columns", c_int32),
-        ("words", c_void_p),
-        ("scales", c_void_p),
+        ("strips", c_void_p),
         ("gains", c_void_p),
         ("bias", c_void_p),
     )
@@ -117,7 +117,9 @@ _SIGNATURES = {
     "lw_runner_create": (c_void_p, [c_void_p, c_int]),
     "lw_runner_destroy": (None, [c_void_p]),
     "lw_forward": (c_int, [c_void_p, POINTER(COp), c_int, POINTER(CStep)]),
-    "lw_pack": (None, [c_void_p, c_int, c_int, c_int, c_void_p, c_void_p]),
+    "lw_packed_bytes": (c_size_t, [c_int, c_int, c_int]),
+    "lw_pack": (None, [c_void_p, c_int, c_int, c_int, c_void_p]),
+    "lw_repack": (c_bool, [c_void_p, c_size_t, c_int, c_int, c_int, c_void_p]),
     "lw_largest": (None, [c_void_p, c_int, c_int, c_void_p]),
     "lw_mask": (None, [c_void_p, c_void_p, c_char_p, c_int]),
     "lw_draw": (c_int, [c_void_p, c_void_p, c_int, c_int, c_float, c_double, c_void_p]),
@@ -130,10 +132,11 @@ def round_up_to_strips(rows: int) -> int:
     return -(-rows // STRIP) * STRIP
 
 
-def packed_sizes(rows: int, columns: int, weight_type: WeightType) -> tuple[int, int]:
-    """Return how many 32-bit words and how many scales a packed matrix of this shape has."""
-    blocks = rows * columns // BLOCK
-    return blocks * BLOCK_LINES[weight_type], 0 if weight_type == "bf16" else blocks
+def packed_bytes(rows: int, columns: int, packed_type: str) -> int:
+    """Return the size of a packed matrix of this shape, with its rows padded to whole strips."""
+    code = WEIGHT_CODES[packed_type]
+    size: int = library().lw_packed_bytes(round_up_to_strips(rows), columns, code)
+    return size
 
 
 def _library_path() -> Path:

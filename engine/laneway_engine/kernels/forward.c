@@ -113,9 +113,9 @@ static bool run_matmul_stage(stage *s) {
                            .out_stride = o->out.stride,
                            .tokens = p->rows,
                            .accumulate = o->accumulate};
-    if (o->weights.type != WEIGHTS_BF16) {
-        const size_t blocks = (size_t)(p->rows + MAX_TILE_TOKENS) * (o->weights.columns / BLOCK);
-        s->product.quantised = reserve_scratch(&p->runner->quantised, blocks * sizeof(input_block));
+    if (is_quantised(o->weights.type)) {
+        const size_t chunks = (size_t)p->rows * CEIL_DIV(o->weights.columns, CHUNK);
+        s->product.quantised = reserve_scratch(&p->runner->quantised, chunks * sizeof(input_chunk));
         s->product.units = reserve_scratch(&p->runner->units, p->rows * sizeof(float));
         if (!s->product.quantised || !s->product.units)
             return false;

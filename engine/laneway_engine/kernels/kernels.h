@@ -4,9 +4,7 @@
  * or the thread that computes it. That is why logits are equal bit for bit. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "weights.h"
 
 #define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -14,14 +12,10 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 enum {
-    BLOCK = 32,       /* inputs that share a scale */
-    PANEL = 16,       /* output rows stored side by side */
-    STRIP = 32,       /* output rows in one task; matrices are padded to this */
     PAGE_TOKENS = 32, /* positions in a KV page */
     STRETCH = 256,    /* positions under one softmax; boundaries are absolute */
     TILE_QUERIES = 6, /* queries that share each load of a key or value */
     MAX_HEAD_DIM = 256,
-    MAX_TILE_TOKENS = 8,
 };
 
 /* AVX2 has no 8-bit dot product with a 32-bit sum, and widening every product would halve its
@@ -30,46 +24,27 @@ enum {
 enum { WEIGHT_NORM_LIMIT = 200, INPUT_NORM_LIMIT = 163 };
 _Static_assert(INT16_MAX >= WEIGHT_NORM_LIMIT * INPUT_NORM_LIMIT, "a half block must fit 16 bits");
 
-typedef enum { WEIGHTS_Q8, WEIGHTS_Q4, WEIGHTS_BF16 } weight_type;
-
-/* A packed matrix is [panel][block][line][PANEL] of 32-bit words, one word for each output row:
- *   q8    8 lines; a word holds 4 consecutive weights, each plus 128
- *   q4    4 lines; a word holds 8, each plus 8: the first 4 in its low nibbles
- *   bf16  16 lines; a word holds 2
- * A weight is its level, times its block's entry in `scales`, [panel][block][PANEL] of f16, times
- * its column's entry in `gains`. A bf16 matrix has neither. */
-typedef struct {
-    int32_t type, rows, columns;
-    const uint32_t *words;
-    const uint16_t *scales;
-    const float *gains;
-    const float *bias; /* optional */
-} matrix;
-
-/* Returns how many lines of PANEL words hold one block of a panel, for a weight type. */
-static inline int block_lines(int type) {
-    return type == WEIGHTS_Q8 ? 8 : type == WEIGHTS_Q4 ? 4 : 16;
-}
-
-/* An input block is 32 of one token's inputs, quantised to 8 bits.
+/* An input chunk is one token's inputs to a chunk of weights, quantised to 8 bits.
  *
- * `step` is the value of one level, and `start` is the initial sum that cancels the weights'
- * offset. Where sums are in halves, the step is stored as a 16-bit multiple of the token's unit,
- * which the instruction that joins the halves multiplies by at no cost. */
+ * Each block has a step, which is the value of one level. Where sums are in halves, the step is
+ * stored as a 16-bit multiple of the token's unit, which the instruction that joins the halves
+ * multiplies by at no cost. Each group of weights has a start, the initial sum that cancels their
+ * offset, and the sum of its inputs, by which its minimum is multiplied. */
 typedef struct {
-    int8_t values[BLOCK];
+    _Alignas(32) int32_t quads[CHUNK / 4];
     union {
-        float step;
-        int32_t units_twice; /* in each half of the word */
+        float steps[CHUNK_BLOCKS];
+        int32_t units_twice[CHUNK_BLOCKS]; /* in each half of the word */
     };
-    int32_t start;
-} input_block;
+    int32_t starts[MAX_CHUNK_GROUPS];
+    float sums[MAX_CHUNK_GROUPS];
+} input_chunk;
 
 /* A product describes one matrix multiplication: out[token][row] (+)= weights[row] . in[token] */
 typedef struct {
     const matrix *weights;
     const float *in;
-    input_block *quantised; /* [token tile][block][token in tile] */
+    input_chunk *quantised; /* [chunk][token] */
     float *units;           /* [token] */
     float *out;
     size_t in_stride, out_stride;

@@ -1,145 +1,122 @@
-/* These functions quantise weights into the packed layout, and read a row back.
- *
- * Every kernel family uses this one portable copy, so a packed file is the same on every machine.
- * Each vector lane works on one output row. */
-#include <math.h>
+/* These functions write one row's weights into the packed layout, and read a row back. */
+#include "pack.h"
 
 #include "simd/portable.h"
 
-enum { Q8_TRIALS = 8, Q4_TRIALS = 16 };
-
-/* A block fit is one way to quantise a block: integer levels, their scale, and the squared
- * error. */
-typedef struct {
-    vi levels[BLOCK];
-    vf scale, error;
-} block_fit;
-
-/* Returns the nearest values that a finite f16 can hold, still as floats. */
-static vf round_to_f16(vf v) {
-    uint16_t halves[LANES];
-    vf_store_f16(halves, vf_min(vf_max(v, vf_splat(-65504)), vf_splat(65504)));
-    return vf_load_f16(halves);
+/* Returns the size of a packed matrix. `rows` must be a multiple of STRIP, `columns` of BLOCK. */
+EXPORT size_t lw_packed_bytes(int rows, int columns, int type) {
+    return chunk_offset(type, columns, rows, 0);
 }
 
-static vf divide_or_zero(vf a, vf b) { return vf_select(b != 0, a / b, (vf){0}); }
-
-/* Returns the larger squared norm of a block's two halves; see WEIGHT_NORM_LIMIT. */
-static vf half_norm_squared(const vf x[BLOCK]) {
-    vf halves[2] = {{0}, {0}};
-    UNROLL for (int i = 0; i < BLOCK; i++) halves[i / 2 % 2] += x[i] * x[i];
-    return vf_max(halves[0], halves[1]);
-}
-
-/* Rounds a block to multiples of `step`, and fits a scale to those levels. The result replaces
- * `best` where its error is lower and its norm is within WEIGHT_NORM_LIMIT. */
-static void try_step_size(block_fit *best, const vf x[BLOCK], vf step, int type) {
-    const vf inverse = divide_or_zero(vf_splat(1), step);
-    const vf low = vf_splat(type == WEIGHTS_Q8 ? -127 : -8),
-             high = vf_splat(type == WEIGHTS_Q8 ? 127 : 7);
-    vf levels[BLOCK], cross = {0}, squares = {0}, error = {0};
-    for (int i = 0; i < BLOCK; i++) {
-        levels[i] = vf_from_ints(vf_round(vf_min(vf_max(x[i] * inverse, low), high)));
-        cross += levels[i] * x[i];
-        squares += levels[i] * levels[i];
-    }
-    const vf scale = round_to_f16(divide_or_zero(cross, squares));
-    for (int i = 0; i < BLOCK; i++)
-        error += (levels[i] * scale - x[i]) * (levels[i] * scale - x[i]);
-    const vi better = (error < best->error) &
-                      (half_norm_squared(levels) <= (float)(WEIGHT_NORM_LIMIT * WEIGHT_NORM_LIMIT));
-    for (int i = 0; i < BLOCK; i++)
-        best->levels[i] = (vf_round(levels[i]) & better) | (best->levels[i] & ~better);
-    best->scale = vf_select(better, scale, best->scale);
-    best->error = vf_select(better, error, best->error);
-}
-
-/* Returns the quantisation of a block that has the least error, among several step sizes. */
-static block_fit fit_block(const vf x[BLOCK], int type) {
-    block_fit best = {.error = vf_splat(INFINITY)};
-    vf extreme = {0};
-    for (int i = 0; i < BLOCK; i++)
-        extreme = vf_select(vf_abs(x[i]) > vf_abs(extreme), x[i], extreme);
-    if (type == WEIGHTS_Q4) { /* the extreme takes the side that has eight levels */
-        for (int trial = 0; trial < Q4_TRIALS; trial++)
-            try_step_size(&best, x, extreme / (-6.8f - 0.16f * (float)trial), type);
-        return best;
-    }
-    vf norm = half_norm_squared(x);
-    for (int lane = 0; lane < LANES; lane++)
-        norm[lane] = sqrtf(norm[lane]);
-    const vf finest = vf_max(vf_abs(extreme) / 127, norm / (float)WEIGHT_NORM_LIMIT);
-    for (int trial = 0; trial < Q8_TRIALS; trial++) /* all but the first two are sure to fit */
-        try_step_size(&best, x, finest * (1 + 0.006f * (float)trial), type);
-    return best;
-}
-
-/* Returns the bits of the nearest bf16 values. Ties go to even. */
-static vu round_to_bf16(vf v) { return ((vu)v + 0x7fff + ((vu)v >> 16 & 1)) >> 16; }
-
-/* Returns a word whose four bytes are four levels, each plus `offset`. */
-static vu pack_four_levels(const vi levels[4], int offset) {
-    vu word = {0};
-    for (int i = 0; i < 4; i++)
-        word |= (vu)(levels[i] + offset) << 8 * i;
-    return word;
-}
-
-/* Quantises one block of LANES rows, and writes its words and scales in the packed layout. */
-static void pack_block(const vf x[BLOCK], int type, uint32_t *words, uint16_t *scales) {
-    block_fit best;
-    if (type != WEIGHTS_BF16) {
-        best = fit_block(x, type);
-        vf_store_f16(scales, best.scale);
-    }
-    for (int line = 0; line < block_lines(type); line++) {
-        vu word;
-        if (type == WEIGHTS_BF16)
-            word = round_to_bf16(x[2 * line]) | round_to_bf16(x[2 * line + 1]) << 16;
-        else if (type == WEIGHTS_Q8)
-            word = pack_four_levels(best.levels + 4 * line, 128);
-        else
-            word = pack_four_levels(best.levels + 8 * line, 8) |
-                   pack_four_levels(best.levels + 8 * line + 4, 8) << 4;
-        memcpy(words + line * PANEL, &word, sizeof word);
-    }
-}
-
-/* Packs a row-major float matrix. `rows` must be a multiple of PANEL, and `columns` of BLOCK. */
-EXPORT void lw_pack(const float *source, int rows, int columns, int type, uint32_t *words,
-                    uint16_t *scales) {
-    const size_t blocks = columns / BLOCK;
-    for (int row = 0; row < rows; row += LANES)
-        for (size_t b = 0; b < blocks; b++) {
-            vf x[BLOCK];
-            for (int lane = 0; lane < LANES; lane++)
-                for (int i = 0; i < BLOCK; i++)
-                    x[i][lane] = source[(size_t)(row + lane) * columns + b * BLOCK + i];
-            const size_t at = row / PANEL * blocks + b;
-            pack_block(x, type, words + at * block_lines(type) * PANEL + row % PANEL,
-                       type == WEIGHTS_BF16 ? NULL : scales + at * PANEL + row % PANEL);
+/* Writes the plane of a block's codes that has `bits` bits, from bit `first` of each code on. */
+static void store_plane(uint32_t *words, const uint8_t *codes, int first, int bits) {
+    const uint32_t mask = 0x01010101u * ((1u << bits) - 1);
+    for (int line = 0; line < bits; line++) {
+        uint32_t word = 0, quad;
+        for (int shift = 0; shift < 8; shift += bits, codes += 4) {
+            memcpy(&quad, codes, sizeof quad);
+            word |= (quad >> first & mask) << shift;
         }
+        words[line * STRIP] = word;
+    }
+}
+
+/* Reads what `store_plane` wrote, and adds it to the block's codes. */
+static void load_plane(const uint32_t *words, uint8_t *codes, int first, int bits) {
+    for (int line = 0; line < bits; line++)
+        for (int shift = 0; shift < 8; shift += bits)
+            for (int i = 0; i < 4; i++)
+                *codes++ |= (words[line * STRIP] >> (8 * i + shift) & ((1u << bits) - 1)) << first;
+}
+
+/* Writes a row's entries of an array that is [count][STRIP], as f16 or else as bytes. */
+static void store_entries(char *array, int row, const uint16_t *entries, int count, bool f16) {
+    for (int i = 0; i < count; i++)
+        if (f16)
+            ((uint16_t *)array)[i * STRIP + row] = entries[i];
+        else
+            array[i * STRIP + row] = (char)entries[i];
+}
+
+void store_row_chunk(char *strips, int type, int columns, int row, int column,
+                     const row_chunk *from) {
+    const weight_format f = FORMATS[type];
+    const int blocks = chunk_blocks(columns, column), groups = blocks * BLOCK / f.group,
+              low = low_plane_bits(f.bits);
+    const chunk_layout at = lay_out_chunk(f, blocks);
+    char *chunk = strips + chunk_offset(type, columns, row, column);
+    row %= STRIP;
+    for (int b = 0; b < blocks; b++) {
+        uint32_t *words = (uint32_t *)chunk + b * f.bits * STRIP + row;
+        store_plane(words, from->codes + b * BLOCK, 0, low);
+        store_plane(words + low * STRIP, from->codes + b * BLOCK, low, f.bits - low);
+    }
+    if (f.scales == SCALE_BYTE)
+        store_entries(chunk + at.factors, row, from->factors, 1 + f.has_minimums, true);
+    store_entries(chunk + at.scales, row, from->scales, groups, f.scales == SCALE_F16);
+    if (f.has_minimums)
+        store_entries(chunk + at.minimums, row, from->minimums, groups, f.scales == SCALE_F16);
+}
+
+/* Returns entry `index` of an array of f16. */
+static float read_f16(const char *array, int index) {
+    return vf_load_f16((uint16_t[LANES]){((const uint16_t *)array)[index]})[0];
+}
+
+/* Returns entry `index` of a chunk's scales or minimums. `factor` points at their row's factor. */
+static float read_scale(scale_kind kind, const char *array, int index, const char *factor) {
+    if (kind == SCALE_F16)
+        return read_f16(array, index);
+    if (kind == SCALE_BYTE)
+        return (float)(int8_t)array[index] * read_f16(factor, 0);
+    return ((vf)vi_splat((uint8_t)array[index] << 23))[0] * 0.5f;
+}
+
+/* Converts one row of a chunk of a quantised type to floats. */
+static void unpack_codes(const char *chunk, const weight_format f, int blocks, int row,
+                         float *out) {
+    const chunk_layout at = lay_out_chunk(f, blocks);
+    const int low = low_plane_bits(f.bits);
+    uint8_t codes[CHUNK] = {0};
+    for (int b = 0; b < blocks; b++) {
+        const uint32_t *words = (const uint32_t *)chunk + b * f.bits * STRIP + row;
+        load_plane(words, codes + b * BLOCK, 0, low);
+        load_plane(words + low * STRIP, codes + b * BLOCK, low, f.bits - low);
+    }
+    const char *factor = chunk + at.factors + 2 * row;
+    for (int g = 0; g < blocks * BLOCK / f.group; g++) {
+        const int index = g * STRIP + row;
+        const float scale = read_scale(f.scales, chunk + at.scales, index, factor),
+                    minimum = f.has_minimums ? read_scale(f.scales, chunk + at.minimums, index,
+                                                          factor + 2 * STRIP)
+                                             : 0;
+        for (int i = g * f.group; i < (g + 1) * f.group; i++)
+            out[i] =
+                scale * (float)(f.table ? CODE_TABLES[f.table][codes[i]] : codes[i] - f.offset) -
+                minimum;
+    }
+}
+
+/* Returns one weight of a chunk of a float type. */
+static float read_float(const char *chunk, int type, int row, int column) {
+    if (type == F32)
+        return ((const float *)chunk)[column * STRIP + row];
+    if (type == F16)
+        return read_f16(chunk, column * STRIP + row);
+    const uint32_t pair = ((const uint32_t *)chunk)[column / 2 * STRIP + row];
+    return ((vf)vi_splat((int32_t)(pair >> column % 2 * 16 << 16)))[0];
 }
 
 void unpack_row(const matrix *m, int row, float *out) {
-    const size_t blocks = m->columns / BLOCK;
-    for (size_t b = 0; b < blocks; b++, out += BLOCK) {
-        const size_t at = row / PANEL * blocks + b;
-        const uint32_t *words = m->words + at * block_lines(m->type) * PANEL + row % PANEL;
-        if (m->type == WEIGHTS_BF16) {
-            for (int i = 0; i < BLOCK; i++) {
-                const uint32_t bits = words[i / 2 * PANEL] >> i % 2 * 16 << 16;
-                memcpy(out + i, &bits, sizeof bits);
-            }
-            continue;
-        }
-        const float scale = vf_load_f16((uint16_t[LANES]){m->scales[at * PANEL + row % PANEL]})[0];
-        for (int i = 0; i < BLOCK; i++) {
-            const int level =
-                m->type == WEIGHTS_Q8
-                    ? (int)(words[i / 4 * PANEL] >> i % 4 * 8 & 0xff) - 128
-                    : (int)(words[i / 8 * PANEL] >> (i % 4 * 8 + i / 4 % 2 * 4) & 0xf) - 8;
-            out[i] = (float)level * scale * m->gains[b * BLOCK + i];
-        }
+    for (int column = 0; column < m->columns; column += CHUNK) {
+        const char *chunk = m->strips + chunk_offset(m->type, m->columns, row, column);
+        const int blocks = chunk_blocks(m->columns, column);
+        if (is_quantised(m->type))
+            unpack_codes(chunk, FORMATS[m->type], blocks, row % STRIP, out + column);
+        else
+            for (int i = 0; i < blocks * BLOCK; i++)
+                out[column + i] = read_float(chunk, m->type, row % STRIP, i);
     }
+    for (int i = 0; m->gains && i < m->columns; i++)
+        out[i] *= m->gains[i];
 }

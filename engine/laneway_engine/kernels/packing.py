@@ -1,26 +1,20 @@
-"""Packing turns float32 rows of weights into the layout that kernels.h describes."""
+"""Packing turns rows of floats, or of a GGUF's blocks, into the layout that weights.h describes."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from laneway_abi.model_spec import WeightType
 from laneway_engine.kernels.binding import (
     BLOCK,
-    PANEL,
-    WEIGHT_CODES,
     library,
-    packed_sizes,
+    packed_bytes,
+    round_up_to_strips,
 )
+from laneway_engine.kernels.types import FLOAT_TYPES, QUANTISED_TYPES, WEIGHT_CODES
 
-
-class PackedRows(NamedTuple):
-    """This is the result of `pack_rows`: weights as 32-bit words, and a scale for each block."""
-
-    words: NDArray[np.uint32]
-    scales: NDArray[np.float16]  # empty for bf16
+_ROUNDED_TYPES = (*FLOAT_TYPES, "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
 
 
 def column_gains(parts: Iterable[Iterable[NDArray[np.float32]]]) -> NDArray[np.float32]:
@@ -41,24 +35,43 @@ def column_gains(parts: Iterable[Iterable[NDArray[np.float32]]]) -> NDArray[np.f
     return gains.astype(np.float16).astype(np.float32)  # rounded, so that every libm agrees
 
 
-def pack_rows(source: NDArray[np.float32], weight_type: WeightType) -> PackedRows:
-    """Convert a float32 matrix to `weight_type`, in the layout that the kernels read.
+def pack_floats(source: NDArray[np.float32], packed_type: str) -> NDArray[np.uint8]:
+    """Round a float32 matrix to `packed_type`, and return it in the layout that the kernels read.
 
-    Raise ValueError unless its rows are a multiple of `PANEL` and its columns of `BLOCK`. A matrix
-    may be packed in slices of rows, whose results are then concatenated.
+    A matrix may be packed in slices of whole strips, whose results are then concatenated. Raise
+    ValueError unless its columns are a multiple of `BLOCK` and floats can be rounded to that type.
     """
-    rows, columns = source.shape
-    if rows % PANEL or columns % BLOCK:
-        raise ValueError(f"cannot pack {rows} x {columns}: it is not whole panels and blocks")
-    source = np.ascontiguousarray(source, np.float32)
-    word_count, scale_count = packed_sizes(rows, columns, weight_type)
-    words, scales = np.empty(word_count, np.uint32), np.empty(scale_count, np.float16)
-    library().lw_pack(
-        source.ctypes.data,
-        rows,
-        columns,
-        WEIGHT_CODES[weight_type],
-        words.ctypes.data,
-        scales.ctypes.data,
+    if source.shape[1] % BLOCK or packed_type not in _ROUNDED_TYPES:
+        raise ValueError(f"rows of {source.shape[1]} floats cannot be rounded to {packed_type}")
+    source = _pad_to_strips(source.astype(np.float32, copy=False))
+    strips = np.empty(packed_bytes(len(source), source.shape[1], packed_type), np.uint8)
+    code = WEIGHT_CODES[packed_type]
+    library().lw_pack(source.ctypes.data, *source.shape, code, strips.ctypes.data)
+    return strips
+
+
+def repack_blocks(source: NDArray[np.uint8], packed_type: str) -> NDArray[np.uint8]:
+    """Return rows of a GGUF's quantised blocks in the layout that the kernels read.
+
+    Every code is kept, but for Q8_0's in blocks whose 16-bit sums could overflow. Slices are as for
+    `pack_floats`. Raise ValueError if a row is not whole blocks, or a scale is NaN or infinite.
+    """
+    block = QUANTISED_TYPES[packed_type]
+    blocks, stray_bytes = divmod(source.shape[1], block.bytes)
+    if stray_bytes:
+        raise ValueError(f"a row of {source.shape[1]} bytes is not whole blocks of {packed_type}")
+    source = _pad_to_strips(source)
+    shape, code = (len(source), blocks * block.weights), WEIGHT_CODES[packed_type]
+    strips = np.empty(packed_bytes(*shape, packed_type), np.uint8)
+    if not library().lw_repack(
+        source.ctypes.data, source.shape[1], *shape, code, strips.ctypes.data
+    ):
+        raise ValueError("a scale is NaN or infinite, so the file is damaged")
+    return strips
+
+
+def _pad_to_strips(rows: NDArray[Any]) -> NDArray[Any]:
+    """Return a contiguous copy of a matrix, with rows of zeros added up to a whole strip."""
+    return np.ascontiguousarray(
+        np.pad(rows, ((0, round_up_to_strips(len(rows)) - len(rows)), (0, 0)))
     )
-    return PackedRows(words, scales)

@@ -29,10 +29,10 @@ typedef struct {
 typedef struct {
     int32_t kind;
     buffer out, in;
-    matrix weights;      /* embed, matmul */
-    const float *vector; /* norm: the weight; angles: the frequencies */
-    float scalar;        /* embed, angles, attention: a factor; norm: epsilon */
-    int32_t accumulate;  /* matmul, norm */
+    matrix weights;                    /* embed, matmul */
+    const float *vector;               /* norm: the weight; angles: the frequencies */
+    float scalar;                      /* embed, angles, attention: a factor; norm: epsilon */
+    int32_t accumulate;                /* matmul, norm */
     int32_t heads, kv_heads, head_dim; /* rope, attention; norm: `heads` pieces of `head_dim` */
     int32_t window;                    /* attention: the positions that a query sees; 0 for all */
     int32_t wanted_only;               /* attention: no later operation reads the other rows */

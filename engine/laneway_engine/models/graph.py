@@ -9,7 +9,7 @@ from array import array
 from dataclasses import dataclass, replace
 
 from laneway_engine.contract import LoadError, Unsupported
-from laneway_engine.kernels.binding import BLOCK, MAX_HEAD_DIM, PANEL, OpKind
+from laneway_engine.kernels.binding import BLOCK, HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, OpKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +75,10 @@ class Heads:
             raise LoadError(
                 f"{self.queries} attention heads cannot share {self.kv} key-value heads"
             )
-        if self.dim % PANEL or not 0 < self.dim <= MAX_HEAD_DIM:
+        if self.dim % HEAD_DIM_MULTIPLE or not 0 < self.dim <= MAX_HEAD_DIM:
             raise Unsupported(
-                f"a head size of {self.dim} is not a multiple of {PANEL} up to {MAX_HEAD_DIM}"
+                f"a head size of {self.dim} is not a multiple of {HEAD_DIM_MULTIPLE} "
+                f"up to {MAX_HEAD_DIM}"
             )
 
 

@@ -3,16 +3,18 @@
 import mmap
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from ctypes import Array
 
 import numpy as np
 from numpy.typing import NDArray
 
+from laneway_engine.checkpoint.layout import Segment
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import (
     KV_CODES,
-    WEIGHT_CODES,
+    STRIP,
     CBuffer,
     CMatrix,
     COp,
@@ -23,7 +25,8 @@ from laneway_engine.kernels.binding import (
     library,
     round_up_to_strips,
 )
-from laneway_engine.models.graph import Matrix, Op, Rows, Vector
+from laneway_engine.kernels.types import WEIGHT_CODES
+from laneway_engine.models.graph import Op, Rows, Vector
 from laneway_engine.native.kv import KVStore
 
 Buffer = NDArray[np.float32]
@@ -32,10 +35,11 @@ Buffer = NDArray[np.float32]
 def _new_buffer(rows: int, width: int) -> Buffer:
     """Allocate a float32 buffer of activations, with padding after each row.
 
-    The memory is mapped, so it is aligned and costs only the rows in use. The spare cache line
-    keeps rows of a power-of-two width out of each other's cache sets.
+    The memory is mapped, so it is aligned and costs only the rows in use. The padding has room
+    for a strip that starts at any column, and its odd cache line keeps rows of a power-of-two width
+    out of each other's cache sets.
     """
-    stride = round_up_to_strips(width) + 16
+    stride = round_up_to_strips(width) + STRIP + 16
     memory = mmap.mmap(-1, rows * stride * 4, mmap.MAP_PRIVATE)
     return np.frombuffer(memory, np.float32).reshape(rows, stride)[:, :width]
 
@@ -71,7 +75,8 @@ class BoundGraph:
         self._buffers = _assign_buffers(ops, max_rows)
         self._constants: list[Buffer] = []
         self._layers_bound = 0
-        self._ops: Array[COp] = (COp * len(ops))(*map(self._bind_op, ops))
+        bound = [each for op in ops for each in self._bind_segments(op)]
+        self._ops: Array[COp] = (COp * len(bound))(*bound)
         self.logits = self._buffers[ops[-1].out]
         self._runner = library().lw_runner_create(family.address, threads)
         if not self._runner:
@@ -88,8 +93,22 @@ class BoundGraph:
             raise MemoryError("no memory for a step's scratch space")
         return outcome == ForwardStatus.DONE
 
+    def _bind_segments(self, op: Op) -> Iterator[COp]:
+        """Yield the C operations that carry out `op`: one for each segment of its matrix, if any.
+
+        A segment's padding spills into the next one's outputs, which that one then writes over.
+        """
+        if not op.matrix:
+            yield self._bind_op(op)
+            return
+        for segment in self._weights.layout.segments[op.matrix]:
+            bound = self._bind_op(op)
+            bound.out = self._bind_buffer(op.out, segment.first_row)
+            bound.weights = self._bind_matrix(segment)
+            yield bound
+
     def _bind_op(self, op: Op) -> COp:
-        """Convert an operation to its C structure, with the addresses of all that it uses.
+        """Convert an operation to its C structure, with the addresses of all but its matrix.
 
         Operations must be bound in order, because each attention takes the KV store's next layer.
         """
@@ -102,8 +121,6 @@ class BoundGraph:
         )
         if op.input:
             bound.input = self._bind_buffer(op.input, first_column)
-        if op.matrix:
-            bound.weights = self._bind_matrix(op.matrix)
         if isinstance(op.vector, Vector):
             bound.vector = self._weights.address(op.vector.name, "values")
         elif op.vector:
@@ -125,11 +142,9 @@ class BoundGraph:
         buffer = self._buffers[rows][:, first_column:]
         return CBuffer(buffer.ctypes.data, buffer.shape[1], buffer.strides[0] // buffer.itemsize)
 
-    def _bind_matrix(self, matrix: Matrix) -> CMatrix:
-        """Return the C structure that points to a matrix's packed weights."""
-        addresses = (
-            self._weights.address(matrix.name, part)
-            for part in ("words", "scales", "gains", "bias")
-        )
-        code = WEIGHT_CODES[self._weights.layout.type_of(matrix)]
-        return CMatrix(code, round_up_to_strips(matrix.rows), matrix.columns, *addresses)
+    def _bind_matrix(self, segment: Segment) -> CMatrix:
+        """Return the C structure that points to the packed weights of a matrix's segment."""
+        matrix = segment.matrix
+        addresses = (self._weights.address(matrix.name, p) for p in ("strips", "gains", "bias"))
+        rows = round_up_to_strips(matrix.rows)
+        return CMatrix(WEIGHT_CODES[segment.type], rows, matrix.columns, *addresses)

@@ -45,7 +45,7 @@ class NativeEngine:
         self.fork, self.cut, self.drop = self._pool.fork, self._pool.cut, self._pool.drop
 
         multiplied = graph.multiplied_matrices
-        self.bytes_per_token = sum(map(weights.matrix_bytes, multiplied))
+        self.bytes_per_token = sum(map(weights.layout.matrix_bytes, multiplied))
         layer_products = sum(matrix.rows * matrix.columns for matrix in multiplied[:-1])
         position_products = sum(2 * heads.queries * heads.dim for heads in graph.attention_layers)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from laneway_engine.checkpoint.gguf.config import ROPE_TENSORS
 from laneway_engine.checkpoint.gguf.container import GgufFile, TensorInfo
 from laneway_engine.checkpoint.gguf.header import quoted
-from laneway_engine.checkpoint.source import FLOAT_TYPES, QUANTISED_TYPES
 from laneway_engine.contract import LoadError, Unsupported
+from laneway_engine.kernels.types import FLOAT_TYPES, QUANTISED_TYPES
 from laneway_engine.models.graph import Graph
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")

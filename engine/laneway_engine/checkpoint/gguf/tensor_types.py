@@ -1,6 +1,6 @@
 """A GGUF gives each tensor's type as one of ggml's numbers, which implies the tensor's size."""
 
-from laneway_engine.checkpoint.source import QUANTISED_TYPES, BlockSize
+from laneway_engine.kernels.types import QUANTISED_TYPES, BlockSize
 
 # A number that is missing here belongs to a newer ggml, or to another program's own type.
 TYPE_NAMES = {

@@ -1,15 +1,19 @@
 /* These kernels round a matrix product's inputs to 8 bits, in blocks. */
 #pragma once
 
-#include "vector.h"
+#include "sums.h"
 
 enum { BLOCK_VECTORS = BLOCK / LANES };
 
-/* Loads one block of a token's inputs, each multiplied by its column's gain. */
+/* Loads one block of a token's inputs, each multiplied by any gain of its column. */
 INLINE void load_inputs(vf x[BLOCK_VECTORS], const product *p, int token, int block) {
     const float *in = p->in + token * p->in_stride + block * BLOCK;
-    UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) x[i] =
-        vf_load(in + i * LANES) * vf_load(p->weights->gains + block * BLOCK + i * LANES);
+    const float *gains = p->weights->gains;
+    UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
+        x[i] = vf_load(in + i * LANES);
+        if (gains)
+            x[i] *= vf_load(gains + block * BLOCK + i * LANES);
+    }
 }
 
 /* Returns the size of one quantisation step for a block of inputs. If `bounded`, the step is also
@@ -35,59 +39,75 @@ INLINE float choose_step_size(const vf x[BLOCK_VECTORS], bool bounded) {
 
 INLINE float reciprocal_or_zero(float x) { return x > 1e-18f ? 1 / x : 0; }
 
-/* Rounds a block of inputs to multiples of `step`, and stores the initial sum that cancels the
- * weights' `offset`. */
-INLINE void round_block(input_block *out, const vf x[BLOCK_VECTORS], float step, int offset) {
-    const float inverse = reciprocal_or_zero(step);
-    vi rounded[BLOCK_VECTORS], sum = {0};
-    UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) sum += rounded[i] = vf_round(x[i] * inverse);
-    store_block_i8(out->values, rounded);
-    FOLD_TO_FOUR(sum, ADD);
-    const vu start = (vu)(sum + SWAP(sum, 1)) * (uint32_t)-offset;
-    out->start =
-        (int32_t)(SUMS_IN_HALVES ? (start[0] & 0xffff) | start[2] << 16 : start[0] + start[2]);
+/* Returns the chunk of a product's quantised inputs that holds one block of a token. */
+INLINE input_chunk *find_chunk(const product *p, int token, int block) {
+    return p->quantised + (size_t)block / CHUNK_BLOCKS * p->tokens + token;
 }
 
-/* Rounds all of a token's blocks, for a kernel family that sums in halves. Each block's step is
- * first rounded up to a multiple of the token's unit, which is chosen so that the `coarsest` step
- * fits 16 bits. */
-INLINE void round_in_units(input_block *out, const product *p, int token, float coarsest,
-                           int offset) {
+/* Rounds block `b` of a chunk to multiples of `step`, and stores the start and the sum of each of
+ * its groups. One level adds `worth` to a sum. */
+INLINE void round_block(input_chunk *out, int b, const vf x[BLOCK_VECTORS], float step, float worth,
+                        const weight_format f, const int groups) {
+    const float inverse = reciprocal_or_zero(step);
+    vi rounded[BLOCK_VECTORS];
+    UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) rounded[i] = vf_round(x[i] * inverse);
+    store_block_i8((int8_t *)(out->quads + b * BLOCK_QUADS), rounded);
+    UNROLL for (int g = 0; g < groups; g++) {
+        vi sum = {0};
+        UNROLL for (int i = 0; i < BLOCK_VECTORS / groups; i++) sum +=
+            rounded[g * BLOCK_VECTORS / groups + i];
+        FOLD_TO_FOUR(sum, ADD);
+        sum += SWAP(sum, 1);
+        const uint32_t low = (uint32_t)(sum[0] * -byte_offset(f)),
+                       high = (uint32_t)(sum[2] * -byte_offset(f));
+        out->starts[b * groups + g] =
+            (int32_t)(sums_in_halves(f) ? (low & 0xffff) | high << 16 : low + high);
+        out->sums[b * groups + g] = (float)(sum[0] + sum[2]) * worth;
+    }
+}
+
+/* Rounds all of a token's blocks, for sums in halves. Each block's step is first rounded up to a
+ * multiple of the token's unit, which is chosen so that the `coarsest` step fits 16 bits. */
+INLINE void round_in_units(const product *p, int token, float coarsest, const weight_format f,
+                           const int groups) {
     const float unit = p->units[token] = coarsest / (INT16_MAX - 1),
                 per_unit = reciprocal_or_zero(coarsest) * (INT16_MAX - 1);
-    for (int b = 0; b < p->weights->columns / BLOCK; b++, out += TILE_TOKENS) {
-        const int32_t units = vf_round(vf_splat(out->step * per_unit + 0.5f))[0] & INT16_MAX;
+    for (int block = 0; block < p->weights->columns / BLOCK; block++) {
+        input_chunk *out = find_chunk(p, token, block);
+        const int b = block % CHUNK_BLOCKS;
+        const int32_t units = vf_round(vf_splat(out->steps[b] * per_unit + 0.5f))[0] & INT16_MAX;
         vf x[BLOCK_VECTORS];
-        load_inputs(x, p, token, b);
-        round_block(out, x, (float)units * unit, offset);
-        out->units_twice = units | units << 16;
+        load_inputs(x, p, token, block);
+        round_block(out, b, x, (float)units * unit, (float)units, f, groups);
+        out->units_twice[b] = units | units << 16;
     }
 }
 
-/* Does the work of `quantise`, for a weight type that is known at compile time. */
-INLINE void quantise_blocks(const product *p, int token, const int type) {
-    const int offset = type == WEIGHTS_Q8 ? Q8_OFFSET : 8, blocks = p->weights->columns / BLOCK;
-    input_block *const first =
-        p->quantised + (size_t)(token - token % TILE_TOKENS) * blocks + token % TILE_TOKENS;
+/* Does the work of `quantise`, for weights that have `groups` groups in a block. */
+INLINE void quantise_blocks(const product *p, int token, const bool bounded, const int groups) {
+    const weight_format f = FORMATS[p->weights->type];
     float coarsest = 0;
-    for (int b = 0; b < blocks; b++) {
-        input_block *out = first + b * TILE_TOKENS;
+    for (int block = 0; block < p->weights->columns / BLOCK; block++) {
+        input_chunk *out = find_chunk(p, token, block);
         vf x[BLOCK_VECTORS];
-        load_inputs(x, p, token, b);
-        out->step = choose_step_size(x, SUMS_IN_HALVES && type == WEIGHTS_Q8);
-        if (SUMS_IN_HALVES)
-            coarsest = MAX(coarsest, out->step);
+        load_inputs(x, p, token, block);
+        const float step = out->steps[block % CHUNK_BLOCKS] = choose_step_size(x, bounded);
+        if (sums_in_halves(f))
+            coarsest = MAX(coarsest, step);
         else
-            round_block(out, x, out->step, offset);
+            round_block(out, block % CHUNK_BLOCKS, x, step, step, f, groups);
     }
-    if (SUMS_IN_HALVES)
-        round_in_units(first, p, token, coarsest, offset);
+    if (sums_in_halves(f))
+        round_in_units(p, token, coarsest, f, groups);
 }
 
-/* Rounds one token's inputs to 8 bits, into the product's `quantised` blocks. */
+/* Rounds one token's inputs to 8 bits, into the product's `quantised` chunks. */
 static void quantise(const product *p, int token) {
-    if (p->weights->type == WEIGHTS_Q8)
-        quantise_blocks(p, token, WEIGHTS_Q8);
+    const weight_format f = FORMATS[p->weights->type];
+    if (f.group < BLOCK)
+        quantise_blocks(p, token, false, 2);
+    else if (SUMS_IN_HALVES && fills_bytes(f))
+        quantise_blocks(p, token, true, 1);
     else
-        quantise_blocks(p, token, WEIGHTS_Q4);
+        quantise_blocks(p, token, false, 1);
 }

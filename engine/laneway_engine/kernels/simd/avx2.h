@@ -25,6 +25,11 @@ INLINE void vf_store_f16(uint16_t *to, vf v) {
     _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+/* Replaces each byte of `codes`, which must be below 16, with its entry in `table`. */
+INLINE vu look_up_bytes(byte_table table, vu codes) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)codes);
+}
+
 /* Stores a block's 32 integers as signed bytes. */
 INLINE void store_block_i8(int8_t *to, const vi v[4]) {
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),

@@ -27,6 +27,11 @@ INLINE void vf_store_f16(uint16_t *to, vf v) {
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v)));
 }
 
+/* Replaces each byte of `codes`, which must be below 16, with its entry in `table`. */
+INLINE vu look_up_bytes(byte_table table, vu codes) {
+    return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+}
+
 /* Stores a block's 32 integers as signed bytes. */
 INLINE void store_block_i8(int8_t *to, const vi v[8]) {
     for (int i = 0; i < 8; i += 2)

@@ -43,6 +43,14 @@ INLINE void vf_store_f16(uint16_t *to, vf v) {
 /* Loads LANES signed bytes, one into each vector lane. */
 INLINE vi vi_load_i8(const int8_t *from) { return (vi){from[0], from[1], from[2], from[3]}; }
 
+/* Replaces each byte of `codes`, which must be below 16, with its entry in `table`. */
+INLINE vu look_up_bytes(byte_table table, vu codes) {
+    byte_table bytes = (byte_table)codes;
+    for (int i = 0; i < 16; i++)
+        bytes[i] = table[bytes[i]];
+    return (vu)bytes;
+}
+
 /* Stores a block's 32 integers as signed bytes. */
 INLINE void store_block_i8(int8_t *to, const vi v[8]) {
     for (int i = 0; i < BLOCK; i++)

@@ -13,6 +13,7 @@
 typedef float vf __attribute__((vector_size(LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(LANES * 4)));
 typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
+typedef uint8_t byte_table __attribute__((vector_size(16)));
 
 INLINE vf vf_load(const float *from) {
     vf v;

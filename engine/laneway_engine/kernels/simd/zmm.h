@@ -21,6 +21,11 @@ INLINE void vf_store_f16(uint16_t *to, vf v) {
     _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+/* Replaces each byte of `codes`, which must be below 16, with its entry in `table`. */
+INLINE vu look_up_bytes(byte_table table, vu codes) {
+    return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)codes);
+}
+
 /* Stores a block's 32 integers as signed bytes. */
 INLINE void store_block_i8(int8_t *to, const vi v[2]) {
     _mm_storeu_si128((__m128i *)to, _mm512_cvtsepi32_epi8((__m512i)v[0]));
