@@ -196,12 +196,13 @@ def write_lfm2(path, kv_heads, *, width=256, kernel=3):
     return path
 
 
-def write_gemma3(path, *, width=128, dim=32, layers=6):
+def write_gemma3(path, *, width=128, heads=4, dim=32, layers=6):
     """Write a model whose first five layers attend to a sliding window of 16 positions."""
     writer = gguf.GGUFWriter(path, "gemma3")
     norms = ["attn", "post_attention", "ffn", "post_ffw"]
-    square = ["attn_q", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    square = ["ffn_gate", "ffn_up", "ffn_down"]
     own = {f"{name}_norm": (width,) for name in norms} | dict.fromkeys(square, (width, width))
+    own |= {"attn_q": (heads * dim, width), "attn_output": (width, heads * dim)}
     own |= dict.fromkeys(["attn_k", "attn_v"], (dim, width))
     own |= dict.fromkeys(["attn_q_norm", "attn_k_norm"], (dim,))
     shapes = {
@@ -216,7 +217,9 @@ def write_gemma3(path, *, width=128, dim=32, layers=6):
             "context_length": 4096,
             "embedding_length": width,
             "feed_forward_length": width,
-            "attention.head_count": width // dim,
+            "attention.head_count": heads,
+            "attention.key_length": dim,
+            "attention.value_length": dim,
             "attention.head_count_kv": 1,
             "attention.layer_norm_rms_epsilon": 1e-5,
             "attention.sliding_window": 16,

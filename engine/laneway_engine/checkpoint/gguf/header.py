@@ -11,7 +11,7 @@ from laneway_engine.contract import LoadError
 # These bound the time and memory that a header can cost. Gemma 4's, with 262,144 tokens, takes
 # 16 MB and holds 1.3 million values.
 MAX_HEADER_BYTES = 128 * 2**20
-MAX_ARRAY_VALUES = 2**23  # in all arrays together
+MAX_ARRAY_VALUES = 2**22  # in all arrays together
 MAX_ENTRIES = 2**16  # of metadata keys, and of tensors
 MAX_NAME_BYTES = 2**16 - 1  # GGUF's own limit for a key
 MAX_DIMENSIONS = 4
