@@ -22,6 +22,10 @@ FileStamps = list[tuple[str, int, int]]  # each file's path, size and modificati
 _PACKER_REVISION = 1
 
 
+class CacheUnwritable(LoadError):
+    """Packed weights cannot be written, as when the cache's disk is full or read-only."""
+
+
 def ensure_packed(
     checkpoint: Checkpoint,
     weights: WeightType,
@@ -53,7 +57,7 @@ def ensure_packed(
             write_packed(path, layout, checkpoint, progress, before_rename=check)
             record_intact(path)
     except OSError as error:
-        raise LoadError(
+        raise CacheUnwritable(
             f"cannot write {layout.size:,} bytes of packed weights to {cache_dir}: {error.strerror}"
         ) from None
     return path
