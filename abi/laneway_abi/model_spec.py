@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -11,9 +11,20 @@ from laneway_abi.protocol.options import Count, Fraction, RepetitionFactor, Temp
 from laneway_abi.protocol.records import EngineName
 
 WeightType = Literal["q8", "q6", "q5", "q4", "bf16"]
-KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]  # the last four for GGUF alone
+KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]
 KernelFamilyName = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
 Switch = Literal["auto", "on", "off"]
+EngineSetting = Literal["auto", "native", "llama.cpp"]
+
+OLLAMA_PREFIX = "ollama:"
+_LLAMA_CPP_KV_TYPES = ("q5_1", "q5_0", "q4_1", "q4_0")
+
+
+class EngineChoice(NamedTuple):
+    """This names the engine that runs a model, and says why, in words that can follow "because"."""
+
+    engine: EngineName
+    reason: str
 
 
 class SamplingDefaults(Struct, frozen=True):
@@ -47,9 +58,9 @@ class ModelSpec(Struct, frozen=True):
     """
 
     name: str  # by which requests ask for it
-    source: str  # a Hugging Face id, a checkpoint folder, a GGUF file or repo:quant
-    engine: EngineName | Literal["auto"] = "auto"
-    weights: WeightType = "q8"
+    source: str  # a Hugging Face id, a checkpoint folder, a GGUF file, repo:quant or ollama:NAME
+    engine: EngineSetting = "auto"  # a worker never gets "auto"
+    weights: WeightType = "q8"  # for safetensors; a GGUF keeps its own types
     kv: KVType = "f16"
     context: int | None = None  # None for the model's own
     kv_tokens: int | None = None  # in each worker's pool; None for what memory allows
@@ -61,16 +72,45 @@ class ModelSpec(Struct, frozen=True):
     micro_batch: int = 512
 
     @property
-    def chosen_engine(self) -> EngineName:
-        """Return the engine that runs the model, where `auto` picks llama.cpp only for a GGUF."""
+    def is_gguf(self) -> bool:
+        """Return whether the source is a GGUF: a file of any name, repo:quant or ollama:NAME."""
+        path = local_path(self.source)
+        named_so = path.suffix.lower() == ".gguf" or ":" in self.source
+        return not path.is_dir() and (path.exists() or named_so)
+
+    @property
+    def llama_cpp_flag(self) -> str | None:
+        """Return a setting that only llama.cpp can honour, written as its flag, or None.
+
+        `--flash-attention` and `--micro-batch` only tune llama.cpp, so they do not call for it.
+        """
+        if self.gpu_layers:
+            return f"--gpu-layers {self.gpu_layers}"
+        return f"--kv {self.kv}" if self.kv in _LLAMA_CPP_KV_TYPES else None
+
+    @property
+    def settled_choice(self) -> EngineChoice | None:
+        """Return the engine if it is known without reading the model's files, or else None.
+
+        The packer makes the choice in that other case. It also refuses settings that conflict.
+        """
         if self.engine != "auto":
-            return self.engine
-        return "llama.cpp" if _is_gguf(self.source) else "native"
+            return EngineChoice(self.engine, f"--engine {self.engine} was given")
+        if not self.is_gguf:
+            return EngineChoice("native", "it is a safetensors checkpoint")
+        if flag := self.llama_cpp_flag:
+            return EngineChoice("llama.cpp", f"the native engine lacks {flag}")
+        return None
+
+    @property
+    def needs_llama_cpp(self) -> bool:
+        """Return whether the settings call for llama.cpp, whatever the model's files hold."""
+        return (choice := self.settled_choice) is not None and choice.engine == "llama.cpp"
 
     @property
     def uses_gpu(self) -> bool:
         """Return whether some of the model's layers are to be on a GPU."""
-        return bool(self.gpu_layers) and self.chosen_engine == "llama.cpp"
+        return bool(self.gpu_layers) and self.needs_llama_cpp
 
 
 def local_path(source: str) -> Path:
@@ -78,7 +118,11 @@ def local_path(source: str) -> Path:
     return Path(os.path.expanduser(source))  # noqa: PTH111  (Path raises for an unknown user)
 
 
-def _is_gguf(source: str) -> bool:
-    """Return whether a source is a GGUF: a file of any name, or a hub id of the form repo:quant."""
-    path = local_path(source)
-    return not path.is_dir() and (path.exists() or path.suffix.lower() == ".gguf" or ":" in source)
+def ollama_name(source: str) -> str | None:
+    """Return the NAME[:TAG] of a source that is in an Ollama store, or None for any other source.
+
+    A file or folder that is really called `ollama:NAME` comes first.
+    """
+    if source.startswith(OLLAMA_PREFIX) and not os.path.lexists(source):
+        return source.removeprefix(OLLAMA_PREFIX)
+    return None

@@ -43,7 +43,7 @@ def main() -> int:
             # An only model loads now, and its processes start while the rest is imported.
             models = model_specs(settings)
             packer = Packer(settings, models[0]) if len(models) == 1 else None
-            if packer and models[0].chosen_engine == "native":
+            if packer and not models[0].needs_llama_cpp:
                 start_early(TEXT_PROCESS)
                 start_early(WORKER)
             with importing():

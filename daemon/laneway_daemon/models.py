@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from laneway_abi.errors import ModelNotFound
-from laneway_abi.model_spec import ModelSpec
+from laneway_abi.model_spec import OLLAMA_PREFIX, ModelSpec
 from laneway_daemon.settings import Settings
 
 
@@ -13,6 +13,7 @@ def model_specs(settings: Settings) -> list[ModelSpec]:
         ModelSpec(
             name=source,
             source=source,
+            engine=settings.engine,
             weights=settings.weights,
             kv=settings.kv,
             context=settings.context,
@@ -30,15 +31,25 @@ def find_model(models: Sequence[ModelSpec], name: object, *, loosely: bool = Fal
     """Return the `ModelSpec` called `name`, or raise ModelNotFound. A name is never used as a path.
 
     If there is only one model, None selects it. With `loosely`, as over HTTP, any name does, since
-    many clients insist on a name of their own, and Ollama's tag `:latest` is ignored.
+    many clients insist on a name of their own. The tag `:latest` and the prefix `ollama:` are then
+    optional too.
     """
     if len(models) == 1 and (loosely or name is None):
         return models[0]
-    untagged = name.removesuffix(":latest") if loosely and isinstance(name, str) else name
-    for wanted in (name, untagged):
+    for spelling in (str, _untagged, _bare) if loosely else (str,):
         for model in models:
-            if model.name == wanted:
+            if isinstance(name, str) and spelling(model.name) == spelling(name):
                 return model
     names = ", ".join(repr(model.name) for model in models)
     advice = "name one of them" if len(models) > 1 else "name that, or none"
     raise ModelNotFound.of_field("model", f"this daemon serves {names}; {advice}")
+
+
+def _untagged(name: str) -> str:
+    """Return a model's name without Ollama's default tag."""
+    return name.removesuffix(":latest")
+
+
+def _bare(name: str) -> str:
+    """Return a model's name as a client of Ollama's would give it, without the default tag."""
+    return _untagged(name).removeprefix(OLLAMA_PREFIX)

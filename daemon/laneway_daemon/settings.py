@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from laneway_abi import defaults
 from laneway_abi.defaults import DEFAULT_MODEL
-from laneway_abi.model_spec import KernelFamilyName, KVType, Switch, WeightType
+from laneway_abi.model_spec import EngineSetting, KernelFamilyName, KVType, Switch, WeightType
 
 
 class SettingsError(Exception):
@@ -37,7 +37,7 @@ class Settings(Struct, frozen=True):
         tuple[Text, ...],
         Meta(min_length=1, max_length=256),
         _about(
-            "a Hugging Face id, a checkpoint folder, a GGUF file or repo:quant; "
+            "a Hugging Face id, a checkpoint folder, a GGUF file, repo:quant or ollama:NAME[:TAG]; "
             f"repeat it for several (default: {DEFAULT_MODEL})"
         ),
     ] = (DEFAULT_MODEL,)
@@ -66,17 +66,23 @@ class Settings(Struct, frozen=True):
     ] = 15.0
     state_dir: Annotated[Text | None, _about("where conversations are stored")] = None
     cache_dir: Annotated[Text | None, _about("where packed weights are kept")] = None
-    weights: Annotated[WeightType, _about("q8, q4 or bf16")] = "q8"
+    engine: Annotated[
+        EngineSetting,
+        _about("auto, native or llama.cpp; auto takes llama.cpp only if a GGUF or a flag needs it"),
+    ] = "auto"
+    weights: Annotated[
+        WeightType, _about("what safetensors are packed as: q8, q6, q5, q4 or bf16")
+    ] = "q8"
     kv: Annotated[
-        KVType, _about("the KV cache: f16, f32 or q8; for GGUF also q5_1, q5_0, q4_1 or q4_0")
+        KVType, _about("the KV cache: f16, f32 or q8; on llama.cpp also q5_1, q5_0, q4_1 or q4_0")
     ] = "f16"
     kernels: Annotated[
         KernelFamilyName | None, _about("force avx512, avx512bw, avx2, neon or portable")
     ] = None
     gpu_layers: Annotated[
-        int, Meta(ge=-1, le=2**16), _about("a GGUF's layers to put on the GPU; -1 for all")
+        int, Meta(ge=-1, le=2**16), _about("the layers that llama.cpp puts on the GPU; -1 for all")
     ] = 0
-    flash_attention: Annotated[Switch, _about("for a GGUF: auto, on or off")] = "auto"
+    flash_attention: Annotated[Switch, _about("on llama.cpp: auto, on or off")] = "auto"
     micro_batch: Annotated[
         int, Meta(ge=1, le=8192), _about("the most tokens that llama.cpp computes at once")
     ] = 512

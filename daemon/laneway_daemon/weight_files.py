@@ -4,27 +4,32 @@ A file that is then deleted or replaced goes on being served, also by a restarte
 a file does not protect it from being overwritten in place, so that is watched for.
 """
 
-import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from laneway_abi.errors import Unavailable
 from laneway_abi.processes.packer import PackedModel
+from laneway_daemon.overwrites import OverwriteWatch
 
 
 class WeightFiles:
-    """This holds a loaded model's weight files open, for its child processes to inherit.
+    """This holds a loaded model's weight files open for its child processes, and watches them.
 
-    They are one file of packed weights, or all the parts of a GGUF. A restarted process thus gets
-    the same files, even if they have been deleted or replaced on disk.
+    `fds` are the files that workers map: one of packed weights, or for llama.cpp all the parts of a
+    GGUF. A GGUF that was packed is watched too, though no process reads it again.
     """
 
     def __init__(self, packed: PackedModel) -> None:
+        native = packed.choice.engine == "native"
         with ExitStack() as stack:
-            files = [stack.enter_context(Path(path).open("rb")) for path in packed.weights_files]
-            self.fds = [file.fileno() for file in files]
-            self.gguf_fds = [] if packed.folder else self.fds
-            self._paths, self._stamps = packed.weights_files, list(map(_stamp, self.gguf_fds))
+            mapped, sources = (
+                {stack.enter_context(Path(path).open("rb")).fileno(): path for path in paths}
+                for paths in (packed.weights_files, packed.gguf_files if native else [])
+            )
+            self._mapped = stack.enter_context(closing(OverwriteWatch(mapped)))
+            self._sources = stack.enter_context(closing(OverwriteWatch(sources)))
+            self.fds = list(mapped)
+            self.gguf_fds = [] if native else self.fds
             self.close = stack.pop_all().close
 
     @property
@@ -32,17 +37,23 @@ class WeightFiles:
         """Return the paths by which a child that inherits `gguf_fds` can open those files."""
         return [f"/proc/self/fd/{fd}" for fd in self.gguf_fds]
 
-    def check_unchanged(self) -> None:
-        """Raise Unavailable if any part of a GGUF has been written to since it was opened."""
-        for path, fd, stamp in zip(self._paths, self.gguf_fds, self._stamps, strict=False):
-            if _stamp(fd) != stamp:
-                raise Unavailable(
-                    f"{path} was overwritten while it was being served; it is loaded anew once "
-                    "its open requests have ended"
-                )
+    def check_intact(self) -> None:
+        """Raise Unavailable if a file that workers map has been written to since it was opened.
+
+        Nothing that a worker has computed since then can be trusted.
+        """
+        _check_watch(self._mapped)
+
+    def check_current(self) -> None:
+        """Raise Unavailable if a mapped file, or the GGUF that it is from, has been written to."""
+        _check_watch(self._mapped)
+        _check_watch(self._sources)
 
 
-def _stamp(fd: int) -> tuple[int, int]:
-    """Return an open file's size in bytes, and its modification time in nanoseconds."""
-    status = os.fstat(fd)
-    return status.st_size, status.st_mtime_ns
+def _check_watch(watch: OverwriteWatch) -> None:
+    """Raise Unavailable, naming the file, if a watch has seen a write."""
+    if path := watch.overwritten():
+        raise Unavailable(
+            f"{path} was overwritten while it was being served; the model is loaded anew once its "
+            "open requests have ended, so send the request again"
+        )

@@ -129,7 +129,9 @@ def test_a_process_that_hangs_is_replaced_and_one_that_keeps_dying_fails(
 @pytest.mark.gguf
 @pytest.mark.parametrize("model", ["tiny_gguf", "recurrent_gguf"])
 def test_llama_cpp_forks_and_backtracks_too(daemons, script, request, model):
-    daemon = daemons.start(model=request.getfixturevalue(model), allow_controllers=True)
+    daemon = daemons.start(
+        model=request.getfixturevalue(model), engine="llama.cpp", allow_controllers=True
+    )
     with daemon.connect() as client:
         lines = [*[do(DRAW)] * 3, do(edit(2, [40]), edit(0, [41])), *[do(DRAW)] * 3]
         for branch in script(*lines, prompt=[5, 6], on=client, temperature=0).result().branches:

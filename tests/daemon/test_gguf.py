@@ -1,4 +1,4 @@
-"""GGUF models through a real daemon."""
+"""GGUF models on llama.cpp, through a real daemon."""
 
 import os
 import subprocess
@@ -12,11 +12,17 @@ from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.codec import Codec
 from laneway_engine.checkpoint.hub import locate
 from tests.support import tiny
-from tests.support.daemons import LANEWAY, REAL_MODEL, clean_environment
+from tests.support.daemons import LANEWAY, REAL_MODEL, Daemons, clean_environment
 from tests.support.hub import serve_hub
 
 pytestmark = pytest.mark.gguf
 GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def daemons(cache_dir):
+    with Daemons(None, cache_dir, engine="llama.cpp") as daemons:
+        yield daemons
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +184,7 @@ def test_repo_and_quant_download_that_file_alone_and_then_need_no_network(tiny_g
     def pull(model):
         environment = clean_environment(HF_ENDPOINT=url, HF_HUB_CACHE=tmp_path, HF_HOME=tmp_path)
         return subprocess.run(
-            [LANEWAY, "pull", model, f"--cache-dir={tmp_path}"],
+            [LANEWAY, "pull", model, "--engine=llama.cpp", f"--cache-dir={tmp_path}"],
             env=environment,
             capture_output=True,
             text=True,

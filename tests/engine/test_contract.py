@@ -34,7 +34,7 @@ def load(request, cache_dir):
     model, context = ENGINES[request.param]
     path = request.getfixturevalue(model)
     spec = ModelSpec("tiny", str(path), context=context, kv_tokens=2048, micro_batch=64)
-    spec = replace(spec, engine=spec.chosen_engine)
+    spec = replace(spec, engine="native" if path.is_dir() else "llama.cpp")
     gguf_paths = [] if path.is_dir() else [str(path)]
     weights = tiny.pack(path, "bf16", cache_dir) if path.is_dir() else path
 

@@ -19,6 +19,11 @@ from tests.support.hub import serve_hub
 REPOSITORY = "some/model"
 
 
+def engine_for(model):
+    """The quants here are only a few bytes, which the packer would find damaged if it read them."""
+    return "llama.cpp" if ":" in model else "auto"
+
+
 class Computer:
     """A user's caches, and the programs that fill them."""
 
@@ -32,14 +37,18 @@ class Computer:
 
     def start(self, model=REPOSITORY):
         """Run the packer as a daemon does. Give what the GGUF, or the folder's template, holds."""
-        done = self._run(*packer_command(ModelSpec(model, model), self.cache_dir))
+        done = self._run(
+            *packer_command(ModelSpec(model, model, engine_for(model)), self.cache_dir)
+        )
         packed = read_packer_output(done.returncode, done.stdout)
         if packed.folder:
             return Path(packed.folder, "chat_template.jinja").read_bytes()
         return Path(packed.weights_files[0]).read_bytes().removeprefix(b"GGUF")
 
     def pull(self, model=REPOSITORY):
-        return self._run(LANEWAY, "pull", model, f"--cache-dir={self.cache_dir}")
+        return self._run(
+            LANEWAY, "pull", model, f"--cache-dir={self.cache_dir}", f"--engine={engine_for(model)}"
+        )
 
     def download(self, pattern, revision="main"):
         """Download as another program would, and as release 0.1.0 did."""

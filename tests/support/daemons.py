@@ -129,9 +129,9 @@ class Daemon:
 
 
 class Daemons(ExitStack):
-    def __init__(self, model, cache_dir):
+    def __init__(self, model, cache_dir, **flags):
         super().__init__()
-        self._defaults = {"model": model, "cache_dir": cache_dir}
+        self._defaults = {"model": model, "cache_dir": cache_dir} | flags
 
     def prepare(self, **flags):
         """Not under pytest's folders, whose names are too long for a socket."""

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from laneway_abi.errors import Unavailable
-from laneway_abi.model_spec import ModelSpec
+from laneway_abi.model_spec import EngineChoice, ModelSpec
+from laneway_abi.preset import Preset
 from laneway_abi.processes.children import describe_exit, module_command
 
 TEXT_FILES = (
@@ -18,20 +19,25 @@ TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-GGUF_CONTEXT = 32768  # the longest default window, since llama.cpp takes its whole pool at once
+GGUF_CONTEXT = 32768  # the longest default window on llama.cpp, which takes its pool at once
 UPDATE = "--update"  # the packer's argument, to fetch the newest revision of a downloaded model
 
 
 class PackedModel(Struct, frozen=True):
-    """The packer prints this as JSON, to say where a model's files are and what memory it needs.
+    """The packer prints this as JSON, to say which engine runs a model, and from which files.
 
     The daemon and `laneway pull` get it from `read_packer_output`.
     """
 
-    folder: str | None  # has the TEXT_FILES. A GGUF has none
-    weights_files: list[str]  # only a GGUF has several
+    choice: EngineChoice
+    weights_files: list[str]  # that the engine maps: one of packed weights, or else `gguf_files`
     resident_bytes: int  # what serving it keeps in memory
     context: int  # the longest that it may default to
+    folder: str | None = None  # of a safetensors checkpoint; it has the TEXT_FILES
+    gguf_files: list[str] = []  # of a GGUF, in order
+    # The offset and size of each of a GGUF's TEXT_FILES, within its packed weights.
+    text_extents: dict[str, tuple[int, int]] = {}
+    preset: Preset = Preset()
 
 
 def packer_command(

@@ -111,7 +111,8 @@ class WorkerStatus(Struct, frozen=True):
 class ModelStatus(Struct, frozen=True):
     """This entry of `Status.models` says whether one model is loaded, and how it is run.
 
-    The fields from `weights` on are known only while it is loaded.
+    The fields from `weights` to `memory_bytes` are known only while it is loaded. A GGUF's engine
+    may be chosen as it first loads. Until then, `engine` is "native" and `engine_reason` is empty.
     """
 
     name: str
@@ -124,6 +125,8 @@ class ModelStatus(Struct, frozen=True):
     fingerprint: str = ""
     reproducible: bool = False  # logits are equal bit for bit, whatever else is running
     memory_bytes: int = 0  # with a full KV pool
+    engine_reason: str = ""  # why it has that engine
+    format: str = ""  # "gguf" or "safetensors"
 
 
 class Totals(Struct):

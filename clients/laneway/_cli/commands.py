@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 from datetime import datetime
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +19,7 @@ from laneway._cli.serve import exec_module
 from laneway._cli.session import connect_or_start_daemon
 from laneway._requests import Options
 from laneway_abi import defaults
-from laneway_abi.model_spec import ModelSpec
+from laneway_abi.model_spec import EngineSetting, ModelSpec, WeightType
 from laneway_abi.processes.children import child_environment
 from laneway_abi.processes.packer import packer_command, read_packer_output
 
@@ -35,19 +34,18 @@ app = typer.Typer(
 app.add_typer(service.app, name="service")
 
 _ANY_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
-_MODEL_HELP = "A Hugging Face id, a checkpoint folder, a GGUF file or repo:quant."
+_MODEL_HELP = "A Hugging Face id, a checkpoint folder, a GGUF file, repo:quant or ollama:NAME."
 Socket = Annotated[
     Path | None,
     Option(metavar="PATH", help="The daemon's socket; by default this user's, then the system's."),
 ]
-
-
-class Weights(StrEnum):
-    """These are the choices of `laneway pull --weights`, the type that weights are converted to."""
-
-    Q8 = "q8"
-    Q4 = "q4"
-    BF16 = "bf16"
+Engine = Annotated[
+    EngineSetting | None,
+    Option(
+        envvar="LANEWAY_ENGINE",
+        help="What runs a GGUF. By default, auto: the native engine if it can.",
+    ),
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -81,6 +79,7 @@ def run(
             help=f"{_MODEL_HELP} By default the daemon's first, or else {defaults.DEFAULT_MODEL}.",
         ),
     ] = None,
+    engine: Engine = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, with no chat template.")
@@ -121,7 +120,8 @@ def run(
     prompt = " ".join(words) if words else None
     if prompt is None and not sys.stdin.isatty():
         prompt = read_prompt()
-    with connect_or_start_daemon(socket, model, controllers=bool(controller)) as (client, served):
+    daemon = connect_or_start_daemon(socket, model, engine, controllers=bool(controller))
+    with daemon as (client, served):
         options = Options(
             model=served,
             think=think,
@@ -189,8 +189,9 @@ def top(
 def pull(
     model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)],
     weights: Annotated[
-        Weights, Option(envvar="LANEWAY_WEIGHTS", help="The type to pack as.")
-    ] = Weights.Q8,
+        WeightType, Option(envvar="LANEWAY_WEIGHTS", help="The type to pack safetensors as.")
+    ] = "q8",
+    engine: Engine = None,
     cache_dir: Annotated[
         Path | None,
         Option(metavar="DIR", envvar="LANEWAY_CACHE_DIR", help="Where packed weights are kept."),
@@ -198,9 +199,13 @@ def pull(
 ) -> None:
     """Download a model, or its newest revision, and pack its weights ahead of time."""
     cache = cache_dir.expanduser() if cache_dir else defaults.cache_dir()
-    command = packer_command(ModelSpec(model, model, weights=weights.value), cache, update=True)
+    command = packer_command(ModelSpec(model, model, engine or "auto", weights), cache, update=True)
     packer = subprocess.run(
         command, stdout=subprocess.PIPE, env=child_environment(), start_new_session=True
     )
     packed = read_packer_output(packer.returncode, packer.stdout)
+    print(
+        f"It runs on the {packed.choice.engine} engine because {packed.choice.reason}.",
+        file=sys.stderr,
+    )
     print(f"{model} is ready as {weights if packed.folder else 'GGUF'}: {packed.weights_files[0]}")

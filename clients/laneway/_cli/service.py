@@ -12,6 +12,7 @@ from typer import Option
 import laneway
 from laneway._cli import user_state
 from laneway_abi import defaults
+from laneway_abi.model_spec import EngineSetting
 
 app = typer.Typer(no_args_is_help=True, help="Run the daemon under systemd.")
 
@@ -30,6 +31,9 @@ def install(
     model: Annotated[
         list[str] | None,
         Option("--model", metavar="MODEL", help="For a new configuration; may be repeated."),
+    ] = None,
+    engine: Annotated[
+        EngineSetting | None, Option(help="For a new configuration: what runs a GGUF.")
     ] = None,
     http: Annotated[
         str | None, Option(metavar="ADDRESS:PORT", help="Also listen for HTTP.")
@@ -55,7 +59,7 @@ def install(
 
     if user_namespaces is not None and not user:
         raise laneway.InvalidRequest("only a service installed with --user has user namespaces")
-    plan = InstallPlan(user, model or [], http, api_key_file)
+    plan = InstallPlan(user, model or [], http, api_key_file, engine=engine)
     config = beneath_root(plan.config_path)
     state_folder, notices = defaults.state_dir(), []
     if user:
@@ -72,9 +76,10 @@ def install(
             )
     files = {} if config.exists() else {config: plan.config_text()}
     if not files:
-        if model:
+        if model or engine:
             raise laneway.InvalidRequest(
-                f"{config} is never overwritten; set the model there, and install again"
+                f"{config} is never overwritten; set the {'model' if model else 'engine'} there, "
+                "and install again"
             )
         plan = replace(plan, models=_configured_models(config))
     files |= {beneath_root(path): text for path, text in plan.units().items()}

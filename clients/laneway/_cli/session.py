@@ -11,45 +11,66 @@ from pathlib import Path
 import laneway
 from laneway._cli.ready import connect_when_ready
 from laneway._dial import NoDaemon
-from laneway_abi.model_spec import local_path
+from laneway_abi.model_spec import EngineSetting, local_path, ollama_name
 from laneway_abi.processes.children import child_environment, module_command
 
 
 @contextmanager
 def connect_or_start_daemon(
-    socket: Path | None, model: str | None, *, controllers: bool
+    socket: Path | None, model: str | None, engine: EngineSetting | None, *, controllers: bool
 ) -> Iterator[tuple[laneway.Client, str]]:
     """Yield a client of a daemon that serves `model`, and that daemon's name for the model.
 
-    With no model given, it is the daemon's first. If no running daemon serves it, a private one is
-    started, which allows controllers if `controllers` is set.
+    With no model given, it is the daemon's first. If no running daemon serves it on `engine`, a
+    private one is started, which allows controllers if `controllers` is set.
     """
     with ExitStack() as stack:
         client = None
         with suppress(NoDaemon):
             client = stack.enter_context(laneway.connect(socket))
         if client:
-            served = [each.name for each in client.status().models]
-            if names := [name for name in served if not model or _is_same_model(name, model)]:
-                yield client, names[0]
+            served = client.status().models
+            model = model or served[0].name
+            found = next((each for each in served if _is_same_model(each.name, model)), None)
+            if found and _has_engine(client, found, engine):
+                yield client, found.name
                 return
-            print(
-                f"The running daemon serves {', '.join(served)}; starting a private one.",
-                file=sys.stderr,
-            )
+            names = ", ".join(each.name for each in served)
+            offer = f"{model} on another engine" if found else names
+            print(f"The running daemon serves {offer}; starting a private one.", file=sys.stderr)
         elif socket:
             print(f"No daemon is listening at {socket}; starting a private one.", file=sys.stderr)
-        client = stack.enter_context(_start_private_daemon(model, controllers))
+        client = stack.enter_context(_start_private_daemon(model, engine, controllers))
         yield client, client.status().model
 
 
 def _is_same_model(a: str, b: str) -> bool:
     """Return whether two models' names are equal, or are paths to the same file or folder."""
+    if ollama_name(a) and ollama_name(b):
+        return a.removesuffix(":latest") == b.removesuffix(":latest")
     return local_path(a).resolve() == local_path(b).resolve()
 
 
+def _has_engine(
+    client: laneway.Client, model: laneway.ModelStatus, engine: EngineSetting | None
+) -> bool:
+    """Return whether a daemon runs a model on the engine that is asked for, if one is.
+
+    A model whose engine is still to be chosen is loaded, to find out.
+    """
+    if engine in (None, "auto"):
+        return True
+    if not model.engine_reason:
+        with suppress(laneway.Unavailable):
+            client.tokenize("", model=model.name)
+        model = next(each for each in client.status().models if each.name == model.name)
+    return model.engine == engine
+
+
 @contextmanager
-def _start_private_daemon(model: str | None, controllers: bool) -> Iterator[laneway.Client]:
+def _start_private_daemon(
+    model: str | None, engine: EngineSetting | None, controllers: bool
+) -> Iterator[laneway.Client]:
     """Start a daemon for this command alone, yield a client of it, and stop it afterwards.
 
     The daemon's progress and errors go straight to standard error.
@@ -63,9 +84,11 @@ def _start_private_daemon(model: str | None, controllers: bool) -> Iterator[lane
             "--drain-timeout=0",
             "--http=",
             "--trace=",
+            *([f"--model={model}"] if model else []),
+            *([f"--engine={engine}"] if engine else []),
         ]
         daemon = subprocess.Popen(
-            module_command("laneway_daemon", *flags, *([f"--model={model}"] if model else [])),
+            module_command("laneway_daemon", *flags),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             env=child_environment(),

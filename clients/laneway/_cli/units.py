@@ -9,8 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from laneway import InvalidRequest
+from laneway._cli import ollama_access
 from laneway_abi.defaults import DEFAULT_MODEL, SYSTEM_SOCKET
-from laneway_abi.model_spec import local_path
+from laneway_abi.model_spec import EngineSetting, local_path, ollama_name
 from laneway_abi.processes.children import EXIT_BAD_SETTINGS, EXIT_CANNOT_START
 
 # ProtectHome and PrivateTmp hide these from the service.
@@ -104,6 +105,7 @@ class InstallPlan:
     api_key_file: Path | None
     full_sandbox: bool = True  # a user's service needs user namespaces for it
     state_folder: Path | None = None  # None leaves it to systemd, as for the system's service
+    engine: EngineSetting | None = None
 
     @property
     def _config_home(self) -> Path:
@@ -128,7 +130,7 @@ class InstallPlan:
         }
 
     def config_text(self) -> str:
-        """Return the text of a new `laneway.toml`, which names only the models.
+        """Return the text of a new `laneway.toml`, which names only the models and any engine.
 
         A model that is a local path is made absolute.
         """
@@ -137,11 +139,13 @@ class InstallPlan:
             for m in self.models or [DEFAULT_MODEL]
         ]
         line = f"model = {json.dumps(names if len(names) > 1 else names[0], ensure_ascii=False)}"
+        line += f'\nengine = "{self.engine}"' if self.engine else ""
         return f"# Every flag of `laneway serve --help` can be a key here.\n{line}\n"
 
     def _service_unit(self) -> str:
         """Return the text of laneway.service."""
         sandbox = self._privileged_settings() if self.full_sandbox else []
+        sandbox += self._ollama_settings()
         if self.api_key_file:
             source = _escape_path(self.api_key_file.absolute())
             sandbox.append(f"LoadCredential=api-keys:{source}")
@@ -158,6 +162,21 @@ class InstallPlan:
             sandbox="\n".join(sandbox),
             target="default.target" if self.user else "multi-user.target",
         )
+
+    @property
+    def _serves_ollama(self) -> bool:
+        """Return whether any of the models is in an Ollama store."""
+        return any(map(ollama_name, self.models))
+
+    def _ollama_settings(self) -> list[str]:
+        """Return the service unit's lines that lead the daemon to its models' Ollama stores."""
+        lines = []
+        if self._serves_ollama:
+            if store := ollama_access.own_store():
+                lines.append(f'Environment="OLLAMA_MODELS={_escape_path(store)}"')
+            if not self.user and (group := ollama_access.service_group()):
+                lines.append(f"SupplementaryGroups={group}")
+        return lines
 
     def _privileged_settings(self) -> list[str]:
         """Return the service unit's sandbox lines that take root, or a user namespace, to apply."""
@@ -188,6 +207,8 @@ class InstallPlan:
                 folder = model if model.is_dir() else model.parent  # a GGUF may have more parts
                 files = folder.iterdir() if model.is_dir() else [model]
                 wanted += [folder, *(file.resolve().parent for file in files)]
+        if self._serves_ollama and (store := ollama_access.own_store()) and store.exists():
+            wanted.append(store)
         needed = set(map(Path, wanted))
         outermost = (path for path in needed if not needed & set(path.parents))
         return sorted(path for path in outermost if any(map(path.is_relative_to, _HIDDEN_FOLDERS)))

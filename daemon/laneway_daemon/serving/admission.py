@@ -14,6 +14,7 @@ from laneway_abi.processes.plans import LaneSettings
 from laneway_abi.protocol import options as o
 from laneway_abi.protocol.requests import Resume, Ticket
 from laneway_daemon.serving.model import LoadedModel
+from laneway_daemon.serving.presets import fill_options
 from laneway_daemon.text.messages import Encoded
 
 DEFAULT_TEMPERATURE = 0.7  # when neither the request nor the model gives one
@@ -69,7 +70,7 @@ def with_date(options: o.Options) -> o.Options:
 def issue_ticket(prompt: Encoded, options: o.Options, model: LoadedModel, revision: int) -> Ticket:
     """Check a prompt, and return its ticket, with a seed and a `max_tokens` that fits."""
     check_prompt(prompt, model)
-    room = model.context - prompt.count
+    options, room = fill_options(options, model.preset), model.context - prompt.count
     return Ticket(
         model.fingerprint,
         prompt.tokens,
@@ -138,7 +139,7 @@ def lane_settings(
     Raise InvalidRequest if `stop_tokens` or a logit bias has a token outside the vocabulary, or if
     the sampling options conflict.
     """
-    chain = _sampler_chain(options, model.sampling)
+    chain = _sampler_chain(fill_options(options, model.preset), model.sampling)
     check_tokens("stop_tokens", options.stop_tokens, model)
     for stage in chain:
         if isinstance(stage, o.LogitBias):

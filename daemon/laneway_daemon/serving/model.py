@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from laneway_abi.model_spec import ModelSpec, SamplingDefaults
+from laneway_abi.model_spec import EngineChoice, ModelSpec, SamplingDefaults
+from laneway_abi.preset import Preset
 from laneway_abi.processes.plans import EngineInfo, Spellings
 from laneway_daemon.text.messages import TextInfo
 from laneway_daemon.text.service import TextService
@@ -20,6 +21,9 @@ class LoadedModel:
     """
 
     spec: ModelSpec
+    choice: EngineChoice
+    is_gguf: bool
+    preset: Preset  # with the operator's own defaults laid over it
     fingerprint: str  # of all that decides a reply, but for the request
     context: int
     engine_info: EngineInfo
@@ -44,8 +48,8 @@ class LoadedModel:
 
     @cached_property
     def sampling(self) -> SamplingDefaults:
-        """Return each sampling default as the operator set it, or else as the checkpoint did."""
-        return self.spec.sampling.over(self.text_info.defaults)
+        """Return each sampling default as the preset has it, or else as the checkpoint does."""
+        return self.preset.sampling.over(self.text_info.defaults)
 
     @property
     def spellings(self) -> Spellings:

@@ -5,14 +5,18 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 
+import msgspec
 from msgspec.structs import replace
 
 from laneway_abi.model_spec import ModelSpec
+from laneway_abi.preset import Preset
+from laneway_abi.processes.packer import PackedModel
 from laneway_abi.processes.plans import EngineInfo
 from laneway_abi.versions import RELEASE
 from laneway_daemon.packer import Packer
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.settings import Settings
+from laneway_daemon.text.messages import TextInfo
 from laneway_daemon.text.service import TextService
 from laneway_daemon.weight_files import WeightFiles
 from laneway_daemon.workers.pool import WorkerPool
@@ -31,10 +35,9 @@ class ModelProcesses:
     def __init__(
         self, spec: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
     ) -> None:
-        self._spec = replace(spec, engine=spec.chosen_engine)
-        self._settings, self._model_count = settings, shared.model_count
+        self._spec, self._settings, self._model_count = spec, settings, shared.model_count
         self._text = TextService(settings.template_timeout)
-        self.workers = WorkerPool(self._spec, settings, shared, model_index)
+        self.workers = WorkerPool(spec.name, settings, shared, model_index)
         self.weights: WeightFiles | None = None  # once the packer has found them
         self.fixed_bytes = self.kv_bytes = 0  # the memory that it has been promised
 
@@ -51,12 +54,13 @@ class ModelProcesses:
         A packer is started unless `packer` is given. `make_room` must free the number of bytes that
         it is passed or raise, and returns the free bytes beyond that, which size the KV pools.
         """
-        spec, workers = self._spec, self._settings.workers
-        if spec.engine == "native":  # a GGUF's processes must inherit its files as they start
+        workers = self._settings.workers
+        if not self._spec.needs_llama_cpp:  # whose processes must inherit its files as they start
             self._text.spawn()
             for supervisor in self.workers.supervisors:
                 supervisor.spawn()
-        packed = await (packer or Packer(self._settings, spec)).result()
+        packed = await (packer or Packer(self._settings, self._spec)).result()
+        spec = _settled_spec(self._spec, packed)
         self.weights = WeightFiles(packed)
         needed_bytes = fixed_bytes(spec, packed, workers)
         budget_bytes = kv_budget_bytes(await make_room(needed_bytes), self._model_count, workers)
@@ -64,10 +68,11 @@ class ModelProcesses:
 
         # Both run to their end, so neither is left half started. The engine's reason comes first.
         engines, text = await asyncio.gather(
-            self.workers.start(packed, self.weights, budget_bytes),
+            self.workers.start(spec, packed, self.weights, budget_bytes),
             self._text.start(packed, self.weights),
             return_exceptions=True,
         )
+        self.weights.check_intact()  # which would be the cause of any other failure
         if isinstance(engines, BaseException):
             raise engines
         if isinstance(text, BaseException):
@@ -77,10 +82,21 @@ class ModelProcesses:
                 "the workers are not confined: this kernel does not offer Landlock and seccomp"
             )
         self.kv_bytes = sum(engine.kv_bytes for engine in engines)
-        identity = f"{RELEASE} {engines[0].fingerprint} {text.fingerprint}"
-        fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:32]
-        context = _usable_context(spec, engines)
-        model = LoadedModel(spec, fingerprint, context, engines[0], text, self.workers, self._text)
+        for warning in packed.preset.warnings:
+            log.warning("%s: %s", spec.name, warning)
+        preset = replace(packed.preset, sampling=spec.sampling.over(packed.preset.sampling))
+        model = LoadedModel(
+            spec=spec,
+            choice=packed.choice,
+            is_gguf=bool(packed.gguf_files),
+            preset=preset,
+            fingerprint=_fingerprint(engines[0], text, preset),
+            context=_usable_context(spec, engines),
+            engine_info=engines[0],
+            text_info=text,
+            workers=self.workers,
+            text=self._text,
+        )
         self.workers.spellings = model.spellings
         return model
 
@@ -89,6 +105,17 @@ class ModelProcesses:
         await asyncio.gather(self.workers.stop(), self._text.stop())
         if self.weights:
             self.weights.close()
+
+
+def _settled_spec(spec: ModelSpec, packed: PackedModel) -> ModelSpec:
+    """Return a model's spec with the packer's choice of engine, and its preset's context."""
+    return replace(spec, engine=packed.choice.engine, context=spec.context or packed.preset.context)
+
+
+def _fingerprint(engine: EngineInfo, text: TextInfo, preset: Preset) -> str:
+    """Return a hash of all that decides a model's replies, besides the request."""
+    identity = [RELEASE, engine.fingerprint, text.fingerprint, replace(preset, warnings=())]
+    return hashlib.sha256(msgspec.msgpack.encode(identity)).hexdigest()[:32]
 
 
 def _usable_context(spec: ModelSpec, engines: list[EngineInfo]) -> int:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from laneway_abi.errors import Error, Overloaded, Unavailable, error_for
-from laneway_abi.model_spec import ModelSpec
+from laneway_abi.model_spec import EngineChoice, ModelSpec
 from laneway_daemon.backend import reportable
 from laneway_daemon.machine import Machine
 from laneway_daemon.packer import Packer
@@ -41,6 +41,7 @@ class RegistryEntry:
     users: int = 0
     used_s: float = 0.0
     failure: str = ""  # why its last load failed
+    choice: EngineChoice | None = None  # of its last load
 
 
 class ModelRegistry:
@@ -73,7 +74,8 @@ class ModelRegistry:
         if busy models hold the memory that it needs. Cancelling the caller does not stop a load.
         """
         entry = self.entries[spec.name]
-        self._unload_if_overwritten(entry)
+        if refusal := self._retire_if_overwritten(entry):
+            raise refusal
         entry.users += 1
         try:
             outcome = await asyncio.shield(entry.loading or self.begin_load(spec))
@@ -82,6 +84,7 @@ class ModelRegistry:
             yield outcome
         finally:
             entry.users -= 1
+            self._retire_if_overwritten(entry)
             self._mark_used(entry)
 
     def begin_load(
@@ -126,8 +129,13 @@ class ModelRegistry:
                 log.error("%s", reason)
             entry.failure = reason
             return Unavailable(reason)
-        log.info("serving %s, with a context of %d", entry.spec.name, model.context)
-        entry.model, entry.failure = model, ""
+        log.info(
+            "serving %s, with a context of %d, on the %s engine because %s",
+            entry.spec.name,
+            model.context,
+            *model.choice,
+        )
+        entry.model, entry.choice, entry.failure = model, model.choice, ""
         self._mark_used(entry)
         return model
 
@@ -141,18 +149,21 @@ class ModelRegistry:
             self._stopping.add(task := asyncio.create_task(processes.stop()))
             task.add_done_callback(self._stopping.discard)
 
-    def _unload_if_overwritten(self, entry: RegistryEntry) -> None:
-        """Unload a model if its weight files have been written to since it loaded.
+    def _retire_if_overwritten(self, entry: RegistryEntry) -> Unavailable | None:
+        """Unload a model if its files have been written to since it loaded, and return None.
 
-        If requests are still using such a model, raise Unavailable instead.
+        If requests are still using such a model, return the error for new ones instead. Those that
+        were computing from an overwritten file are failed.
         """
         if entry.model and entry.processes and entry.processes.weights:
             try:
-                entry.processes.weights.check_unchanged()
-            except Unavailable:
+                entry.processes.weights.check_current()
+            except Unavailable as refusal:
                 if entry.users:
-                    raise
+                    entry.model.workers.fail_if_overwritten()
+                    return refusal
                 self._unload(entry, "its file was overwritten")
+        return None
 
     def _idle_entries(self) -> list[RegistryEntry]:
         """Return the loaded models that no request is using, the least recently used first."""

@@ -18,6 +18,7 @@ from laneway_daemon.scheduler.job import Job
 from laneway_daemon.serving import admission
 from laneway_daemon.serving.budgets import LogitsBudget
 from laneway_daemon.serving.model import LoadedModel
+from laneway_daemon.serving.presets import fill_chat, fill_options
 from laneway_daemon.serving.streams import Stream
 from laneway_daemon.text import messages as tasks
 from laneway_daemon.text.reasoning import Phase, ReasoningSplitter
@@ -195,7 +196,8 @@ class RequestHandle:
         self, request: r.StreamRequest, ticket: r.Ticket, calls: CallParser | None = None
     ) -> ReplyText:
         """Return a decoder of the reply's tokens into text, reasoning and tool calls."""
-        info, stops = self.model.text_info, request.options.stop_strings
+        info = self.model.text_info
+        stops = fill_options(request.options, self.model.preset).stop_strings
         reasoning = self._reasoning_splitter(request, ticket)
         return ReplyText(info.token_bytes, stops, reasoning, calls, info.control_text)
 
@@ -277,8 +279,9 @@ class RequestHandle:
         model, priority = self.model, options.priority
         if isinstance(prompt, tuple):
             assert options.date
+            messages = fill_chat(prompt, model.preset)
             chat = tasks.EncodeChat(
-                list(prompt), model.context, options.date, options.think, options.tools
+                messages, model.context, options.date, options.think, options.tools
             )
             return await model.text.perform(chat, priority, tasks.Encoded)
         if isinstance(prompt, str) and prompt:  # a tokenizer might make a BOS of an empty one

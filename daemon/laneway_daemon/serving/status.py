@@ -2,6 +2,7 @@
 
 import os
 
+from laneway_abi.model_spec import EngineChoice
 from laneway_abi.protocol.records import (
     LaneStatus,
     ModelState,
@@ -17,6 +18,9 @@ from laneway_daemon.scheduler.lane_table import Lane
 from laneway_daemon.serving.registry import RegistryEntry
 from laneway_daemon.workers.sizing import CpuShare
 from laneway_daemon.workers.supervisor import Supervisor
+
+_NOT_CHOSEN = EngineChoice("native", "")  # released clients accept only the two engines' names
+_FORMATS = {True: "gguf", False: "safetensors"}
 
 
 def build_status(
@@ -72,19 +76,29 @@ def _model_status(entry: RegistryEntry) -> ModelStatus:
     processes, model = entry.processes, entry.model
     if not (processes and model):
         state: ModelState = "loading" if processes else "failed" if entry.failure else "unloaded"
-        return ModelStatus(entry.spec.name, state, entry.failure, entry.spec.chosen_engine)
+        engine, reason = entry.choice or entry.spec.settled_choice or _NOT_CHOSEN
+        return ModelStatus(
+            entry.spec.name,
+            state,
+            entry.failure,
+            engine,
+            engine_reason=reason,
+            format=_FORMATS[entry.spec.is_gguf],
+        )
     running = any(supervisor.ready for supervisor in model.workers.supervisors)
     return ModelStatus(
         model.spec.name,
         "failed" if model.workers.failure else "ready",
         "" if running else model.workers.failure or "restarting a worker",
-        model.spec.chosen_engine,
+        model.choice.engine,
         model.engine_info.weights,
         model.spec.kv,
         model.context,
         model.fingerprint,
         model.engine_info.reproducible,
         processes.memory_bytes,
+        model.choice.reason,
+        _FORMATS[model.is_gguf],
     )
 
 

@@ -30,11 +30,13 @@ class Codec:
     that the chat template writes.
     """
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, chat_template: str | None = None) -> None:
+        """Prepare to encode. A `chat_template` replaces all of the model's own templates."""
         self.decode = vocabulary.decode
         self._vocabulary, self._conventions = vocabulary, vocabulary.conventions
-        self._template = ChatTemplate(self._conventions.templates, self._conventions.special_tokens)
-        self._source = "".join(self._conventions.templates.values())
+        templates = {"default": chat_template} if chat_template else self._conventions.templates
+        self._template = ChatTemplate(templates, self._conventions.special_tokens)
+        self._source = "".join(templates.values())
         tags = {
             tag: token
             for tag, token in vocabulary.added.items()

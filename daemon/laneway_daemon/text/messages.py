@@ -11,15 +11,24 @@ from laneway_daemon.text.reasoning import Phase
 from laneway_daemon.text.tool_forms import ToolForm
 
 
+class TextFile(Struct, frozen=True):
+    """This entry of `Setup` says where, in the file descriptor that comes with it, a file lies."""
+
+    name: str  # one of TEXT_FILES
+    offset: int = 0
+    size: int | None = None  # None for all of the descriptor's file
+
+
 class Setup(Struct, tag=True):
     """The daemon sends this first to a text process, to say which model's tokenizer to load.
 
-    For a checkpoint folder, a file descriptor comes with each name in `files`. The answer is a
-    `TextInfo`, or a `Refusal`.
+    A file descriptor comes with each of `files`. The answer is a `TextInfo`, or a `Refusal`.
     """
 
-    folder: str | None  # None for a GGUF
-    files: list[str]  # names in the folder, or the paths of a GGUF's files
+    origin: str = ""  # the folder or GGUF that `files` are from, for messages
+    files: list[TextFile] = []
+    gguf_paths: list[str] = []  # in place of `files`, for llama.cpp's tokenizer
+    chat_template: str | None = None  # in place of the model's own
 
 
 class EncodeText(Struct, tag=True):

@@ -38,7 +38,7 @@ class TextProcess:
         self._timeout_s = timeout_s
         self._queue: asyncio.PriorityQueue[tuple[int, int, Task, _Done]] = asyncio.PriorityQueue()
         self._arrivals = itertools.count()
-        self._setup = Setup(None, [])
+        self._setup = Setup()
         self._fds: list[int] = []
         self._command = ChildCommand(TEXT_PROCESS)
         self._fingerprint: str | None = None
@@ -48,8 +48,7 @@ class TextProcess:
     def spawn(self) -> Child:
         """Return the child process, after starting one if there is none.
 
-        For a model that is not a GGUF, this may be called before `start`, so that the child's
-        imports overlap other work.
+        This may be called before `start`, so that the child's imports overlap other work.
         """
         self._child = self._child or Child(
             self._command, self._on_frame, lambda: self._resolve(None)
@@ -58,6 +57,8 @@ class TextProcess:
 
     async def start(self, command: ChildCommand, setup: Setup, fds: list[int]) -> TextInfo:
         """Start the process, have it load the tokenizer and template, and return its `TextInfo`."""
+        if command.arguments:  # one that was spawned ahead has confined itself without those files
+            await self.stop()
         self._command, self._setup, self._fds = command, setup, fds
         info = await self._perform_with_restarts(setup)
         assert isinstance(info, TextInfo)

@@ -55,17 +55,18 @@ def _perform_task(
 
 
 def _load_vocabulary(wire: Wire, setup: Setup) -> Vocabulary:
-    """Load the vocabulary from a GGUF, or from the folder's files that came as descriptors."""
-    if setup.folder is None:
+    """Load the vocabulary from the files that came as descriptors, or else with llama.cpp."""
+    if setup.gguf_paths:
         from laneway_daemon.text.gguf import GgufVocabulary  # it needs an extra
 
-        return GgufVocabulary(setup.files)
+        return GgufVocabulary(setup.gguf_paths)
     contents = {}
-    for name in setup.files:
+    for file in setup.files:
         fd = wire.take_fd()
-        contents[name] = os.pread(fd, os.fstat(fd).st_size, 0)  # every text process shares fd
+        size = os.fstat(fd).st_size if file.size is None else file.size
+        contents[file.name] = os.pread(fd, size, file.offset)  # every text process shares fd
         os.close(fd)
-    return TokenizerJsonVocabulary(TextFiles(Path(setup.folder), contents))
+    return TokenizerJsonVocabulary(TextFiles(Path(setup.origin), contents))
 
 
 def serve(fd: int, confined: bool) -> None:
@@ -76,11 +77,11 @@ def serve(fd: int, confined: bool) -> None:
     """
     wire = Wire(socket.socket(fileno=fd))
     frames = iter(wire)
-    if (setup := next(frames, None)) is None:
+    if (first := next(frames, None)) is None:
         return
     try:
-        vocabulary = _load_vocabulary(wire, msgspec.convert(setup, Setup))
-        codec, fragments = Codec(vocabulary), FragmentEncoder(vocabulary)
+        vocabulary = _load_vocabulary(wire, setup := msgspec.convert(first, Setup))
+        codec, fragments = Codec(vocabulary, setup.chat_template), FragmentEncoder(vocabulary)
         wire.send(replace(codec.info(), confined=confined))
     except Error as error:
         wire.send(Refusal(error.code, str(error), error.field))

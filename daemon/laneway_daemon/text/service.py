@@ -9,7 +9,7 @@ import msgspec
 from laneway_abi.processes.packer import TEXT_FILES, PackedModel
 from laneway_abi.protocol.options import Priority
 from laneway_daemon.child import TEXT_PROCESS, ChildCommand
-from laneway_daemon.text.messages import BuildGrammar, Setup, Task, TextInfo
+from laneway_daemon.text.messages import BuildGrammar, Setup, Task, TextFile, TextInfo
 from laneway_daemon.text.process import T, TextProcess
 from laneway_daemon.weight_files import WeightFiles
 
@@ -31,10 +31,7 @@ class TextService:
         self._tasks: list[asyncio.Task[None]] = []
 
     def spawn(self) -> None:
-        """Start the main text process ahead of `start`, so that its imports run now.
-
-        Do not call this for a GGUF, whose process must inherit the model's files.
-        """
+        """Start the main text process ahead of `start`, so that its imports run now."""
         self._ordinary.spawn()
 
     async def start(self, packed: PackedModel, weights: WeightFiles) -> TextInfo:
@@ -42,11 +39,15 @@ class TextService:
 
         The processes for grammars and huge tasks start when they get their first task.
         """
-        setup, fds = Setup(None, weights.gguf_paths), []
-        if folder := packed.folder:
-            paths = [path for name in TEXT_FILES if (path := Path(folder, name)).exists()]
+        if packed.folder:
+            paths = [path for name in TEXT_FILES if (path := Path(packed.folder, name)).exists()]
+            files = [TextFile(path.name) for path in paths]
             fds = [self._files.enter_context(path.open("rb")).fileno() for path in paths]
-            setup = Setup(folder, [path.name for path in paths])
+        else:
+            files = [TextFile(name, *extent) for name, extent in packed.text_extents.items()]
+            fds = [weights.fds[0]] * len(files)
+        origin = packed.folder or packed.gguf_files[0]
+        setup = Setup(origin, files, weights.gguf_paths, packed.preset.chat_template)
         command = ChildCommand(TEXT_PROCESS, weights.gguf_paths, weights.gguf_fds)
         info = await self._ordinary.start(command, setup, fds)
         self._grammars.start_on_demand(self._ordinary)

@@ -62,13 +62,14 @@ class WorkerPool:
     """
 
     def __init__(
-        self, model: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
+        self, model_name: str, settings: Settings, shared: SharedResources, model_index: int
     ) -> None:
         self.metrics, self.shares = shared.metrics, shared.shares
         self.spellings: Spellings | None = None  # once the text process has given them
-        self._model, self._settings = model, settings
+        self._model_name, self._settings = model_name, settings
+        self._weights: WeightFiles | None = None  # from `start` on
         self._shared, self._timeline = shared, shared.metrics.timeline
-        self._commands = [ChildCommand(WORKER) for _ in self.shares]  # `start` adds a GGUF's needs
+        self._commands = [ChildCommand(WORKER) for _ in self.shares]  # `start` may replace them
         self.supervisors = [self._new_supervisor(model_index, i) for i in range(settings.workers)]
         self._schedulers = [supervisor.scheduler for supervisor in self.supervisors]
         self._assignments: dict[Job, _Assignment] = {}
@@ -80,9 +81,9 @@ class WorkerPool:
         settings, shared = self._settings, self._shared
         name = f"worker {index}"
         if shared.model_count > 1:
-            name += f" of {self._model.name}"
+            name += f" of {self._model_name}"
         scheduler, number = Scheduler(shared.totals), model_index * settings.workers + index
-        self._timeline.follow(scheduler, number, self._model.name)
+        self._timeline.follow(scheduler, number, self._model_name)
         return Supervisor(
             name,
             scheduler,
@@ -106,14 +107,16 @@ class WorkerPool:
         return f"no worker can start: {reasons[0]}" if all(reasons) else None
 
     async def start(
-        self, packed: PackedModel, weights: WeightFiles, kv_budget_bytes: int
+        self, model: ModelSpec, packed: PackedModel, weights: WeightFiles, kv_budget_bytes: int
     ) -> list[EngineInfo]:
         """Start the workers, and return each one's `EngineInfo` once all have loaded the model.
 
         Raise Unavailable if any of them cannot. `kv_budget_bytes` is for each worker's KV pool.
         """
-        model, settings = self._model, self._settings
+        settings, self._weights = self._settings, weights
         if model.engine == "llama.cpp":
+            # One that was spawned ahead has confined itself without the GGUF's files.
+            await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
             arguments = [UNCONFINED] if model.uses_gpu else weights.gguf_paths
             self._commands = [
                 ChildCommand(WORKER, arguments, weights.gguf_fds, llama_cpp_environment(share))
@@ -127,7 +130,7 @@ class WorkerPool:
 
             A replacement gets a KV pool of the size in `first`, the original worker's info.
             """
-            weights.check_unchanged()
+            weights.check_intact()
             describe = partial(
                 Load,
                 WORKER_PROTOCOL,
@@ -230,13 +233,21 @@ class WorkerPool:
                 if other.ready and not other.scheduler.jobs:
                     other.wake()
 
+    def fail_if_overwritten(self) -> None:
+        """Fail every job if a file that the workers map has been written to."""
+        try:
+            if self._weights:
+                self._weights.check_intact()
+        except Unavailable as error:
+            self._fail_all(str(error))
+
     def worker_changed(self) -> None:
         """React to a worker that has started or died, and fail all jobs if none can start."""
         self._changed.set()
         self._timeline.moved()
+        self.fail_if_overwritten()  # a file that is cut kills the workers that read it
         if reason := self.failure:
-            for job in list(self._assignments):
-                self.fail(job, WorkerFailed(reason))
+            self._fail_all(reason)
         for supervisor in self.supervisors:
             supervisor.wake()
 
@@ -254,3 +265,8 @@ class WorkerPool:
         if assignment := self._assignments.get(job):
             self.remove(job)
             assignment.listener.on_failure(error)
+
+    def _fail_all(self, reason: str) -> None:
+        """Fail every job with WorkerFailed."""
+        for job in list(self._assignments):
+            self.fail(job, WorkerFailed(reason))

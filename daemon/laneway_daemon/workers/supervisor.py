@@ -55,6 +55,9 @@ class PoolCallbacks(Protocol):
     def worker_changed(self) -> None:
         """Take note that a worker has become ready, has died, or has failed to start."""
 
+    def fail_if_overwritten(self) -> None:
+        """Fail every job if the weights have been written to, so that no output is delivered."""
+
     def deliver(self, job: Job, output: LaneOutput) -> None:
         """Pass the output of one step to a job's listener."""
 
@@ -314,6 +317,7 @@ class Supervisor:
     def _record_step(self, event: Stepped) -> None:
         """Read each lane's output of a step, record it in the scheduler, and deliver it."""
         assert self.process
+        self._pool.fail_if_overwritten()  # after the step, since a write may come during it
         for step in event.lanes:
             lane = self.scheduler.running(step.lane)
             output = self.process.rings.read(step, lane.job)

@@ -3,10 +3,8 @@
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
-from laneway_abi.extras import missing_extra
 from laneway_abi.model_spec import local_path
 from laneway_engine.checkpoint import hub
 from laneway_engine.checkpoint.folder import refuse_lfs_pointer
@@ -28,11 +26,8 @@ def locate_gguf(
     """Return the files of the GGUF at a path or a hub's repo:quant, downloading if need be.
 
     `check_size` gets their total bytes, before any download too, and may raise. `record` and
-    `update` are as for `hub.obtain`. Raise LoadError if llama.cpp or a file is missing, or a file
-    is no GGUF.
+    `update` are as for `hub.obtain`. Raise LoadError if a file is missing or is no GGUF.
     """
-    if not find_spec("llama_cpp"):
-        raise LoadError(missing_extra("a GGUF", "gguf"))
     path, (repository, _, quant) = local_path(model), model.partition(":")
     if not path.exists() and quant and hub.is_repository(repository):
         revision = hub.obtain(_HubGguf(repository, quant, check_size), record, update=update)

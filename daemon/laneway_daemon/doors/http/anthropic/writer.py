@@ -31,6 +31,7 @@ class MessageWriter(Writer):
     def __init__(self, chat: Chat, queue: AnswerQueue) -> None:
         self._segments, ticket = Segmenter(), queue.tickets[chat.id]
         self._clamped = ticket.max_tokens != chat.options.max_tokens
+        self._stop_sequences = chat.options.stop_strings
         self._empty_message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
@@ -87,13 +88,15 @@ class MessageWriter(Writer):
 
     def _stop_fields(self, finished: Finished) -> Json:
         """Return Anthropic's `stop_reason` and `stop_sequence` for a finished reply."""
+        # A stop string of the model's preset, and not of the request's, is an end of its turn.
+        sequence = finished.stop_string if self._stop_sequences else None
         if finished.finish_reason == "length":
             reason = "model_context_window_exceeded" if self._clamped else "max_tokens"
-        elif finished.stop_string:
+        elif sequence:
             reason = "stop_sequence"
         else:
             reason = "tool_use" if self._segments.has_calls else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": finished.stop_string}
+        return {"stop_reason": reason, "stop_sequence": sequence}
 
 
 def _to_content_block(segment: ReplySegment) -> Json:

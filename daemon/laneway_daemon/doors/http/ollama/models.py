@@ -47,7 +47,7 @@ def _describe_details(model: ModelStatus) -> Json:
     """Return the `details` that every description of a model has."""
     return {
         "parent_model": "",
-        "format": "gguf" if model.engine == "llama.cpp" else "safetensors",
+        "format": model.format,
         "family": _FAMILY,
         "families": [_FAMILY],
         "parameter_size": "",
