@@ -150,8 +150,9 @@ def copy_architecture(name, folder):
     return write_text_files(shutil.copytree(ARCHITECTURES / name, folder))
 
 
-def pack(folder, weights, cache_dir):
-    return ensure_packed(SafetensorsCheckpoint(folder), weights, cache_dir)
+def pack(model, weights, cache_dir):
+    checkpoint = SafetensorsCheckpoint(model) if isinstance(model, Path) else model
+    return ensure_packed(checkpoint, weights, cache_dir)
 
 
 def load_engine(
