@@ -156,9 +156,18 @@ def pack(model, weights, cache_dir):
 
 
 def load_engine(
-    folder, cache_dir, family, weights="q8", *, kv="f16", threads=2, pages=128, max_rows=1100
+    folder,
+    cache_dir,
+    family,
+    weights="q8",
+    *,
+    kv="f16",
+    threads=2,
+    pages=128,
+    max_rows=1100,
+    context=None,
 ):
-    packed = PackedWeights.open(pack(folder, weights, cache_dir))
+    packed = PackedWeights.open(pack(folder, weights, cache_dir), context)
     store = KVStore(packed.layout.graph, pages, kv)
     return NativeEngine(
         packed,
