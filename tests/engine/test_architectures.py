@@ -15,6 +15,17 @@ from laneway_engine.native.engine import NativeEngine
 from laneway_engine.native.kv import KVStore
 from tests.support import oracle, tiny
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+FIRST_PHI3_ROPE = {
+    "type": "su",
+    "short_factor": [1.0, 1.125, 1.25, 1.5, 1.75, 2.0],
+    "long_factor": [1.25, 1.5, 2.0, 3.0, 5.0, 8.0],
+}
+
+
+def config_of(name):
+    return json.loads((tiny.ARCHITECTURES / name / "config.json").read_text())
+
 
 @pytest.fixture
 def error(tmp_path):
@@ -47,7 +58,13 @@ def test_log_probabilities_match_transformers(error, name, weights, kv, most):
     [
         ("llama", {"rope_parameters": {"rope_theta": 500000.0}}),
         ("mistral", {"sliding_window": 38}),
+        ("phi3", {"sliding_window": 42}),
+        ("phi3", {"original_max_position_embeddings": 1024}),
+        ("phi3", {"max_position_embeddings": 512}),
         ("qwen2", {"sliding_window": 8}),
+        ("qwen3-yarn", {"rope_parameters": YARN | {"attention_factor": 1.0}}),
+        ("qwen3-yarn", {"rope_parameters": YARN | {"beta_fast": 8}}),
+        ("qwen3-yarn", {"rope_parameters": YARN | {"truncate": False}}),
         ("smollm3", {"no_rope_layers": [1, 1, 1]}),
         ("smollm3", {"sliding_window": 14}),
         ("gemma3_text", {"sliding_window": 12}),
@@ -62,6 +79,9 @@ def test_the_fixtures_would_show_a_small_mistake(error, name, changes):
     ("name", "older"),
     [
         ("qwen2", {"rope_theta": 10000.0}),
+        ("phi3", {"rope_scaling": FIRST_PHI3_ROPE, "partial_rotary_factor": 0.75}),
+        ("qwen3-yarn", {"rope_scaling": YARN, "max_position_embeddings": 256}),
+        ("qwen3-yarn", {"rope_scaling": YARN | {"factor": None}}),
         ("smollm3", {"no_rope_layers": None}),
         (
             "gemma3_text",
@@ -92,9 +112,37 @@ def test_a_config_as_transformers_4_wrote_it_means_the_same(error, name, older):
     ],
 )
 def test_a_setting_that_would_change_the_logits_is_refused(changes, cause):
-    config = json.loads((tiny.ARCHITECTURES / "gemma3_text/config.json").read_text())
     with pytest.raises(LoadError, match=cause):
-        graph_for(config | changes)
+        graph_for(config_of("gemma3_text") | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rope_scaling": FIRST_PHI3_ROPE}, "needs 8 short and long factors, and has 6 and 6"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.2}}, "cannot turn 3"),
+        ({"model_type": "llama", "rope_scaling": YARN | {"rope_theta": 1}}, "base above 1"),
+    ],
+)
+def test_a_rope_whose_fields_conflict_is_refused(changes, cause):
+    with pytest.raises(LoadError, match=cause):
+        graph_for(config_of("phi3") | changes)
+
+
+def test_yarn_stretches_a_context_that_the_config_leaves_at_its_original_length():
+    config = config_of("qwen3-yarn")
+    assert graph_for(config | {"max_position_embeddings": 256}).context == 1024
+    assert graph_for(config | {"max_position_embeddings": 2000}).context == 2000
+
+
+@pytest.mark.parametrize(("context", "expected"), [(128, "short_logprobs"), (129, "logprobs")])
+def test_longrope_chooses_its_factors_by_the_served_context(tmp_path, context, expected):
+    reference = json.loads((tiny.ARCHITECTURES / "phi3/reference.json").read_text())
+    *given, _ = tokens = reference["tokens"][:128]
+    folder = tiny.ARCHITECTURES / "phi3"
+    engine = tiny.load_engine(folder, tmp_path, KernelFamily(), "bf16", kv="f32", context=context)
+    rows = oracle.log_softmax(engine.step([Span(1, given, len(given))]))
+    assert np.abs(rows[range(127), tokens[1:]] - reference[expected][:127]).mean() < 0.0002
 
 
 def test_a_table_that_is_only_looked_up_stays_on_disk_until_a_row_is_used(tmp_path):
