@@ -7,20 +7,22 @@ from pathlib import Path
 
 import pytest
 
+from laneway_engine.checkpoint.hub import locate
 from tests.support.daemons import REAL_MODEL, clean_environment
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[1]
 PAGE = "doors/http/static"
 EXTRAS = {
-    "pull some/model:Q4_0": "llama-cpp-python",
+    "pull some/model:Q4_0 --engine=llama.cpp": "llama-cpp-python",
+    "run hello --model=mamba.gguf": "llama-cpp-python",
     f"serve --allow-controllers --model={REAL_MODEL}": "wasmtime",
     "cluster --http=127.0.0.1:8080": "ray[serve]",
 }
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_laneway_answers(tmp_path, cache_dir, source):
+def test_an_installed_laneway_answers(tmp_path, cache_dir, ggufs, source):
     environment = clean_environment(LANEWAY_SOCKET=tmp_path / "none", LANEWAY_CACHE_DIR=cache_dir)
 
     def run(*command):
@@ -34,15 +36,21 @@ def test_an_installed_laneway_answers(tmp_path, cache_dir, source):
         run("env/bin/pip", "wheel", "-q", "--no-deps", ROOT)
         (requirement,) = tmp_path.glob("laneway-*.whl")
     run("env/bin/pip", "install", "-q", requirement)
-    reply = run(
-        "env/bin/laneway",
-        "run",
-        "What is the capital of France?",
-        "--temperature=0",
-        "--max-tokens=7",
-        f"--model={REAL_MODEL}",
-    )
-    assert reply == b"The capital of France is Paris.\n"
+    assert not [
+        *tmp_path.glob("env/lib/*/site-packages/llama_cpp"),
+        *tmp_path.glob("env/lib/*/site-packages/gguf"),
+    ]
+    ggufs.write_mamba(tmp_path / "mamba.gguf")
+    for model in (REAL_MODEL, ggufs.write_llama(locate(REAL_MODEL), tmp_path / "real.gguf")):
+        reply = run(
+            "env/bin/laneway",
+            "run",
+            "What is the capital of France?",
+            "--temperature=0",
+            "--max-tokens=7",
+            f"--model={model}",
+        )
+        assert reply == b"The capital of France is Paris.\n"
     assert (tmp_path / "env/share/laneway/controllers/laneway_controller.h").is_file()
     (package,) = tmp_path.glob("env/lib/*/site-packages/laneway_daemon")
     assert _names(package / PAGE) == _names(ROOT / "daemon/laneway_daemon" / PAGE)

@@ -7,10 +7,12 @@ import re
 import shutil
 import struct
 import subprocess
+import tomllib
 
 import pytest
 
-from laneway._cli import user_namespaces
+from laneway._cli import ollama_access, user_namespaces
+from laneway._cli.units import InstallPlan
 from tests.support.daemons import LANEWAY, clean_environment
 
 CLONE_NEWNS, CLONE_NEWUSER, PR_CAPBSET_DROP = 0x20000, 0x10000000, 24
@@ -154,3 +156,31 @@ def test_where_both_folders_are_in_use_the_service_keeps_its_own_and_says_so(hom
     assert state_of(unit) == str(home.config)
     assert (holds(home.config, STORED), holds(home.state, by_hand)) == (True, True)
     assert f"`laneway serve` uses {home.state}" in said
+
+
+def test_a_new_configuration_names_the_engine_and_an_ollama_model(home, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", "/srv/100% models")
+    _, unit = home.install("--engine=llama.cpp", "--model=ollama:qwen3:4b", "--no-user-namespaces")
+    config = tomllib.loads((home.config / "laneway.toml").read_text())
+    assert config == {"model": "ollama:qwen3:4b", "engine": "llama.cpp"}
+    assert 'Environment="OLLAMA_MODELS=/srv/100%% models"' in unit.splitlines()
+
+
+def test_the_systems_service_reaches_ollamas_stores_only_if_it_serves_from_them(
+    tmp_path, monkeypatch
+):
+    def lines_for(model):
+        service, _ = InstallPlan(False, [model], None, None).units().values()
+        return set(service.splitlines())
+
+    (store := tmp_path / ".ollama/models").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for variable in ("OLLAMA_MODELS", "SUDO_USER"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(ollama_access, "service_group", lambda: "ollama")
+    monkeypatch.setattr("laneway._cli.units._HIDDEN_FOLDERS", [tmp_path])
+    assert lines_for("ollama:qwen3") - lines_for("ollama/qwen3:Q4_0") == {
+        f'Environment="OLLAMA_MODELS={store}"',
+        f'BindReadOnlyPaths="{store}"',
+        "SupplementaryGroups=ollama",
+    }

@@ -151,7 +151,7 @@ def _check_settings(model: ModelSpec) -> None:
 def _require_llama_cpp(choice: EngineChoice) -> None:
     """Raise LoadError, with the reason for choosing llama.cpp, if that is not installed."""
     if not find_spec("llama_cpp"):
-        raise LoadError(f"{choice.reason}, and {missing_extra('llama.cpp', 'gguf')}")
+        raise LoadError(f"{choice.reason}. Running it on {missing_extra('llama.cpp', 'gguf')}")
 
 
 def _total_bytes(paths: list[Path]) -> int:
