@@ -7,12 +7,16 @@ import mmap
 import numpy as np
 import pytest
 
+from laneway_abi.model_spec import ModelSpec
+from laneway_abi.processes.plans import Load
+from laneway_abi.shared_memory.rings import new_shape
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError, Span
 from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.models import graph_for
 from laneway_engine.native.engine import NativeEngine
 from laneway_engine.native.kv import KVStore
+from laneway_engine.worker.serve import load_engine
 from tests.support import oracle, tiny
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
@@ -139,8 +143,10 @@ def test_yarn_stretches_a_context_that_the_config_leaves_at_its_original_length(
 def test_longrope_chooses_its_factors_by_the_served_context(tmp_path, context, expected):
     reference = json.loads((tiny.ARCHITECTURES / "phi3/reference.json").read_text())
     *given, _ = tokens = reference["tokens"][:128]
-    folder = tiny.ARCHITECTURES / "phi3"
-    engine = tiny.load_engine(folder, tmp_path, KernelFamily(), "bf16", kv="f32", context=context)
+    spec = ModelSpec("phi3", "phi3", engine="native", context=context, kv="f32", kv_tokens=256)
+    load = Load(0, spec, [], 2, 2, 1, 256, False, 2**30, new_shape(1, 1), new_shape(1, 1))
+    with tiny.pack(tiny.ARCHITECTURES / "phi3", "bf16", tmp_path).open("rb") as file:
+        engine, _ = load_engine(file, load, KernelFamily())
     rows = oracle.log_softmax(engine.step([Span(1, given, len(given))]))
     assert np.abs(rows[range(127), tokens[1:]] - reference[expected][:127]).mean() < 0.0002
 

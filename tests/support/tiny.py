@@ -156,18 +156,9 @@ def pack(model, weights, cache_dir):
 
 
 def load_engine(
-    folder,
-    cache_dir,
-    family,
-    weights="q8",
-    *,
-    kv="f16",
-    threads=2,
-    pages=128,
-    max_rows=1100,
-    context=None,
+    folder, cache_dir, family, weights="q8", *, kv="f16", threads=2, pages=128, max_rows=1100
 ):
-    packed = PackedWeights.open(pack(folder, weights, cache_dir), context)
+    packed = PackedWeights.open(pack(folder, weights, cache_dir))
     store = KVStore(packed.layout.graph, pages, kv)
     return NativeEngine(
         packed,

@@ -51,7 +51,7 @@ class _LogToDaemon(logging.Handler):
 def load_engine(weights: BinaryIO, load: Load, family: KernelFamily) -> tuple[Engine, str]:
     """Build the native or llama.cpp engine, and return it with a description for the log."""
     if load.model.engine == "native":
-        return native.load_engine(PackedWeights(weights), load, family)
+        return native.load_engine(PackedWeights(weights, load.model.context), load, family)
     from laneway_engine.llamacpp import loading  # it needs an extra
 
     return loading.load_engine(load)
