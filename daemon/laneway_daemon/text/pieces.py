@@ -37,9 +37,13 @@ def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
-    # get_vocab leaves out a token if an added one stands for the same bytes.
-    count = max(compiled.get_vocab().values()) + 1
-    table = [spell(compiled.id_to_token(token) or "") for token in range(count)]
+    vocabulary = compiled.get_vocab()
+    table = [b""] * (max(vocabulary.values()) + 1)
+    for piece, token in vocabulary.items():
+        table[token] = spell(piece)
+    for token, spelt in enumerate(table):
+        if not spelt:  # get_vocab leaves out a token if an added one stands for the same bytes
+            table[token] = spell(compiled.id_to_token(token) or "")
     for token, added in compiled.added_tokens.items():
         if added.special:
             table[token] = b""

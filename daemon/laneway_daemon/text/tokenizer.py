@@ -45,9 +45,12 @@ class TokenizerJsonVocabulary:
         self._with_secret_names: CompiledTokenizer | None = None
 
     def token_bytes(self) -> list[bytes]:
-        """Return the bytes of each token, which are empty for a control token."""
+        """Return the bytes of each token, which are empty for a control or unused token."""
         table = token_bytes(self._tokenizer, self._compiled)
-        return [b"" if token in self._unused else piece for token, piece in enumerate(table)]
+        for token in self._unused:
+            if token < len(table):
+                table[token] = b""
+        return table
 
     def encode(self, text: str, *, add_special: bool) -> list[int]:
         """Tokenize text, turning the text of each special token into that token.
