@@ -10,6 +10,7 @@ from laneway_abi.model_spec import ModelSpec, ollama_name
 from laneway_abi.processes.packer import packer_command
 from laneway_engine.checkpoint import prepare
 from laneway_engine.contract import LoadError
+from tests.support import tiny
 from tests.support.daemons import clean_environment
 from tests.support.ollama_store import OllamaStore
 
@@ -87,6 +88,18 @@ def test_a_gguf_that_cannot_be_packed_here_is_left_to_llama_cpp(pack, tiny_gguf,
     (tmp_path / "cache").touch()  # which stops even root
     engine, reason = pack(tiny_gguf).choice
     assert (engine, "cannot write" in reason) == ("llama.cpp", True)
+
+
+def test_a_gguf_that_fits_in_memory_only_as_it_is_goes_to_llama_cpp(pack, ggufs, tmp_path):
+    folder = tiny.write_checkpoint(
+        tmp_path / "model", tie_word_embeddings=True, hidden_size=3072, head_dim=16
+    )
+    size = (path := ggufs.write_llama(folder, folder / "m.gguf")).stat().st_size
+    assert pack(path).resident_bytes > size  # the packed file pads its matrices
+    engine, reason = pack(path, memory_bytes=size).choice
+    assert (engine, "too large for memory" in reason) == ("llama.cpp", True)
+    with pytest.raises(LoadError, match="too large for memory"):
+        pack(path, memory_bytes=size - 1)
 
 
 def test_a_split_gguf_is_packed_from_any_of_its_parts(pack, ggufs, tiny_gguf, tmp_path):
