@@ -37,7 +37,7 @@ typedef struct {
         int32_t units_twice[CHUNK_BLOCKS]; /* in each half of the word */
     };
     int32_t starts[MAX_CHUNK_GROUPS];
-    float sums[MAX_CHUNK_GROUPS];
+    float negated_sums[MAX_CHUNK_GROUPS];
 } input_chunk;
 
 /* A product describes one matrix multiplication: out[token][row] (+)= weights[row] . in[token] */

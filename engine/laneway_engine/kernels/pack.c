@@ -47,12 +47,12 @@ void store_row_chunk(char *strips, int type, int columns, int row, int column,
     char *chunk = strips + chunk_offset(type, columns, row, column);
     row %= STRIP;
     for (int b = 0; b < blocks; b++) {
-        uint32_t *words = (uint32_t *)chunk + b * f.bits * STRIP + row;
+        uint32_t *words = (uint32_t *)(chunk + at.codes) + b * f.bits * STRIP + row;
         store_plane(words, from->codes + b * BLOCK, 0, low);
         store_plane(words + low * STRIP, from->codes + b * BLOCK, low, f.bits - low);
     }
     if (f.scales == SCALE_BYTE)
-        store_entries(chunk + at.factors, row, from->factors, 1 + f.has_minimums, true);
+        store_entries(chunk, row, from->factors, 1 + f.has_minimums, true);
     store_entries(chunk + at.scales, row, from->scales, groups, f.scales == SCALE_F16);
     if (f.has_minimums)
         store_entries(chunk + at.minimums, row, from->minimums, groups, f.scales == SCALE_F16);
@@ -73,17 +73,17 @@ static float read_scale(scale_kind kind, const char *array, int index, const cha
 }
 
 /* Converts one row of a chunk of a quantised type to floats. */
-static void unpack_codes(const char *chunk, const weight_format f, int blocks, int row,
+static void unpack_row_chunk(const char *chunk, const weight_format f, int blocks, int row,
                          float *out) {
     const chunk_layout at = lay_out_chunk(f, blocks);
     const int low = low_plane_bits(f.bits);
     uint8_t codes[CHUNK] = {0};
     for (int b = 0; b < blocks; b++) {
-        const uint32_t *words = (const uint32_t *)chunk + b * f.bits * STRIP + row;
+        const uint32_t *words = (const uint32_t *)(chunk + at.codes) + b * f.bits * STRIP + row;
         load_plane(words, codes + b * BLOCK, 0, low);
         load_plane(words + low * STRIP, codes + b * BLOCK, low, f.bits - low);
     }
-    const char *factor = chunk + at.factors + 2 * row;
+    const char *factor = chunk + 2 * row;
     for (int g = 0; g < blocks * BLOCK / f.group; g++) {
         const int index = g * STRIP + row;
         const float scale = read_scale(f.scales, chunk + at.scales, index, factor),
@@ -112,7 +112,7 @@ void unpack_row(const matrix *m, int row, float *out) {
         const char *chunk = m->strips + chunk_offset(m->type, m->columns, row, column);
         const int blocks = chunk_blocks(m->columns, column);
         if (is_quantised(m->type))
-            unpack_codes(chunk, FORMATS[m->type], blocks, row % STRIP, out + column);
+            unpack_row_chunk(chunk, FORMATS[m->type], blocks, row % STRIP, out + column);
         else
             for (int i = 0; i < blocks * BLOCK; i++)
                 out[column + i] = read_float(chunk, m->type, row % STRIP, i);

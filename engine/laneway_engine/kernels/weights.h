@@ -6,10 +6,10 @@
  * A packed matrix is [strip][chunk], so a thread reads its share as one stream. In a chunk, every
  * array has the strip's rows innermost, so that each vector lane is one output row:
  *
- *   codes     [block][line][STRIP] of 32-bit words, with as many lines as a code has bits
  *   factors   [1 or 2][STRIP] of f16, for the scales and any minimums. Only with SCALE_BYTE
  *   scales    [group][STRIP]
  *   minimums  [group][STRIP], if the type has them
+ *   codes     [block][line][STRIP] of 32-bit words, with as many lines as a code has bits
  *
  * A quad is four consecutive codes, one in each byte of a word. Codes of 3, 5 or 6 bits are split
  * into a low plane of 2 or 4 bits and a high plane of the rest. In a plane of n bits, each line
@@ -42,11 +42,10 @@ typedef enum {
 typedef enum { TABLE_NONE, TABLE_IQ4, TABLE_FP4 } table_kind;
 
 /* The columns are those of `weight_format`. types.py lists the names in the same order. */
-#define EACH_FLOAT_TYPE(X) \
+#define EACH_TYPE(X) \
     X(F32, 32, 32, 0, SCALE_NONE, false, TABLE_NONE) \
     X(F16, 16, 32, 0, SCALE_NONE, false, TABLE_NONE) \
-    X(BF16, 16, 32, 0, SCALE_NONE, false, TABLE_NONE)
-#define EACH_QUANTISED_TYPE(X) \
+    X(BF16, 16, 32, 0, SCALE_NONE, false, TABLE_NONE) \
     X(Q8_0, 8, 32, 128, SCALE_F16, false, TABLE_NONE) \
     X(Q4_0, 4, 32, 8, SCALE_F16, false, TABLE_NONE) \
     X(Q4_1, 4, 32, 0, SCALE_F16, true, TABLE_NONE) \
@@ -62,7 +61,7 @@ typedef enum { TABLE_NONE, TABLE_IQ4, TABLE_FP4 } table_kind;
     X(MXFP4, 4, 32, 12, SCALE_EXPONENT, false, TABLE_FP4)
 
 #define TYPE_NAME(name, ...) name,
-typedef enum { EACH_FLOAT_TYPE(TYPE_NAME) EACH_QUANTISED_TYPE(TYPE_NAME) } weight_type;
+typedef enum { EACH_TYPE(TYPE_NAME) } weight_type;
 
 /* A weight format says how a type stores its weights. */
 typedef struct {
@@ -73,8 +72,7 @@ typedef struct {
 } weight_format;
 
 #define TYPE_FORMAT(name, ...) {__VA_ARGS__},
-static const weight_format FORMATS[] = {EACH_FLOAT_TYPE(TYPE_FORMAT)
-                                            EACH_QUANTISED_TYPE(TYPE_FORMAT)};
+static const weight_format FORMATS[] = {EACH_TYPE(TYPE_FORMAT)};
 
 static const int8_t CODE_TABLES[][16] = {
     [TABLE_IQ4] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113},
@@ -89,9 +87,9 @@ typedef struct {
     const float *bias;  /* optional */
 } matrix;
 
-/* A chunk layout gives the byte offset of each array that follows a chunk's codes. */
+/* A chunk layout gives the byte offset of each array that follows a chunk's factors. */
 typedef struct {
-    size_t factors, scales, minimums, size;
+    size_t scales, minimums, codes, size;
 } chunk_layout;
 
 /* Returns the layout of a chunk that has `blocks` blocks in each row. */
@@ -100,10 +98,10 @@ static inline chunk_layout lay_out_chunk(const weight_format f, int blocks) {
                         : f.scales == SCALE_F16 ? 2
                                                 : 1,
                  scale_bytes = item * blocks * (BLOCK / f.group) * STRIP;
-    chunk_layout at = {.factors = (size_t)blocks * f.bits * LINE_BYTES};
-    at.scales = at.factors + (f.scales == SCALE_BYTE) * (1 + f.has_minimums) * 2 * STRIP;
+    chunk_layout at = {.scales = (f.scales == SCALE_BYTE) * (1 + f.has_minimums) * 2 * STRIP};
     at.minimums = at.scales + scale_bytes;
-    at.size = at.minimums + f.has_minimums * scale_bytes;
+    at.codes = (at.minimums + f.has_minimums * scale_bytes + 63) / 64 * 64; /* on a cache line */
+    at.size = at.codes + (size_t)blocks * f.bits * LINE_BYTES;
     return at;
 }
 

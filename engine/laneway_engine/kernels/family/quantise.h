@@ -62,7 +62,7 @@ INLINE void round_block(input_chunk *out, int b, const vf x[BLOCK_VECTORS], floa
                        high = (uint32_t)(sum[2] * -byte_offset(f));
         out->starts[b * groups + g] =
             (int32_t)(sums_in_halves(f) ? (low & 0xffff) | high << 16 : low + high);
-        out->sums[b * groups + g] = (float)(sum[0] + sum[2]) * worth;
+        out->negated_sums[b * groups + g] = (float)-(sum[0] + sum[2]) * worth;
     }
 }
 

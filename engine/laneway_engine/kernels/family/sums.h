@@ -19,3 +19,13 @@ INLINE bool sums_in_halves(const weight_format f) { return SUMS_IN_HALVES && f.t
 INLINE int byte_offset(const weight_format f) {
     return fills_bytes(f) ? Q8_OFFSET : SUMS_IN_HALVES && f.bits == 5 ? 16 : f.offset;
 }
+
+/* Returns the type whose tiles also multiply this one, because the two are alike once unpacked. */
+INLINE int multiplied_as(int type) {
+    const weight_format f = FORMATS[type];
+    if (f.group < BLOCK)
+        return f.has_minimums ? Q2_K : Q6_K;
+    if (f.has_minimums)
+        return byte_offset(f) ? Q5_K : Q4_K;
+    return sums_in_halves(f) != SUMS_IN_HALVES ? IQ4_NL : Q4_0;
+}
