@@ -69,7 +69,8 @@ def write_model(folder, path, *, architecture=None, kind="F16", keys=None, edit=
         writer.add_tensor(
             name, gguf.quantize(values, stored) if data is None else data, raw_dtype=stored
         )
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+    file_type = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(kind, f"MOSTLY_{kind}")
+    writer.add_file_type(gguf.LlamaFileType[file_type])
     finish(writer, {k: v for k, v in (numbers | (keys or {})).items() if v is not None})
     return path
 

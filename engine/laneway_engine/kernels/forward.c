@@ -115,10 +115,11 @@ static bool run_matmul_stage(stage *s) {
                            .accumulate = o->accumulate};
     if (is_quantised(o->weights.type)) {
         const size_t chunks = (size_t)p->rows * CEIL_DIV(o->weights.columns, CHUNK);
-        s->product.quantised = reserve_scratch(&p->runner->quantised, chunks * sizeof(input_chunk));
+        s->product.quantised = reserve_scratch(&p->runner->quantised, 2 * chunks * sizeof(input_chunk));
         s->product.units = reserve_scratch(&p->runner->units, p->rows * sizeof(float));
         if (!s->product.quantised || !s->product.units)
             return false;
+        s->product.second = s->product.quantised + chunks;
     }
     run_row_ops(s);
     pool_run(p->runner->pool, p->step->threads, o->weights.rows / STRIP, multiply_strip_task, s);

@@ -26,25 +26,35 @@ _Static_assert(INT16_MAX >= WEIGHT_NORM_LIMIT * INPUT_NORM_LIMIT, "a half block 
 
 /* An input chunk is one token's inputs to a chunk of weights, quantised to 8 bits.
  *
- * Each block has a step, which is the value of one level. Where sums are in halves, the step is
- * stored as a 16-bit multiple of the token's unit, which the instruction that joins the halves
- * multiplies by at no cost. Each group of weights has a start, the initial sum that cancels their
- * offset, and the sum of its inputs, by which its minimum is multiplied. */
+ * Each block has a step, which is the value of one level. family/sums.h says which of three forms
+ * it takes: a float; a 16-bit multiple of the token's unit, which the instruction that joins the
+ * halves multiplies by at no cost; or a power of two times `chunk_step`. In that last form, blocks
+ * that are far smaller than the largest are left to a second input chunk, with a step of its own.
+ *
+ * Each group of weights has a start, the initial sum that cancels their offset, and the sum of its
+ * inputs, by which its minimum is multiplied. */
 typedef struct {
-    _Alignas(32) int32_t quads[CHUNK / 4];
+    _Alignas(64) int32_t quads[CHUNK / 4];
     union {
         float steps[CHUNK_BLOCKS];
         int32_t units_twice[CHUNK_BLOCKS]; /* in each half of the word */
+        int32_t shifts[CHUNK_BLOCKS];
     };
-    int32_t starts[MAX_CHUNK_GROUPS];
-    float negated_sums[MAX_CHUNK_GROUPS];
+    float chunk_step;
+    bool has_second;
+    _Alignas(64) int32_t starts[MAX_CHUNK_GROUPS];
+    union {
+        float negated_sums[MAX_CHUNK_GROUPS];
+        int16_t negated_sum_halves[MAX_CHUNK_GROUPS];
+        int32_t negated_sum_pairs[MAX_CHUNK_GROUPS / 2];
+    };
 } input_chunk;
 
 /* A product describes one matrix multiplication: out[token][row] (+)= weights[row] . in[token] */
 typedef struct {
     const matrix *weights;
     const float *in;
-    input_chunk *quantised; /* [chunk][token] */
+    input_chunk *quantised, *second; /* [chunk][token] */
     float *units;           /* [token] */
     float *out;
     size_t in_stride, out_stride;

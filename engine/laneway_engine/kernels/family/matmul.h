@@ -30,8 +30,11 @@ typedef struct {
 INLINE void multiply_tokens(chunk_product *c, const tile_shape s) {
     if (c->ahead.next >= c->ahead_end)
         c->ahead.lines = 0;
-    NO_UNROLL for (int row = 0; row < STRIP; row += TILE_ROWS)
+    NO_UNROLL for (int row = 0; row < STRIP; row += TILE_ROWS) {
+        if (s.kind == TILE_UNPACKED)
+            look_ahead(&c->ahead);
         multiply_tile(&c->next, row, &c->ahead, s);
+    }
     if (is_quantised(s.type))
         c->next.quantised += s.tokens;
     else
@@ -74,6 +77,7 @@ INLINE void multiply_chunk(const char *start, tile first, int tokens, const int 
         unpack_chunk(first.packed, &unpacked, f);
         chunk_product shared = c; /* a copy, so that `c` can stay in registers */
         shared.next.unpacked = &unpacked;
+        shared.ahead.lines = CEIL_DIV((int)at.size, 64 * turns / blocks);
 #define CALL_UNPACKED(name, ...) \
     if (name == multiplied_as(type)) \
         multiply_unpacked_##name(&shared);
@@ -96,10 +100,20 @@ EACH_TYPE(DEFINE_CHUNK)
 #define CHUNK_KERNEL(name, ...) multiply_chunk_##name,
 static void (*const CHUNK_KERNELS[])(const char *, const tile *, int) = {EACH_TYPE(CHUNK_KERNEL)};
 
+/* Multiplies a chunk by the second input chunks of those tokens that have one, which few do. */
+static void multiply_second_chunks(const product *p, const char *chunk, tile at, int tokens) {
+    for (int token = 0; token < tokens; token++, at.quantised++, at.sums += STRIP)
+        if (at.quantised->has_second) {
+            tile second = at;
+            second.quantised = p->second + (at.quantised - p->quantised);
+            CHUNK_KERNELS[p->weights->type](chunk, &second, 1);
+        }
+}
+
 /* Writes a strip's finished `sums` to the outputs of `count` tokens from `first` on. */
 static void store_sums(const product *p, int strip, int first, int count, const float *sums) {
     const matrix *m = p->weights;
-    const bool in_units = is_quantised(m->type) && sums_in_halves(FORMATS[m->type]),
+    const bool in_units = sums_in_units(FORMATS[m->type]),
                accumulate = p->accumulate;
     const float *bias = m->bias ? m->bias + strip * STRIP : NULL;
     for (int token = first; token < first + count; token++, sums += STRIP) {
@@ -131,6 +145,8 @@ static void multiply(const product *p, int strip) {
             else
                 at.in = p->in + first * p->in_stride + column;
             CHUNK_KERNELS[m->type](chunk, &at, tokens);
+            if (scales_in_integers(FORMATS[m->type]))
+                multiply_second_chunks(p, chunk, at, tokens);
         }
         store_sums(p, strip, first, tokens, sums);
     }

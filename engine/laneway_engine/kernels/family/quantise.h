@@ -4,6 +4,11 @@
 #include "sums.h"
 
 enum { BLOCK_VECTORS = BLOCK / LANES };
+#ifndef SR
+#define SR 32
+#endif
+enum { MAX_SHIFT = 3, SPLIT_RATIO = SR };
+_Static_assert(BLOCK * 127 << MAX_SHIFT <= INT16_MAX, "a block's sum of inputs must fit 16 bits");
 
 /* Loads one block of a token's inputs, each multiplied by any gain of its column. */
 INLINE void load_inputs(vf x[BLOCK_VECTORS], const product *p, int token, int block) {
@@ -62,7 +67,11 @@ INLINE void round_block(input_chunk *out, int b, const vf x[BLOCK_VECTORS], floa
                        high = (uint32_t)(sum[2] * -byte_offset(f));
         out->starts[b * groups + g] =
             (int32_t)(sums_in_halves(f) ? (low & 0xffff) | high << 16 : low + high);
-        out->negated_sums[b * groups + g] = (float)-(sum[0] + sum[2]) * worth;
+        const float negated_sum = (float)-(sum[0] + sum[2]) * worth;
+        if (scales_in_integers(f))
+            out->negated_sum_halves[b * groups + g] = (int16_t)negated_sum;
+        else
+            out->negated_sums[b * groups + g] = negated_sum;
     }
 }
 
@@ -83,6 +92,47 @@ INLINE void round_in_units(const product *p, int token, float coarsest, const we
     }
 }
 
+/* Rounds those blocks of a token's chunk whose `steps` are not zero, to powers of two times one
+ * chunk step. The others become zeros. */
+INLINE void round_with_shifts(input_chunk *out, const product *p, int token, int first, int blocks,
+                              const float *steps, const weight_format f, const int groups) {
+    float coarsest = 0;
+    for (int b = 0; b < blocks; b++)
+        coarsest = MAX(coarsest, steps[b]);
+    const float finest = out->chunk_step = coarsest / (1 << MAX_SHIFT);
+    memset(out->negated_sum_halves, 0, sizeof out->negated_sum_halves);
+    for (int b = 0; b < blocks; b++) {
+        int shift = 0;
+        UNROLL for (int i = 0; i < MAX_SHIFT; i++) shift += steps[b] > finest * (float)(1 << i);
+        const float worth = (float)(1 << shift);
+        vf x[BLOCK_VECTORS];
+        load_inputs(x, p, token, first + b);
+        round_block(out, b, x, steps[b] > 0 ? finest * worth : 0, worth, f, groups);
+        out->shifts[b] = shift;
+    }
+}
+
+/* Rounds all of a token's blocks, for scales in integers. A block whose step is less than its
+ * chunk's coarsest by more than SPLIT_RATIO goes to the second input chunk. */
+INLINE void round_in_chunks(const product *p, int token, const weight_format f, const int groups) {
+    for (int column = 0; column < p->weights->columns; column += CHUNK) {
+        const int first = column / BLOCK, blocks = chunk_blocks(p->weights->columns, column);
+        input_chunk *out = find_chunk(p, token, first);
+        float large[CHUNK_BLOCKS], small[CHUNK_BLOCKS], coarsest = 0;
+        for (int b = 0; b < blocks; b++)
+            coarsest = MAX(coarsest, out->steps[b]);
+        out->has_second = false;
+        for (int b = 0; b < blocks; b++) {
+            small[b] = out->steps[b] * SPLIT_RATIO < coarsest ? out->steps[b] : 0;
+            large[b] = out->steps[b] - small[b];
+            out->has_second |= small[b] > 0;
+        }
+        for (int i = 0; i <= out->has_second; i++)
+            round_with_shifts(i ? p->second + (out - p->quantised) : out, p, token, first, blocks,
+                              i ? small : large, f, groups);
+    }
+}
+
 /* Does the work of `quantise`, for weights that have `groups` groups in a block. */
 INLINE void quantise_blocks(const product *p, int token, const bool bounded, const int groups) {
     const weight_format f = FORMATS[p->weights->type];
@@ -97,7 +147,9 @@ INLINE void quantise_blocks(const product *p, int token, const bool bounded, con
         else
             round_block(out, block % CHUNK_BLOCKS, x, step, step, f, groups);
     }
-    if (sums_in_halves(f))
+    if (scales_in_integers(f))
+        round_in_chunks(p, token, f, groups);
+    else if (sums_in_halves(f))
         round_in_units(p, token, coarsest, f, groups);
 }
 

@@ -14,18 +14,35 @@ INLINE bool fills_bytes(const weight_format f) { return f.offset == 128; }
  * weights up to 32 in groups of 16. Q8_0 fits by WEIGHT_NORM_LIMIT. IQ4's weights do neither. */
 INLINE bool sums_in_halves(const weight_format f) { return SUMS_IN_HALVES && f.table != TABLE_IQ4; }
 
+/* Returns whether a whole chunk's products are added up as integers.
+ *
+ * The instruction that joins the halves then multiplies by the weights' byte scales, and a block's
+ * step must be a power of two times its chunk's. That takes an eighth less time than floats do. */
+INLINE bool scales_in_integers(const weight_format f) {
+    return SCALES_IN_INTEGERS && f.scales == SCALE_BYTE && sums_in_halves(f);
+}
+
+/* Returns whether a token's sums are in multiples of its unit; see `input_chunk`. */
+INLINE bool sums_in_units(const weight_format f) {
+    return f.scales != SCALE_NONE && sums_in_halves(f) && !scales_in_integers(f);
+}
+
 /* Returns how much the multiplied bytes exceed the weights that they stand for. The inputs' `start`
- * cancels that. Five-bit codes with a minimum are centred, so that their halves fit. */
+ * cancels that. Five-bit codes with a minimum may be centred, so that their halves fit. */
 INLINE int byte_offset(const weight_format f) {
-    return fills_bytes(f) ? Q8_OFFSET : SUMS_IN_HALVES && f.bits == 5 ? 16 : f.offset;
+    return fills_bytes(f) ? Q8_OFFSET : sums_in_units(f) && f.bits == 5 ? 16 : f.offset;
 }
 
 /* Returns the type whose tiles also multiply this one, because the two are alike once unpacked. */
 INLINE int multiplied_as(int type) {
-    const weight_format f = FORMATS[type];
-    if (f.group < BLOCK)
-        return f.has_minimums ? Q2_K : Q6_K;
-    if (f.has_minimums)
-        return byte_offset(f) ? Q5_K : Q4_K;
-    return sums_in_halves(f) != SUMS_IN_HALVES ? IQ4_NL : Q4_0;
+    switch (type) {
+    case Q5_0:
+    case MXFP4:
+        return Q4_0;
+    case Q3_K:
+        return Q6_K;
+    case IQ4_XS:
+        return IQ4_NL;
+    }
+    return type;
 }

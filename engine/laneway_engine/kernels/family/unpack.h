@@ -42,45 +42,53 @@ INLINE vu unpack_quad(const packed_chunk *c, size_t block, int quad, int row,
     return fills_bytes(f) && !byte_offset(f) ? codes ^ 0x80808080 : codes;
 }
 
-/* Returns LANES of a chunk's scales or minimums from `index` on. `factors` are those rows'. */
-INLINE vf unpack_entries(const char *array, size_t index, const uint16_t *factors,
-                         const scale_kind kind) {
+/* Returns LANES of a chunk's scales or minimums as floats. `factors` are those of their rows. */
+INLINE vf unpack_floats(const char *first, const uint16_t *factors, const scale_kind kind) {
     if (kind == SCALE_F16)
-        return vf_load_f16((const uint16_t *)array + index);
-    const vi bytes = vi_load_i8((const int8_t *)array + index);
+        return vf_load_f16((const uint16_t *)first);
+    const vi bytes = vi_load_i8((const int8_t *)first);
     if (kind == SCALE_BYTE)
         return vf_from_ints(bytes) * vf_load_f16(factors);
     return (vf)((bytes & 0xff) << 23) * 0.5f;
 }
 
-/* Returns a group's scales for LANES rows from `row` on. */
-INLINE vf unpack_scale(const packed_chunk *c, size_t group, int row, const weight_format f) {
-    return unpack_entries(c->scales + row * (f.scales == SCALE_F16 ? 2 : 1), group * STRIP,
-                          c->factors + row, f.scales);
+/* Returns words whose two 16-bit halves are LANES signed bytes from `low`, and from `high`. */
+INLINE vf unpack_halves(const char *low, const char *high) {
+    return (vf)(((vu)vi_load_i8((const int8_t *)low) & 0xffff) |
+                (vu)vi_load_i8((const int8_t *)high) << 16);
 }
 
-/* Returns what must be taken from each of a group's scaled bytes to give its weight: its minimum,
- * less the part that `byte_offset` has already taken. */
-INLINE vf unpack_minimum(const packed_chunk *c, size_t group, int row, vf scale,
-                         const weight_format f) {
-    const vf minimum = unpack_entries(c->minimums + row * (f.scales == SCALE_F16 ? 2 : 1),
-                                      group * STRIP, c->factors + STRIP + row, f.scales);
-    return byte_offset(f) ? vf_fma(scale, vf_splat((float)-byte_offset(f)), minimum) : minimum;
+/* Returns a group's scales for LANES rows from `row` on. They are floats, or else integers that
+ * stand in both halves of each word. */
+INLINE vf unpack_scale(const packed_chunk *c, size_t group, int row, const weight_format f) {
+    const char *first = c->scales + (group * STRIP + row) * (f.scales == SCALE_F16 ? 2 : 1);
+    return scales_in_integers(f) ? unpack_halves(first, first)
+                                 : unpack_floats(first, c->factors + row, f.scales);
+}
+
+/* Returns a group's minimums for LANES rows from `row` on. They are floats, less the part that
+ * `byte_offset` has already taken, or else integers that are paired with the next group's. */
+INLINE vf unpack_minimum(const packed_chunk *c, size_t group, int row, const weight_format f) {
+    const char *first = c->minimums + (group * STRIP + row) * (f.scales == SCALE_F16 ? 2 : 1);
+    if (scales_in_integers(f))
+        return unpack_halves(first, first + STRIP);
+    const vf minimum = unpack_floats(first, c->factors + STRIP + row, f.scales);
+    if (!byte_offset(f))
+        return minimum;
+    return vf_fma(unpack_scale(c, group, row, f), vf_splat((float)-byte_offset(f)), minimum);
 }
 
 /* Unpacks a whole chunk. */
 INLINE void unpack_chunk(const packed_chunk c, unpacked_chunk *restrict out,
                          const weight_format f) {
-    for (int row = 0; row < STRIP; row += LANES)
-        for (int b = 0; b < c.blocks; b++) {
-            UNROLL for (int q = 0; q < BLOCK_QUADS; q++)
-                vf_store((float *)&out->quads[b][q][row], (vf)unpack_quad(&c, b, q, row, f));
-            UNROLL for (int part = 0; part < BLOCK / f.group; part++) {
-                const int g = b * (BLOCK / f.group) + part;
-                const vf scale = unpack_scale(&c, g, row, f);
-                vf_store(&out->scales[g][row], scale);
-                if (f.has_minimums)
-                    vf_store(&out->minimums[g][row], unpack_minimum(&c, g, row, scale, f));
-            }
-        }
+    const int groups = c.blocks * (BLOCK / f.group), stride = scales_in_integers(f) ? 2 : 1;
+    NO_UNROLL for (int row = 0; row < STRIP; row += LANES) {
+        NO_UNROLL for (int b = 0; b < c.blocks; b++) UNROLL for (int q = 0; q < BLOCK_QUADS; q++)
+            vf_store((float *)&out->quads[b][q][row], (vf)unpack_quad(&c, b, q, row, f));
+        NO_UNROLL for (int g = 0; g < groups; g++)
+            vf_store(&out->scales[g][row], unpack_scale(&c, g, row, f));
+        const int minimums = !f.has_minimums ? 0 : scales_in_integers(f) ? CHUNK / f.group : groups;
+        NO_UNROLL for (int g = 0; g < minimums; g += stride)
+            vf_store(&out->minimums[g][row], unpack_minimum(&c, g, row, f));
+    }
 }

@@ -8,6 +8,7 @@
 #define TILE_TOKENS 4
 #define ATTENTION_VECTORS 2
 #define SUMS_IN_HALVES 1
+#define SCALES_IN_INTEGERS 1
 #define Q8_OFFSET 128
 #include "types.h"
 
@@ -46,7 +47,9 @@ INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     __asm__("" : "+x"(sum)); /* stops the compiler regrouping the sums and spilling registers */
     return sum;
 }
-/* Returns the sum of each vector lane's two 16-bit halves, times the factor in `factors`. */
+/* Returns the sum of each vector lane's two 16-bit halves, each times its half of `factors`. */
 INLINE vi join_halves(vi sum, vi factors) {
     return (vi)_mm256_madd_epi16((__m256i)sum, (__m256i)factors);
 }
+
+INLINE vi shift_left(vi v, vi bits) { return (vi)_mm256_sllv_epi32((__m256i)v, (__m256i)bits); }

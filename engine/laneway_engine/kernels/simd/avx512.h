@@ -5,6 +5,7 @@
 #define TILE_TOKENS 6
 #define ATTENTION_VECTORS 2
 #define SUMS_IN_HALVES 0
+#define SCALES_IN_INTEGERS 0
 #include "zmm.h"
 
 /* Adds to each vector lane the dot product of its four weights and four inputs. */

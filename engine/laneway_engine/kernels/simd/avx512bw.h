@@ -5,6 +5,7 @@
 #define TILE_TOKENS 4
 #define ATTENTION_VECTORS 2
 #define SUMS_IN_HALVES 1
+#define SCALES_IN_INTEGERS 1
 #include "zmm.h"
 
 /* Adds to each vector lane the products of its four weights and four inputs, in two 16-bit
@@ -15,7 +16,9 @@ INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     __asm__("" : "+v"(sum)); /* stops the compiler regrouping the sums and spilling registers */
     return sum;
 }
-/* Returns the sum of each vector lane's two 16-bit halves, times the factor in `factors`. */
+/* Returns the sum of each vector lane's two 16-bit halves, each times its half of `factors`. */
 INLINE vi join_halves(vi sum, vi factors) {
     return (vi)_mm512_madd_epi16((__m512i)sum, (__m512i)factors);
 }
+
+INLINE vi shift_left(vi v, vi bits) { return (vi)_mm512_sllv_epi32((__m512i)v, (__m512i)bits); }

@@ -8,6 +8,7 @@
 #define TILE_TOKENS 4
 #define ATTENTION_VECTORS 4
 #define SUMS_IN_HALVES 0
+#define SCALES_IN_INTEGERS 0
 #define Q8_OFFSET 0 /* sdot takes signed weights */
 #include "types.h"
 

@@ -6,6 +6,7 @@
 #define TILE_TOKENS 2
 #define ATTENTION_VECTORS 2
 #define SUMS_IN_HALVES 1
+#define SCALES_IN_INTEGERS 0
 #define Q8_OFFSET 128
 #include "types.h"
 
