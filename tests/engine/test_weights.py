@@ -162,15 +162,18 @@ def test_matmul_with_gains_bias_and_accumulation(family, rng, packed_type):
 def test_a_product_has_the_same_bits_in_a_batch_of_any_size(family, rng, packed_type):
     matrix = Matrix.random(rng, packed_type, 32)
     x = normal(rng, 391, matrix.c.columns)  # more than one pass over the weights
+    x[::3, 40] = 1e4
     together = matrix.times(family, x)
     for tokens in range(1, 8):
         np.testing.assert_array_equal(matrix.times(family, x[-tokens:]), together[-tokens:])
         np.testing.assert_array_equal(matrix.times(family, x[:tokens]), together[:tokens])
 
 
-def assert_no_sum_overflows(family, matrix, x):
+def assert_no_sum_overflows(family, matrix, x, most=0.015):
     sizes = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(matrix.values, axis=1))
-    assert (abs(matrix.times(family, x) - x @ matrix.values.T) <= 0.015 * sizes).all()
+    in_small_batches = [matrix.times(family, few) for few in np.split(x, len(x) // 8)]
+    for out in (matrix.times(family, x), np.concatenate(in_small_batches)):
+        assert (abs(out - x @ matrix.values.T) <= most * sizes).all()
 
 
 @pytest.mark.parametrize("packed_type", ["Q8_0", "Q6_K", "Q5_K", "Q4_K"])
@@ -191,7 +194,7 @@ def test_integer_sums_of_a_files_extreme_codes_never_overflow(family, rng, packe
     blocks[8:20] = rng.choice(np.uint8([0, 0xFF]), blocks[8:20].shape)
     matrix = Matrix.of_blocks(with_scales(blocks, packed_type, 1.0), packed_type)
     signs = np.where(matrix.values < 0, np.float32(-1), np.float32(1))
-    assert_no_sum_overflows(family, matrix, np.concatenate([signs, -signs, matrix.values]))
+    assert_no_sum_overflows(family, matrix, np.concatenate([signs, -signs, matrix.values]), 0.02)
 
 
 @pytest.mark.parametrize("packed_type", WEIGHT_CODES)

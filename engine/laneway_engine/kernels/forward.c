@@ -102,6 +102,18 @@ static void multiply_strip_task(const void *context, int strip) {
     s->pass->runner->family->multiply(&s->product, strip);
 }
 
+/* Gives a product the memory for its quantised inputs. Returns false if there is none. */
+static bool reserve_inputs(product *to, scratch *from) {
+    const size_t chunks = (size_t)to->tokens * CEIL_DIV(to->weights->columns, CHUNK);
+    const size_t bytes = chunks * (2 * sizeof(input_chunk) + 1) + to->tokens * sizeof(float);
+    if (!(to->quantised = reserve_scratch(from, bytes)))
+        return false;
+    to->second = to->quantised + chunks; /* a last tile may read on into these */
+    to->units = (float *)(to->second + chunks);
+    to->has_second = (bool *)(to->units + to->tokens);
+    return true;
+}
+
 /* Runs a stage that ends in a matrix product. Returns false if scratch memory runs out. */
 static bool run_matmul_stage(stage *s) {
     const pass *p = s->pass;
@@ -113,14 +125,8 @@ static bool run_matmul_stage(stage *s) {
                            .out_stride = o->out.stride,
                            .tokens = p->rows,
                            .accumulate = o->accumulate};
-    if (is_quantised(o->weights.type)) {
-        const size_t chunks = (size_t)p->rows * CEIL_DIV(o->weights.columns, CHUNK);
-        s->product.quantised = reserve_scratch(&p->runner->quantised, 2 * chunks * sizeof(input_chunk));
-        s->product.units = reserve_scratch(&p->runner->units, p->rows * sizeof(float));
-        if (!s->product.quantised || !s->product.units)
-            return false;
-        s->product.second = s->product.quantised + chunks;
-    }
+    if (is_quantised(o->weights.type) && !reserve_inputs(&s->product, &p->runner->quantised))
+        return false;
     run_row_ops(s);
     pool_run(p->runner->pool, p->step->threads, o->weights.rows / STRIP, multiply_strip_task, s);
     return true;
@@ -201,7 +207,6 @@ EXPORT void lw_runner_destroy(runner *r) {
     pool_destroy(r->pool);
     free(r->locations.data);
     free(r->quantised.data);
-    free(r->units.data);
     free(r->tiles.data);
     free(r->partials.data);
     free(r);

@@ -28,7 +28,7 @@ _Static_assert(INT16_MAX >= WEIGHT_NORM_LIMIT * INPUT_NORM_LIMIT, "a half block 
  *
  * Each block has a step, which is the value of one level. family/sums.h says which of three forms
  * it takes: a float; a 16-bit multiple of the token's unit, which the instruction that joins the
- * halves multiplies by at no cost; or a power of two times `chunk_step`. In that last form, blocks
+ * halves multiplies by at no cost; or a small multiple of `chunk_step`. In that last form, blocks
  * that are far smaller than the largest are left to a second input chunk, with a step of its own.
  *
  * Each group of weights has a start, the initial sum that cancels their offset, and the sum of its
@@ -37,11 +37,9 @@ typedef struct {
     _Alignas(64) int32_t quads[CHUNK / 4];
     union {
         float steps[CHUNK_BLOCKS];
-        int32_t units_twice[CHUNK_BLOCKS]; /* in each half of the word */
-        int32_t shifts[CHUNK_BLOCKS];
+        int32_t multiples[CHUNK_BLOCKS]; /* one in each half of the word */
     };
     float chunk_step;
-    bool has_second;
     _Alignas(64) int32_t starts[MAX_CHUNK_GROUPS];
     union {
         float negated_sums[MAX_CHUNK_GROUPS];
@@ -55,6 +53,7 @@ typedef struct {
     const matrix *weights;
     const float *in;
     input_chunk *quantised, *second; /* [chunk][token] */
+    bool *has_second;                /* [chunk][token] */
     float *units;           /* [token] */
     float *out;
     size_t in_stride, out_stride;

@@ -60,7 +60,7 @@ typedef struct {
 typedef struct {
     const family *family;
     pool *pool;
-    scratch locations, quantised, units, tiles, partials;
+    scratch locations, quantised, tiles, partials;
 } runner;
 
 /* A row's key and value go to this position of the sequence that has these pages. */

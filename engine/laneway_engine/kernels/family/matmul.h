@@ -5,13 +5,12 @@
 
 enum { TILE_ROWS = TILE_VECTORS * LANES };
 enum { PASS_TOKENS = 384 }; /* tokens that share one reading of the weights */
+#ifndef OPF
+#define OPF 8
+#endif
 #ifndef FAR
 #define FAR 1024
 #endif
-#ifndef UF
-#define UF 4
-#endif
-enum { UNPACK_FROM_TOKENS = UF * TILE_TOKENS };
 enum { ONLY_TILE_TOKENS = TILE_TOKENS * TILE_VECTORS / STRIP_VECTORS };
 
 /* Each number of tokens in a tile has its own copy of the code. */
@@ -43,13 +42,12 @@ INLINE void multiply_tokens(chunk_product *c, const tile_shape s) {
     c->tokens -= s.tokens;
 }
 
-/* Each of these multiplies an unpacked chunk by all the whole tiles of its tokens. */
+/* Each of these multiplies an unpacked chunk by all its tokens. The last tile may run on into spare
+ * inputs and sums, whose results are not used. */
 #define DEFINE_UNPACKED(name, ...) \
-    static __attribute__((noinline, unused)) void multiply_unpacked_##name(chunk_product *c) { \
-        chunk_product rest = *c; \
-        while (rest.tokens >= TILE_TOKENS) \
+    static __attribute__((noinline, unused)) void multiply_unpacked_##name(chunk_product rest) { \
+        while (rest.tokens > 0) \
             multiply_tokens(&rest, (tile_shape){name, TILE_TOKENS, TILE_VECTORS, TILE_UNPACKED}); \
-        *c = rest; \
     }
 EACH_TYPE(DEFINE_UNPACKED)
 
@@ -57,32 +55,30 @@ EACH_TYPE(DEFINE_UNPACKED)
  *
  * With several tiles, the next chunk is prefetched evenly over them all, so that a small batch keeps
  * the memory bus and the multipliers busy at the same time. */
-INLINE void multiply_chunk(const char *start, tile first, int tokens, const int type) {
+INLINE void multiply_chunk(const char *start, tile first, int tokens, bool unpack, const int type) {
     const weight_format f = FORMATS[type];
     const int blocks = first.packed.blocks;
     const chunk_layout at = lay_out_chunk(f, blocks);
     first.packed = (packed_chunk){(const uint16_t *)start, start + at.scales, start + at.minimums,
                                   (const uint32_t *)(start + at.codes), blocks};
 #define ONLY_TILE(n) \
-    if (n <= ONLY_TILE_TOKENS && n == tokens) { \
+    if (n <= ONLY_TILE_TOKENS && n == tokens && !unpack) { \
         multiply_tile(&first, 0, NULL, (tile_shape){type, n, STRIP_VECTORS, TILE_ONLY}); \
         return; \
     }
     EACH_COUNT(ONLY_TILE)
-    const int turns = blocks * CEIL_DIV(tokens, TILE_TOKENS) * (STRIP / TILE_ROWS);
+    const int turns = (unpack ? 1 : blocks) * CEIL_DIV(tokens, TILE_TOKENS) * (STRIP / TILE_ROWS);
     const char *const ahead = start + lay_out_chunk(f, CHUNK_BLOCKS).size + FAR;
     chunk_product c = {first, tokens, {ahead, CEIL_DIV((int)at.size, 64 * turns)}, ahead + at.size};
-    if (f.bits < 8 && tokens >= UNPACK_FROM_TOKENS) {
+    if (f.bits < 8 && unpack) {
         unpacked_chunk unpacked;
         unpack_chunk(first.packed, &unpacked, f);
-        chunk_product shared = c; /* a copy, so that `c` can stay in registers */
-        shared.next.unpacked = &unpacked;
-        shared.ahead.lines = CEIL_DIV((int)at.size, 64 * turns / blocks);
+        c.next.unpacked = &unpacked;
 #define CALL_UNPACKED(name, ...) \
     if (name == multiplied_as(type)) \
-        multiply_unpacked_##name(&shared);
+        multiply_unpacked_##name(c);
         EACH_TYPE(CALL_UNPACKED)
-        c = shared;
+        return;
     }
     while (c.tokens >= TILE_TOKENS)
         multiply_tokens(&c, (tile_shape){type, TILE_TOKENS, TILE_VECTORS, TILE_PACKED});
@@ -93,21 +89,23 @@ INLINE void multiply_chunk(const char *start, tile first, int tokens, const int 
 }
 
 #define DEFINE_CHUNK(name, ...) \
-    static void multiply_chunk_##name(const char *start, const tile *first, int tokens) { \
-        multiply_chunk(start, *first, tokens, name); \
+    static void multiply_chunk_##name(const char *start, const tile *first, int tokens, bool unpack) { \
+        multiply_chunk(start, *first, tokens, unpack, name); \
     }
 EACH_TYPE(DEFINE_CHUNK)
 #define CHUNK_KERNEL(name, ...) multiply_chunk_##name,
-static void (*const CHUNK_KERNELS[])(const char *, const tile *, int) = {EACH_TYPE(CHUNK_KERNEL)};
+static void (*const CHUNK_KERNELS[])(const char *, const tile *, int, bool) = {EACH_TYPE(CHUNK_KERNEL)};
 
 /* Multiplies a chunk by the second input chunks of those tokens that have one, which few do. */
 static void multiply_second_chunks(const product *p, const char *chunk, tile at, int tokens) {
-    for (int token = 0; token < tokens; token++, at.quantised++, at.sums += STRIP)
-        if (at.quantised->has_second) {
-            tile second = at;
-            second.quantised = p->second + (at.quantised - p->quantised);
-            CHUNK_KERNELS[p->weights->type](chunk, &second, 1);
-        }
+    const size_t first = at.quantised - p->quantised;
+    const bool *const flags = p->has_second + first;
+    float *const sums = at.sums;
+    for (const bool *found = flags; (found = memchr(found, true, flags + tokens - found)); found++) {
+        at.quantised = p->second + first + (found - flags);
+        at.sums = sums + (found - flags) * STRIP;
+        CHUNK_KERNELS[p->weights->type](chunk, &at, 1, false);
+    }
 }
 
 /* Writes a strip's finished `sums` to the outputs of `count` tokens from `first` on. */
@@ -118,6 +116,8 @@ static void store_sums(const product *p, int strip, int first, int count, const 
     const float *bias = m->bias ? m->bias + strip * STRIP : NULL;
     for (int token = first; token < first + count; token++, sums += STRIP) {
         float *out = p->out + token * p->out_stride + strip * STRIP;
+        UNROLL for (int row = 0; row < STRIP; row += 16)
+            __builtin_prefetch(out + OPF * p->out_stride + row, 1);
         const float unit = in_units ? p->units[token] : 1;
         UNROLL for (int row = 0; row < STRIP; row += LANES) {
             vf sum = vf_load(sums + row) * unit;
@@ -137,14 +137,14 @@ static void multiply(const product *p, int strip) {
         const char *chunk = m->strips + strip * strip_bytes(FORMATS[m->type], m->columns);
         const int tokens = MIN(p->tokens - first, PASS_TOKENS);
         tile at = {.in_stride = p->in_stride, .sums = sums};
-        memset(sums, 0, tokens * STRIP * sizeof *sums);
+        memset(sums, 0, CEIL_DIV(tokens, TILE_TOKENS) * TILE_TOKENS * STRIP * sizeof *sums);
         for (int column = 0; column < m->columns; column += CHUNK, chunk += chunk_bytes) {
             at.packed.blocks = chunk_blocks(m->columns, column);
             if (p->quantised)
                 at.quantised = p->quantised + (size_t)column / CHUNK * p->tokens + first;
             else
                 at.in = p->in + first * p->in_stride + column;
-            CHUNK_KERNELS[m->type](chunk, &at, tokens);
+            CHUNK_KERNELS[m->type](chunk, &at, tokens, unpacks_first(FORMATS[m->type], p->tokens));
             if (scales_in_integers(FORMATS[m->type]))
                 multiply_second_chunks(p, chunk, at, tokens);
         }

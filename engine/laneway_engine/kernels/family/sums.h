@@ -17,7 +17,7 @@ INLINE bool sums_in_halves(const weight_format f) { return SUMS_IN_HALVES && f.t
 /* Returns whether a whole chunk's products are added up as integers.
  *
  * The instruction that joins the halves then multiplies by the weights' byte scales, and a block's
- * step must be a power of two times its chunk's. That takes an eighth less time than floats do. */
+ * step must be a small multiple of its chunk's. That takes an eighth less time than floats do. */
 INLINE bool scales_in_integers(const weight_format f) {
     return SCALES_IN_INTEGERS && f.scales == SCALE_BYTE && sums_in_halves(f);
 }
@@ -33,6 +33,16 @@ INLINE int byte_offset(const weight_format f) {
     return fills_bytes(f) ? Q8_OFFSET : sums_in_units(f) && f.bits == 5 ? 16 : f.offset;
 }
 
+/* Returns whether a product of this many tokens unpacks each chunk once, before its tiles.
+ *
+ * With scales in integers, that also pairs the groups: each word then has two codes of one group
+ * and two of the next, so that a half adds up a whole group and one instruction scales both. */
+INLINE bool unpacks_first(const weight_format f, int tokens) {
+    return f.bits < 8 && tokens >= 4 * TILE_TOKENS;
+}
+#define LOW_HALVES(a, b) (((a) & 0xffff) | (b) << 16)
+#define HIGH_HALVES(a, b) ((a) >> 16 | ((b) & 0xffff0000))
+
 /* Returns the type whose tiles also multiply this one, because the two are alike once unpacked. */
 INLINE int multiplied_as(int type) {
     switch (type) {
@@ -41,6 +51,8 @@ INLINE int multiplied_as(int type) {
         return Q4_0;
     case Q3_K:
         return Q6_K;
+    case Q5_K:
+        return SUMS_IN_HALVES && !SCALES_IN_INTEGERS ? Q5_K : Q4_K;
     case IQ4_XS:
         return IQ4_NL;
     }

@@ -14,7 +14,7 @@ typedef struct {
 
 /* An unpacked chunk stays in the first-level cache while all the tokens use it. */
 typedef struct {
-    _Alignas(64) uint32_t quads[CHUNK_BLOCKS][BLOCK_QUADS][STRIP];
+    _Alignas(64) uint32_t quads[CHUNK / 4][STRIP];
     float scales[MAX_CHUNK_GROUPS][STRIP];
     float minimums[MAX_CHUNK_GROUPS][STRIP];
 } unpacked_chunk;
@@ -54,8 +54,7 @@ INLINE vf unpack_floats(const char *first, const uint16_t *factors, const scale_
 
 /* Returns words whose two 16-bit halves are LANES signed bytes from `low`, and from `high`. */
 INLINE vf unpack_halves(const char *low, const char *high) {
-    return (vf)(((vu)vi_load_i8((const int8_t *)low) & 0xffff) |
-                (vu)vi_load_i8((const int8_t *)high) << 16);
+    return (vf)LOW_HALVES((vu)vi_load_i8((const int8_t *)low), (vu)vi_load_i8((const int8_t *)high));
 }
 
 /* Returns a group's scales for LANES rows from `row` on. They are floats, or else integers that
@@ -78,17 +77,45 @@ INLINE vf unpack_minimum(const packed_chunk *c, size_t group, int row, const wei
     return vf_fma(unpack_scale(c, group, row, f), vf_splat((float)-byte_offset(f)), minimum);
 }
 
-/* Unpacks a whole chunk. */
-INLINE void unpack_chunk(const packed_chunk c, unpacked_chunk *restrict out,
-                         const weight_format f) {
-    const int groups = c.blocks * (BLOCK / f.group), stride = scales_in_integers(f) ? 2 : 1;
-    NO_UNROLL for (int row = 0; row < STRIP; row += LANES) {
-        NO_UNROLL for (int b = 0; b < c.blocks; b++) UNROLL for (int q = 0; q < BLOCK_QUADS; q++)
-            vf_store((float *)&out->quads[b][q][row], (vf)unpack_quad(&c, b, q, row, f));
-        NO_UNROLL for (int g = 0; g < groups; g++)
-            vf_store(&out->scales[g][row], unpack_scale(&c, g, row, f));
-        const int minimums = !f.has_minimums ? 0 : scales_in_integers(f) ? CHUNK / f.group : groups;
-        NO_UNROLL for (int g = 0; g < minimums; g += stride)
-            vf_store(&out->minimums[g][row], unpack_minimum(&c, g, row, f));
+/* Unpacks LANES rows of a chunk, from `row` on. */
+INLINE void unpack_rows(const packed_chunk c, int row, unpacked_chunk *restrict out,
+                        const weight_format f) {
+    NO_UNROLL for (int b = 0; b < c.blocks; b++) {
+        UNROLL for (int q = 0; q < BLOCK_QUADS; q++)
+            vu_store(out->quads[b * BLOCK_QUADS + q] + row, unpack_quad(&c, b, q, row, f));
+        UNROLL for (int part = 0; part < BLOCK / f.group; part++) {
+            const int g = b * (BLOCK / f.group) + part;
+            vf_store(out->scales[g] + row, unpack_scale(&c, g, row, f));
+            if (f.has_minimums)
+                vf_store(out->minimums[g] + row, unpack_minimum(&c, g, row, f));
+        }
     }
+}
+
+/* Does the same with the groups in pairs; see `unpacks_first`. A last group that has no partner is
+ * paired with itself, and meets inputs of zero. */
+INLINE void unpack_paired_rows(const packed_chunk c, int row, unpacked_chunk *restrict out,
+                               const weight_format f) {
+    const int group_quads = f.group / 4, second_quad = group_quads % BLOCK_QUADS;
+    NO_UNROLL for (int g = 0; g < c.blocks * (BLOCK / f.group); g += 2) {
+        const int block = g * f.group / BLOCK, second = MIN(block + f.group / BLOCK, c.blocks - 1);
+        vu a[BLOCK_QUADS], b[BLOCK_QUADS];
+        UNROLL for (int q = 0; q < group_quads; q++) {
+            a[q] = unpack_quad(&c, block, q, row, f);
+            b[q] = unpack_quad(&c, second, second_quad + q, row, f);
+            vu_store(out->quads[g * group_quads + q] + row, LOW_HALVES(a[q], b[q]));
+            vu_store(out->quads[(g + 1) * group_quads + q] + row, HIGH_HALVES(a[q], b[q]));
+        }
+        const char *scales = c.scales + g * STRIP + row;
+        vf_store(out->scales[g] + row, unpack_halves(scales, scales + STRIP));
+    }
+    for (int g = 0; f.has_minimums && g < CHUNK / f.group; g += 2)
+        vf_store(out->minimums[g] + row, unpack_minimum(&c, g, row, f));
+}
+
+/* Unpacks a whole chunk. */
+INLINE void unpack_chunk(const packed_chunk c, unpacked_chunk *out, const weight_format f) {
+    NO_UNROLL for (int row = 0; row < STRIP; row += LANES) if (scales_in_integers(f))
+        unpack_paired_rows(c, row, out, f);
+    else unpack_rows(c, row, out, f);
 }

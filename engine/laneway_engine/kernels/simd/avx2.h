@@ -51,5 +51,3 @@ INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
 INLINE vi join_halves(vi sum, vi factors) {
     return (vi)_mm256_madd_epi16((__m256i)sum, (__m256i)factors);
 }
-
-INLINE vi shift_left(vi v, vi bits) { return (vi)_mm256_sllv_epi32((__m256i)v, (__m256i)bits); }

@@ -20,5 +20,3 @@ INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
 INLINE vi join_halves(vi sum, vi factors) {
     return (vi)_mm512_madd_epi16((__m512i)sum, (__m512i)factors);
 }
-
-INLINE vi shift_left(vi v, vi bits) { return (vi)_mm512_sllv_epi32((__m512i)v, (__m512i)bits); }

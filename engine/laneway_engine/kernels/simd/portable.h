@@ -10,7 +10,6 @@
 #define Q8_OFFSET 128
 #include "types.h"
 
-typedef uint16_t v_halves __attribute__((vector_size(LANES * 4)));
 typedef int16_t v_signed_halves __attribute__((vector_size(LANES * 4)));
 typedef uint16_t v_f16 __attribute__((vector_size(LANES * 2)));
 

@@ -14,6 +14,7 @@
 typedef float vf __attribute__((vector_size(LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(LANES * 4)));
 typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
+typedef uint16_t v_halves __attribute__((vector_size(LANES * 4)));
 typedef uint8_t byte_table __attribute__((vector_size(16)));
 
 INLINE vf vf_load(const float *from) {
@@ -29,6 +30,7 @@ INLINE vu vu_load(const uint32_t *from) {
 }
 
 INLINE void vf_store(float *to, vf v) { memcpy(to, &v, sizeof v); }
+INLINE void vu_store(uint32_t *to, vu v) { memcpy(to, &v, sizeof v); }
 INLINE vf vf_splat(float x) { return x - (vf){0}; }
 INLINE vi vi_splat(int32_t x) { return x + (vi){0}; }
 INLINE vf vf_from_ints(vi v) { return __builtin_convertvector(v, vf); }
