@@ -160,7 +160,7 @@ def test_a_table_that_is_only_looked_up_stays_on_disk_until_a_row_is_used(tmp_pa
 
     def pages_in_memory():
         name, flags = "model.embed_tokens", (ctypes.c_char * (table.size // mmap.PAGESIZE))()
-        start = weights.address(name, "strips") - weights.layout.extents[name, "strips"].offset
+        start = weights.address(name, "panels") - weights.layout.extents[name, "panels"].offset
         address, size = ctypes.c_void_p(start + table.offset), ctypes.c_size_t(table.size)
         assert not ctypes.CDLL(None).mincore(address, size, flags)
         return np.frombuffer(flags, np.uint8) & 1
@@ -174,4 +174,4 @@ def test_a_table_that_is_only_looked_up_stays_on_disk_until_a_row_is_used(tmp_pa
     middle = slice(table.size // mmap.PAGESIZE // 3, table.size // mmap.PAGESIZE * 2 // 3)
     assert not pages_in_memory()[middle].any()  # reading ahead may reach its ends
     engine.step([Span(1, [100_000], 1)])
-    assert 1 <= pages_in_memory()[middle].sum() <= 3  # the row's strip has 6 KB
+    assert 1 <= pages_in_memory()[middle].sum() <= 2

@@ -18,8 +18,8 @@ def rng():
 
 
 class Matrix:
-    def __init__(self, strips, shape, packed_type, gains=None, bias=None):
-        self._arrays, self._shape = [strips, gains, bias], shape
+    def __init__(self, panels, shape, packed_type, gains=None, bias=None):
+        self._arrays, self._shape = [panels, gains, bias], shape
         addresses = [None if array is None else array.ctypes.data for array in self._arrays]
         self.c = CMatrix(WEIGHT_CODES[packed_type], *shape, *addresses)
         self.values = self.look_up(np.arange(shape[0]))
@@ -114,12 +114,12 @@ def test_any_bytes_are_repacked_as_they_are_or_refused_for_their_scales(rng, pac
         with np.errstate(all="ignore"):
             wanted = dequantise(blocks, packed_type)[0]
         try:
-            strips = repack_blocks(blocks, packed_type)
+            panels = repack_blocks(blocks, packed_type)
         except ValueError:
             refusals += 1
             assert not np.isfinite(wanted).all()
             continue
-        values = Matrix(strips, (1, 256), packed_type).values[0]
+        values = Matrix(panels, (1, 256), packed_type).values[0]
         if packed_type == "Q8_0":
             fits = abs(wanted).reshape(8, 32).max(axis=1).repeat(32) < 1e6  # in an f16 scale
             assert relative_error(values[fits], wanted[fits]) < 0.01

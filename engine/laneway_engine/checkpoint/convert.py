@@ -94,7 +94,7 @@ def _segment_arrays(layout: Layout, checkpoint: Checkpoint, segment: Segment) ->
     """
     matrix = segment.matrix
     bias_at, gains_at, (offset, _) = (
-        layout.extents[matrix.name, part] for part in ("bias", "gains", "strips")
+        layout.extents[matrix.name, part] for part in ("bias", "gains", "panels")
     )
     if matrix.bias:
         biases = [checkpoint.read(f"{module}.bias", (size,)) for module, size in matrix.parts]
@@ -112,9 +112,9 @@ def _segment_arrays(layout: Layout, checkpoint: Checkpoint, segment: Segment) ->
         pieces = _read_in_pieces(checkpoint.read_blocks, matrix)
         packed = (repack_blocks(piece, segment.type) for piece in pieces)
     try:
-        for strips in packed:
-            yield offset, strips
-            offset += strips.nbytes
+        for panels in packed:
+            yield offset, panels
+            offset += panels.nbytes
     except ValueError as error:
         raise LoadError(f"{matrix.name} cannot be packed: {error}") from None
 

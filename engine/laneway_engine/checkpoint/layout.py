@@ -54,7 +54,7 @@ class Layout:
     """A layout computes from a `Table` where each array lies in a packed-weights file.
 
     The packer writes by it and `PackedWeights` reads by it. `extents` is keyed by name and part. A
-    segment has the parts "strips" (its packed weights), "gains" and "bias", a vector has "values",
+    segment has the parts "panels" (its packed weights), "gains" and "bias", a vector has "values",
     and a text file has "text". `context` is as for `graph_for`, and moves no array.
     """
 
@@ -114,7 +114,7 @@ class Layout:
             yield matrix.name, "bias", 4 * round_up_to_strips(matrix.rows) * matrix.bias
             yield matrix.name, "gains", 4 * matrix.columns * has_gains
         for matrix, packed_type, _ in self.all_segments:
-            yield matrix.name, "strips", packed_bytes(matrix.rows, matrix.columns, packed_type)
+            yield matrix.name, "panels", packed_bytes(matrix.rows, matrix.columns, packed_type)
         for name, size in sorted(self.table.text_files.items()):
             yield name, "text", size
 
@@ -132,7 +132,7 @@ class Layout:
         """
         extents = []
         for matrix in set(self.graph.matrices) - set(self.graph.multiplied_matrices):
-            offset, size = self.extents[matrix.name, "strips"]
+            offset, size = self.extents[matrix.name, "panels"]
             start = offset + -offset % mmap.PAGESIZE
             if (pages := (offset + size - start) // mmap.PAGESIZE) > 0:
                 extents.append(Extent(start, pages * mmap.PAGESIZE))
@@ -146,4 +146,4 @@ class Layout:
     def matrix_bytes(self, matrix: Matrix) -> int:
         """Return the number of bytes that a step reads to multiply by a graph's matrix."""
         names = [segment.matrix.name for segment in self.segments[matrix]]
-        return sum(self.extents[name, part].size for name in names for part in ("strips", "gains"))
+        return sum(self.extents[name, part].size for name in names for part in ("panels", "gains"))

@@ -47,7 +47,7 @@ class CMatrix(Structure):
         ("type", c_int32),
         ("rows", c_int32),
         ("columns", c_int32),
-        ("strips", c_void_p),
+        ("panels", c_void_p),
         ("gains", c_void_p),
         ("bias", c_void_p),
     )

@@ -54,7 +54,7 @@ typedef struct {
     const float *in;
     input_chunk *quantised, *second; /* [chunk][token] */
     bool *has_second;                /* [chunk][token] */
-    float *units;           /* [token] */
+    float *units;                    /* [token] */
     float *out;
     size_t in_stride, out_stride;
     int tokens;

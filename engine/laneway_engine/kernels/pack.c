@@ -17,7 +17,7 @@ static void store_plane(uint32_t *words, const uint8_t *codes, int first, int bi
             memcpy(&quad, codes, sizeof quad);
             word |= (quad >> first & mask) << shift;
         }
-        words[line * STRIP] = word;
+        words[line * PANEL] = word;
     }
 }
 
@@ -26,30 +26,30 @@ static void load_plane(const uint32_t *words, uint8_t *codes, int first, int bit
     for (int line = 0; line < bits; line++)
         for (int shift = 0; shift < 8; shift += bits)
             for (int i = 0; i < 4; i++)
-                *codes++ |= (words[line * STRIP] >> (8 * i + shift) & ((1u << bits) - 1)) << first;
+                *codes++ |= (words[line * PANEL] >> (8 * i + shift) & ((1u << bits) - 1)) << first;
 }
 
-/* Writes a row's entries of an array that is [count][STRIP], as f16 or else as bytes. */
+/* Writes a row's entries of an array that is [count][PANEL], as f16 or else as bytes. */
 static void store_entries(char *array, int row, const uint16_t *entries, int count, bool f16) {
     for (int i = 0; i < count; i++)
         if (f16)
-            ((uint16_t *)array)[i * STRIP + row] = entries[i];
+            ((uint16_t *)array)[i * PANEL + row] = entries[i];
         else
-            array[i * STRIP + row] = (char)entries[i];
+            array[i * PANEL + row] = (char)entries[i];
 }
 
-void store_row_chunk(char *strips, int type, int columns, int row, int column,
+void store_row_chunk(char *panels, int type, int columns, int row, int column,
                      const row_chunk *from) {
     const weight_format f = FORMATS[type];
     const int blocks = chunk_blocks(columns, column), groups = blocks * BLOCK / f.group,
               low = low_plane_bits(f.bits);
     const chunk_layout at = lay_out_chunk(f, blocks);
-    char *chunk = strips + chunk_offset(type, columns, row, column);
-    row %= STRIP;
+    char *chunk = panels + chunk_offset(type, columns, row, column);
+    row %= PANEL;
     for (int b = 0; b < blocks; b++) {
-        uint32_t *words = (uint32_t *)(chunk + at.codes) + b * f.bits * STRIP + row;
+        uint32_t *words = (uint32_t *)(chunk + at.codes) + b * f.bits * PANEL + row;
         store_plane(words, from->codes + b * BLOCK, 0, low);
-        store_plane(words + low * STRIP, from->codes + b * BLOCK, low, f.bits - low);
+        store_plane(words + low * PANEL, from->codes + b * BLOCK, low, f.bits - low);
     }
     if (f.scales == SCALE_BYTE)
         store_entries(chunk, row, from->factors, 1 + f.has_minimums, true);
@@ -74,21 +74,21 @@ static float read_scale(scale_kind kind, const char *array, int index, const cha
 
 /* Converts one row of a chunk of a quantised type to floats. */
 static void unpack_row_chunk(const char *chunk, const weight_format f, int blocks, int row,
-                         float *out) {
+                             float *out) {
     const chunk_layout at = lay_out_chunk(f, blocks);
     const int low = low_plane_bits(f.bits);
     uint8_t codes[CHUNK] = {0};
     for (int b = 0; b < blocks; b++) {
-        const uint32_t *words = (const uint32_t *)(chunk + at.codes) + b * f.bits * STRIP + row;
+        const uint32_t *words = (const uint32_t *)(chunk + at.codes) + b * f.bits * PANEL + row;
         load_plane(words, codes + b * BLOCK, 0, low);
-        load_plane(words + low * STRIP, codes + b * BLOCK, low, f.bits - low);
+        load_plane(words + low * PANEL, codes + b * BLOCK, low, f.bits - low);
     }
     const char *factor = chunk + 2 * row;
     for (int g = 0; g < blocks * BLOCK / f.group; g++) {
-        const int index = g * STRIP + row;
+        const int index = g * PANEL + row;
         const float scale = read_scale(f.scales, chunk + at.scales, index, factor),
                     minimum = f.has_minimums ? read_scale(f.scales, chunk + at.minimums, index,
-                                                          factor + 2 * STRIP)
+                                                          factor + 2 * PANEL)
                                              : 0;
         for (int i = g * f.group; i < (g + 1) * f.group; i++)
             out[i] =
@@ -100,22 +100,22 @@ static void unpack_row_chunk(const char *chunk, const weight_format f, int block
 /* Returns one weight of a chunk of a float type. */
 static float read_float(const char *chunk, int type, int row, int column) {
     if (type == F32)
-        return ((const float *)chunk)[column * STRIP + row];
+        return ((const float *)chunk)[column * PANEL + row];
     if (type == F16)
-        return read_f16(chunk, column * STRIP + row);
-    const uint32_t pair = ((const uint32_t *)chunk)[column / 2 * STRIP + row];
+        return read_f16(chunk, column * PANEL + row);
+    const uint32_t pair = ((const uint32_t *)chunk)[column / 2 * PANEL + row];
     return ((vf)vi_splat((int32_t)(pair >> column % 2 * 16 << 16)))[0];
 }
 
 void unpack_row(const matrix *m, int row, float *out) {
     for (int column = 0; column < m->columns; column += CHUNK) {
-        const char *chunk = m->strips + chunk_offset(m->type, m->columns, row, column);
+        const char *chunk = m->panels + chunk_offset(m->type, m->columns, row, column);
         const int blocks = chunk_blocks(m->columns, column);
         if (is_quantised(m->type))
-            unpack_row_chunk(chunk, FORMATS[m->type], blocks, row % STRIP, out + column);
+            unpack_row_chunk(chunk, FORMATS[m->type], blocks, row % PANEL, out + column);
         else
             for (int i = 0; i < blocks * BLOCK; i++)
-                out[column + i] = read_float(chunk, m->type, row % STRIP, i);
+                out[column + i] = read_float(chunk, m->type, row % PANEL, i);
     }
     for (int i = 0; m->gains && i < m->columns; i++)
         out[i] *= m->gains[i];

@@ -13,11 +13,11 @@ typedef struct {
 
 /* Returns the offset in a packed matrix of the chunk that holds `row` from `column` on. */
 static inline size_t chunk_offset(int type, int columns, int row, int column) {
-    return row / STRIP * strip_bytes(FORMATS[type], columns) + strip_bytes(FORMATS[type], column);
+    return row / PANEL * panel_bytes(FORMATS[type], columns) + panel_bytes(FORMATS[type], column);
 }
 
 /* Writes a row chunk of a quantised type into a packed matrix, from `column` on. */
-void store_row_chunk(char *strips, int type, int columns, int row, int column, const row_chunk *);
+void store_row_chunk(char *panels, int type, int columns, int row, int column, const row_chunk *);
 
 /* Rounds again those blocks of four rows' Q8_0 chunks that exceed WEIGHT_NORM_LIMIT. */
 void bound_q8_norms(row_chunk rows[4], int blocks);

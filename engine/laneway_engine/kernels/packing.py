@@ -44,10 +44,10 @@ def pack_floats(source: NDArray[np.float32], packed_type: str) -> NDArray[np.uin
     if source.shape[1] % BLOCK or packed_type not in _ROUNDED_TYPES:
         raise ValueError(f"rows of {source.shape[1]} floats cannot be rounded to {packed_type}")
     source = _pad_to_strips(source.astype(np.float32, copy=False))
-    strips = np.zeros(packed_bytes(len(source), source.shape[1], packed_type), np.uint8)
+    panels = np.zeros(packed_bytes(len(source), source.shape[1], packed_type), np.uint8)
     code = WEIGHT_CODES[packed_type]
-    library().lw_pack(source.ctypes.data, *source.shape, code, strips.ctypes.data)
-    return strips
+    library().lw_pack(source.ctypes.data, *source.shape, code, panels.ctypes.data)
+    return panels
 
 
 def repack_blocks(source: NDArray[np.uint8], packed_type: str) -> NDArray[np.uint8]:
@@ -62,12 +62,12 @@ def repack_blocks(source: NDArray[np.uint8], packed_type: str) -> NDArray[np.uin
         raise ValueError(f"a row of {source.shape[1]} bytes is not whole blocks of {packed_type}")
     source = _pad_to_strips(source)
     shape, code = (len(source), blocks * block.weights), WEIGHT_CODES[packed_type]
-    strips = np.zeros(packed_bytes(*shape, packed_type), np.uint8)
+    panels = np.zeros(packed_bytes(*shape, packed_type), np.uint8)
     if not library().lw_repack(
-        source.ctypes.data, source.shape[1], *shape, code, strips.ctypes.data
+        source.ctypes.data, source.shape[1], *shape, code, panels.ctypes.data
     ):
         raise ValueError("a scale is NaN or infinite, so the file is damaged")
-    return strips
+    return panels
 
 
 def _pad_to_strips(rows: NDArray[Any]) -> NDArray[Any]:

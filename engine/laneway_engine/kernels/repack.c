@@ -141,7 +141,7 @@ static bool has_finite_scales(const row_chunk *chunk, scale_kind kind) {
 /* Packs rows of a GGUF's blocks, which lie `row_bytes` apart. `rows` must be a multiple of STRIP,
  * and `columns` of a stored block's weights. Returns false if a scale is NaN or infinite. */
 EXPORT bool lw_repack(const uint8_t *source, size_t row_bytes, int rows, int columns, int type,
-                      char *strips) {
+                      char *panels) {
     for (int row = 0; row < rows; row += ROWS_TOGETHER) {
         const uint8_t *next[ROWS_TOGETHER];
         row_chunk chunks[ROWS_TOGETHER];
@@ -157,7 +157,7 @@ EXPORT bool lw_repack(const uint8_t *source, size_t row_bytes, int rows, int col
             if (type == Q8_0)
                 bound_q8_norms(chunks, blocks);
             for (int r = 0; r < ROWS_TOGETHER; r++)
-                store_row_chunk(strips, type, columns, row + r, column, &chunks[r]);
+                store_row_chunk(panels, type, columns, row + r, column, &chunks[r]);
         }
     }
     return true;

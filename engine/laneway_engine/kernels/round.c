@@ -199,18 +199,18 @@ static vu round_to_bf16(vf v) { return ((vu)v + 0x7fff + ((vu)v >> 16 & 1)) >> 1
 static void store_floats(const vf *x, int count, int type, char *chunk, int row) {
     for (int i = 0; i < count; i++)
         if (type == F32) {
-            vf_store((float *)chunk + i * STRIP + row, x[i]);
+            vf_store((float *)chunk + i * PANEL + row, x[i]);
         } else if (type == F16) {
-            vf_store_f16((uint16_t *)chunk + i * STRIP + row, x[i]);
+            vf_store_f16((uint16_t *)chunk + i * PANEL + row, x[i]);
         } else if (i % 2) {
             const vu pair = round_to_bf16(x[i - 1]) | round_to_bf16(x[i]) << 16;
-            memcpy((uint32_t *)chunk + i / 2 * STRIP + row, &pair, sizeof pair);
+            memcpy((uint32_t *)chunk + i / 2 * PANEL + row, &pair, sizeof pair);
         }
 }
 
 /* Packs a row-major float matrix as a float type, Q8_0, or one of Q2_K to Q6_K. `rows` must be a
  * multiple of STRIP, and `columns` of BLOCK. */
-EXPORT void lw_pack(const float *source, int rows, int columns, int type, char *strips) {
+EXPORT void lw_pack(const float *source, int rows, int columns, int type, char *panels) {
     for (int row = 0; row < rows; row += LANES)
         for (int column = 0; column < columns; column += CHUNK) {
             const int blocks = chunk_blocks(columns, column);
@@ -220,7 +220,7 @@ EXPORT void lw_pack(const float *source, int rows, int columns, int type, char *
                     x[i][lane] = source[(size_t)(row + lane) * columns + column + i];
             if (!is_quantised(type)) {
                 store_floats(x, blocks * BLOCK, type,
-                             strips + chunk_offset(type, columns, row, column), row % STRIP);
+                             panels + chunk_offset(type, columns, row, column), row % PANEL);
                 continue;
             }
             row_chunk chunks[LANES];
@@ -230,6 +230,6 @@ EXPORT void lw_pack(const float *source, int rows, int columns, int type, char *
             else
                 round_k_chunk(x, blocks, FORMATS[type], chunks);
             for (int lane = 0; lane < LANES; lane++)
-                store_row_chunk(strips, type, columns, row + lane, column, &chunks[lane]);
+                store_row_chunk(panels, type, columns, row + lane, column, &chunks[lane]);
         }
 }

@@ -3,19 +3,19 @@
  * A quantised weight is `scale * (code - offset) - minimum`. A group of 16 or 32 weights in a row
  * shares its scale and minimum. The types have GGUF's names, and hold the same values as GGUF's.
  *
- * A packed matrix is [strip][chunk], so a thread reads its share as one stream. In a chunk, every
- * array has the strip's rows innermost, so that each vector lane is one output row:
+ * A packed matrix is [panel][chunk], so each panel is read as one stream. In a chunk, every array
+ * has the panel's rows innermost, so that each vector lane is one output row:
  *
- *   factors   [1 or 2][STRIP] of f16, for the scales and any minimums. Only with SCALE_BYTE
- *   scales    [group][STRIP]
- *   minimums  [group][STRIP], if the type has them
- *   codes     [block][line][STRIP] of 32-bit words, with as many lines as a code has bits
+ *   factors   [1 or 2][PANEL] of f16, for the scales and any minimums. Only with SCALE_BYTE
+ *   scales    [group][PANEL]
+ *   minimums  [group][PANEL], if the type has them
+ *   codes     [block][line][PANEL] of 32-bit words, with as many lines as a code has bits
  *
  * A quad is four consecutive codes, one in each byte of a word. Codes of 3, 5 or 6 bits are split
  * into a low plane of 2 or 4 bits and a high plane of the rest. In a plane of n bits, each line
  * holds 8 / n quads, the first in the lowest bits of each byte.
  *
- * A float type has only values: [column][STRIP], or [pair of columns][STRIP] of words for BF16. */
+ * A float type has only values: [column][PANEL], or [pair of columns][PANEL] of words for BF16. */
 #pragma once
 
 #include <stdbool.h>
@@ -24,12 +24,13 @@
 
 enum {
     BLOCK = 32,  /* inputs that share a quantisation step */
-    STRIP = 32,  /* output rows stored side by side; matrices are padded to this */
+    PANEL = 16,  /* output rows stored side by side */
+    STRIP = 32,  /* output rows in one task; matrices are padded to this */
     CHUNK = 256, /* columns stored together; a row's last chunk may have fewer blocks */
     CHUNK_BLOCKS = CHUNK / BLOCK,
     MAX_CHUNK_GROUPS = CHUNK / 16,
     BLOCK_QUADS = BLOCK / 4,
-    LINE_BYTES = STRIP * 4,
+    LINE_BYTES = PANEL * 4,
 };
 
 typedef enum {
@@ -82,7 +83,7 @@ static const int8_t CODE_TABLES[][16] = {
 /* A matrix is packed weights. Each is also multiplied by its column's entry in `gains`. */
 typedef struct {
     int32_t type, rows, columns;
-    const char *strips;
+    const char *panels;
     const float *gains; /* optional */
     const float *bias;  /* optional */
 } matrix;
@@ -97,8 +98,8 @@ static inline chunk_layout lay_out_chunk(const weight_format f, int blocks) {
     const size_t item = f.scales == SCALE_NONE  ? 0
                         : f.scales == SCALE_F16 ? 2
                                                 : 1,
-                 scale_bytes = item * blocks * (BLOCK / f.group) * STRIP;
-    chunk_layout at = {.scales = (f.scales == SCALE_BYTE) * (1 + f.has_minimums) * 2 * STRIP};
+                 scale_bytes = item * blocks * (BLOCK / f.group) * PANEL;
+    chunk_layout at = {.scales = (f.scales == SCALE_BYTE) * (1 + f.has_minimums) * 2 * PANEL};
     at.minimums = at.scales + scale_bytes;
     at.codes = (at.minimums + f.has_minimums * scale_bytes + 63) / 64 * 64; /* on a cache line */
     at.size = at.codes + (size_t)blocks * f.bits * LINE_BYTES;
@@ -110,8 +111,8 @@ static inline int chunk_blocks(int columns, int column) {
     return (columns - column < CHUNK ? columns - column : CHUNK) / BLOCK;
 }
 
-/* Returns the size of a strip that has this many columns. */
-static inline size_t strip_bytes(const weight_format f, int columns) {
+/* Returns the size of a panel that has this many columns. */
+static inline size_t panel_bytes(const weight_format f, int columns) {
     const int rest = columns % CHUNK / BLOCK;
     return columns / CHUNK * lay_out_chunk(f, CHUNK_BLOCKS).size +
            (rest ? lay_out_chunk(f, rest).size : 0);

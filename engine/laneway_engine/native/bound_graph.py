@@ -145,6 +145,6 @@ class BoundGraph:
     def _bind_matrix(self, segment: Segment) -> CMatrix:
         """Return the C structure that points to the packed weights of a matrix's segment."""
         matrix = segment.matrix
-        addresses = (self._weights.address(matrix.name, p) for p in ("strips", "gains", "bias"))
+        addresses = (self._weights.address(matrix.name, p) for p in ("panels", "gains", "bias"))
         rows = round_up_to_strips(matrix.rows)
         return CMatrix(WEIGHT_CODES[segment.type], rows, matrix.columns, *addresses)

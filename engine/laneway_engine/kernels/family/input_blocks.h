@@ -65,6 +65,7 @@ INLINE void round_block(input_chunk *out, int b, const vf x[BLOCK_VECTORS], floa
         if (scales_in_integers(f))
             out->negated_sum_halves[b * groups + g] = (int16_t)(-(sum[0] + sum[2]) * worth);
         else
-            out->negated_sums[b * groups + g] = (float)-(sum[0] + sum[2]) * (worth ? (float)worth : step);
+            out->negated_sums[b * groups + g] =
+                (float)-(sum[0] + sum[2]) * (worth ? (float)worth : step);
     }
 }

@@ -27,7 +27,8 @@ INLINE float find_least_step(const vf x[BLOCK_VECTORS], const weight_format f, c
             sizes += vf_abs(v);
             values += v;
         }
-        vf both = vf_select((LANE_NUMBERS & 1) == 0, sizes + SWAP(sizes, 1), values + SWAP(values, 1));
+        vf both =
+            vf_select((LANE_NUMBERS & 1) == 0, sizes + SWAP(sizes, 1), values + SWAP(values, 1));
         FOLD_TO_FOUR(both, ADD);
         both += SWAP(both, 2);
         reach = MAX(reach, both[0] * half_range + fabsf(both[1]) * centre);
@@ -38,7 +39,7 @@ INLINE float find_least_step(const vf x[BLOCK_VECTORS], const weight_format f, c
 /* Rounds those blocks of a token's chunk whose `steps` are not zero, and makes the others zeros.
  * Each block's step is first rounded up to a multiple of one chunk step. */
 INLINE void round_in_multiples(input_chunk *out, const product *p, int token, int first,
-                              const float steps[CHUNK_BLOCKS], const int groups) {
+                               const float steps[CHUNK_BLOCKS], const int groups) {
     const weight_format f = FORMATS[p->weights->type];
     float coarsest = 0;
     UNROLL for (int b = 0; b < CHUNK_BLOCKS; b++) coarsest = MAX(coarsest, steps[b]);
@@ -92,7 +93,7 @@ INLINE void quantise_chunks(const product *p, int token, const int groups) {
         p->has_second[out - p->quantised] = has_second;
         for (int i = 0; i <= has_second; i++)
             round_in_multiples(i ? p->second + (out - p->quantised) : out, p, token, first,
-                              i ? small : large, groups);
+                               i ? small : large, groups);
         if (unpacks_first(f, p->tokens))
             pair_inputs(out, BLOCK_QUADS / groups);
     }

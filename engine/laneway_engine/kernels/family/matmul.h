@@ -1,17 +1,14 @@
 /* These kernels multiply a strip of a matrix by every token, one chunk after another. */
 #pragma once
 
-#include "tile.h"
+#include "tile_sums.h"
 
-enum { TILE_ROWS = TILE_VECTORS * LANES };
-enum { PASS_TOKENS = 384 }; /* tokens that share one reading of the weights */
-#ifndef OPF
-#define OPF 8
-#endif
-#ifndef FAR
-#define FAR 1024
-#endif
-enum { ONLY_TILE_TOKENS = TILE_TOKENS * TILE_VECTORS / STRIP_VECTORS };
+enum {
+    PASS_TOKENS = 384, /* tokens that share one reading of the weights */
+    ONLY_TILE_TOKENS = TILE_TOKENS * TILE_VECTORS / STRIP_VECTORS,
+    OUTPUTS_AHEAD = 8, /* how many tokens ahead the outputs are prefetched */
+};
+_Static_assert(PASS_TOKENS % TILE_TOKENS == 0, "a pass must be whole tiles");
 
 /* Each number of tokens in a tile has its own copy of the code. */
 #define EACH_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6)
@@ -21,19 +18,24 @@ _Static_assert(TILE_TOKENS <= 6, "EACH_COUNT must reach TILE_TOKENS");
 typedef struct {
     tile next;
     int tokens;
-    lookahead ahead; /* through the next chunk */
-    const char *ahead_end;
+    stream ahead; /* through the next chunk */
 } chunk_product;
 
 /* Multiplies all the rows of a chunk by its next few tokens, and moves past those. */
 INLINE void multiply_tokens(chunk_product *c, const tile_shape s) {
-    if (c->ahead.next >= c->ahead_end)
-        c->ahead.lines = 0;
+    tile_lookahead ahead = {c->ahead,
+                            (const char *)c->next.quantised + TILE_TOKENS * sizeof(input_chunk)};
+    tile at = c->next;
     NO_UNROLL for (int row = 0; row < STRIP; row += TILE_ROWS) {
         if (s.kind == TILE_UNPACKED)
-            look_ahead(&c->ahead);
-        multiply_tile(&c->next, row, &c->ahead, s);
+            prefetch_share(&at, &ahead.weights);
+        multiply_tile(&at, &ahead, s);
+        at.packed = skip_panels(at.packed, TILE_ROWS / PANEL);
+        if (s.kind == TILE_UNPACKED)
+            at.unpacked += TILE_ROWS / PANEL;
+        at.sums += TILE_ROWS;
     }
+    c->ahead = ahead.weights;
     if (is_quantised(s.type))
         c->next.quantised += s.tokens;
     else
@@ -45,39 +47,46 @@ INLINE void multiply_tokens(chunk_product *c, const tile_shape s) {
 /* Each of these multiplies an unpacked chunk by all its tokens. The last tile may run on into spare
  * inputs and sums, whose results are not used. */
 #define DEFINE_UNPACKED(name, ...) \
-    static __attribute__((noinline, unused)) void multiply_unpacked_##name(chunk_product rest) { \
-        while (rest.tokens > 0) \
-            multiply_tokens(&rest, (tile_shape){name, TILE_TOKENS, TILE_VECTORS, TILE_UNPACKED}); \
+    static __attribute__((noinline, unused)) void multiply_unpacked_##name(chunk_product c) { \
+        while (c.tokens > 0) \
+            multiply_tokens(&c, (tile_shape){name, TILE_TOKENS, TILE_VECTORS, TILE_UNPACKED}); \
     }
 EACH_TYPE(DEFINE_UNPACKED)
 
-/* Multiplies the chunk at `start` by `tokens` tokens. `first` has all else for their first tile.
- *
- * With several tiles, the next chunk is prefetched evenly over them all, so that a small batch keeps
- * the memory bus and the multipliers busy at the same time. */
-INLINE void multiply_chunk(const char *start, tile first, int tokens, bool unpack, const int type) {
-    const weight_format f = FORMATS[type];
-    const int blocks = first.packed.blocks;
-    const chunk_layout at = lay_out_chunk(f, blocks);
-    first.packed = (packed_chunk){(const uint16_t *)start, start + at.scales, start + at.minimums,
-                                  (const uint32_t *)(start + at.codes), blocks};
-#define ONLY_TILE(n) \
-    if (n <= ONLY_TILE_TOKENS && n == tokens && !unpack) { \
-        multiply_tile(&first, 0, NULL, (tile_shape){type, n, STRIP_VECTORS, TILE_ONLY}); \
-        return; \
-    }
-    EACH_COUNT(ONLY_TILE)
-    const int turns = (unpack ? 1 : blocks) * CEIL_DIV(tokens, TILE_TOKENS) * (STRIP / TILE_ROWS);
-    const char *const ahead = start + lay_out_chunk(f, CHUNK_BLOCKS).size + FAR;
-    chunk_product c = {first, tokens, {ahead, CEIL_DIV((int)at.size, 64 * turns)}, ahead + at.size};
-    if (f.bits < 8 && unpack) {
-        unpacked_chunk unpacked;
-        unpack_chunk(first.packed, &unpacked, f);
-        c.next.unpacked = &unpacked;
+/* Unpacks a chunk, and multiplies it by all its tokens. */
+INLINE void unpack_and_multiply(chunk_product c, const int type) {
+    unpacked_panel unpacked[STRIP / PANEL];
+    unpack_chunk(c.next.packed, unpacked, FORMATS[type]);
+    c.next.unpacked = unpacked;
 #define CALL_UNPACKED(name, ...) \
     if (name == multiplied_as(type)) \
         multiply_unpacked_##name(c);
-        EACH_TYPE(CALL_UNPACKED)
+    EACH_TYPE(CALL_UNPACKED)
+}
+
+/* Multiplies a chunk by `tokens` tokens. `at` is their first tile, of whose packed arrays only the
+ * first is set.
+ *
+ * With several tiles, the next chunk is prefetched evenly over them all, so that a small batch
+ * keeps the memory bus and the multipliers busy at the same time. */
+INLINE void multiply_chunk(tile at, int tokens, bool unpack, const int type) {
+    const chunk_layout layout = lay_out_chunk(FORMATS[type], at.packed.blocks);
+    at.packed.scales = at.packed.factors + layout.scales;
+    at.packed.minimums = at.packed.factors + layout.minimums;
+    at.packed.codes = at.packed.factors + layout.codes;
+#define ONLY_TILE(n) \
+    if (n <= ONLY_TILE_TOKENS && n == tokens && !unpack) { \
+        multiply_tile(&at, NULL, (tile_shape){type, n, STRIP_VECTORS, TILE_ONLY}); \
+        return; \
+    }
+    EACH_COUNT(ONLY_TILE)
+
+    const int tiles = CEIL_DIV(tokens, TILE_TOKENS) * (STRIP / TILE_ROWS),
+              turns = unpack ? tiles : tiles * at.packed.blocks;
+    const char *const first = at.packed.factors + lay_out_chunk(FORMATS[type], CHUNK_BLOCKS).size;
+    chunk_product c = {at, tokens, {first, CEIL_DIV((unsigned)layout.size, (unsigned)turns)}};
+    if (FORMATS[type].bits < 8 && unpack) {
+        unpack_and_multiply(c, type);
         return;
     }
     while (c.tokens >= TILE_TOKENS)
@@ -89,38 +98,62 @@ INLINE void multiply_chunk(const char *start, tile first, int tokens, bool unpac
 }
 
 #define DEFINE_CHUNK(name, ...) \
-    static void multiply_chunk_##name(const char *start, const tile *first, int tokens, bool unpack) { \
-        multiply_chunk(start, *first, tokens, unpack, name); \
+    static void multiply_chunk_##name(const tile *first, int tokens, bool unpack) { \
+        multiply_chunk(*first, tokens, unpack, name); \
     }
 EACH_TYPE(DEFINE_CHUNK)
 #define CHUNK_KERNEL(name, ...) multiply_chunk_##name,
-static void (*const CHUNK_KERNELS[])(const char *, const tile *, int, bool) = {EACH_TYPE(CHUNK_KERNEL)};
+static void (*const CHUNK_KERNELS[])(const tile *, int, bool) = {EACH_TYPE(CHUNK_KERNEL)};
 
 /* Multiplies a chunk by the second input chunks of those tokens that have one, which few do. */
-static void multiply_second_chunks(const product *p, const char *chunk, tile at, int tokens) {
-    const size_t first = at.quantised - p->quantised;
-    const bool *const flags = p->has_second + first;
-    float *const sums = at.sums;
-    for (const bool *found = flags; (found = memchr(found, true, flags + tokens - found)); found++) {
-        at.quantised = p->second + first + (found - flags);
-        at.sums = sums + (found - flags) * STRIP;
-        CHUNK_KERNELS[p->weights->type](chunk, &at, 1, false);
+static void multiply_second_chunks(const product *p, const tile *first, int tokens) {
+    const size_t index = first->quantised - p->quantised;
+    const bool *const flags = p->has_second + index;
+    for (const bool *found = flags; (found = memchr(found, true, flags + tokens - found));
+         found++) {
+        tile at = *first;
+        at.quantised = p->second + index + (found - flags);
+        at.sums += (found - flags) * STRIP;
+        CHUNK_KERNELS[p->weights->type](&at, 1, false);
     }
 }
 
-/* Writes a strip's finished `sums` to the outputs of `count` tokens from `first` on. */
-static void store_sums(const product *p, int strip, int first, int count, const float *sums) {
+/* Adds to `sums` the products of a strip with `tokens` tokens from `first` on. */
+static void add_strip(const product *p, int strip, int first, int tokens, float *sums) {
     const matrix *m = p->weights;
-    const bool in_units = sums_in_units(FORMATS[m->type]),
-               accumulate = p->accumulate;
+    const weight_format f = FORMATS[m->type];
+    const size_t panel = panel_bytes(f, m->columns), chunk = lay_out_chunk(f, CHUNK_BLOCKS).size;
+    const char *const start = m->panels + strip * (STRIP / PANEL) * panel;
+    tile at = {.packed.panel_bytes = panel,
+               .packed.factors = start,
+               .panel_end = start + panel,
+               .in_stride = p->in_stride,
+               .sums = sums};
+    for (int column = 0; column < m->columns; column += CHUNK, at.packed.factors += chunk) {
+        at.packed.blocks = chunk_blocks(m->columns, column);
+        if (p->quantised)
+            at.quantised = p->quantised + (size_t)column / CHUNK * p->tokens + first;
+        else
+            at.in = p->in + first * p->in_stride + column;
+        CHUNK_KERNELS[m->type](&at, tokens, unpacks_first(f, p->tokens));
+        if (scales_in_integers(f))
+            multiply_second_chunks(p, &at, tokens);
+    }
+}
+
+/* Writes a strip's finished `sums` to the outputs of `tokens` tokens from `first` on. */
+static void store_strip(const product *p, int strip, int first, int tokens, const float *sums) {
+    const matrix *m = p->weights;
+    const bool in_units = sums_in_units(FORMATS[m->type]), accumulate = p->accumulate;
     const float *bias = m->bias ? m->bias + strip * STRIP : NULL;
-    for (int token = first; token < first + count; token++, sums += STRIP) {
-        float *out = p->out + token * p->out_stride + strip * STRIP;
-        UNROLL for (int row = 0; row < STRIP; row += 16)
-            __builtin_prefetch(out + OPF * p->out_stride + row, 1);
-        const float unit = in_units ? p->units[token] : 1;
+    const size_t stride = p->out_stride;
+    float *out = p->out + first * stride + strip * STRIP;
+    for (int t = 0; t < tokens; t++, sums += STRIP, out += stride) {
+        const float unit = in_units ? p->units[first + t] : 1;
         UNROLL for (int row = 0; row < STRIP; row += LANES) {
             vf sum = vf_load(sums + row) * unit;
+            if (row % PANEL == 0 && t + OUTPUTS_AHEAD < tokens)
+                __builtin_prefetch(out + OUTPUTS_AHEAD * stride + row, 1);
             if (bias)
                 sum += vf_load(bias + row);
             vf_store(out + row, accumulate ? vf_load(out + row) + sum : sum);
@@ -130,24 +163,11 @@ static void store_sums(const product *p, int strip, int first, int count, const 
 
 /* Computes one strip of a product, which is STRIP outputs for every token. */
 static void multiply(const product *p, int strip) {
-    const matrix *m = p->weights;
-    const size_t chunk_bytes = lay_out_chunk(FORMATS[m->type], CHUNK_BLOCKS).size;
     _Alignas(64) float sums[PASS_TOKENS * STRIP];
     for (int first = 0; first < p->tokens; first += PASS_TOKENS) {
-        const char *chunk = m->strips + strip * strip_bytes(FORMATS[m->type], m->columns);
         const int tokens = MIN(p->tokens - first, PASS_TOKENS);
-        tile at = {.in_stride = p->in_stride, .sums = sums};
         memset(sums, 0, CEIL_DIV(tokens, TILE_TOKENS) * TILE_TOKENS * STRIP * sizeof *sums);
-        for (int column = 0; column < m->columns; column += CHUNK, chunk += chunk_bytes) {
-            at.packed.blocks = chunk_blocks(m->columns, column);
-            if (p->quantised)
-                at.quantised = p->quantised + (size_t)column / CHUNK * p->tokens + first;
-            else
-                at.in = p->in + first * p->in_stride + column;
-            CHUNK_KERNELS[m->type](chunk, &at, tokens, unpacks_first(FORMATS[m->type], p->tokens));
-            if (scales_in_integers(FORMATS[m->type]))
-                multiply_second_chunks(p, chunk, at, tokens);
-        }
-        store_sums(p, strip, first, tokens, sums);
+        add_strip(p, strip, first, tokens, sums);
+        store_strip(p, strip, first, tokens, sums);
     }
 }

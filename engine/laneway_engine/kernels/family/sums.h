@@ -38,7 +38,7 @@ INLINE int byte_offset(const weight_format f) {
  * With scales in integers, that also pairs the groups: each word then has two codes of one group
  * and two of the next, so that a half adds up a whole group and one instruction scales both. */
 INLINE bool unpacks_first(const weight_format f, int tokens) {
-    return f.bits < 8 && tokens >= 4 * TILE_TOKENS;
+    return f.bits < 8 && tokens >= (f.bits > low_plane_bits(f.bits) ? 2 : 3) * TILE_TOKENS;
 }
 #define LOW_HALVES(a, b) (((a) & 0xffff) | (b) << 16)
 #define HIGH_HALVES(a, b) ((a) >> 16 | ((b) & 0xffff0000))

@@ -1,27 +1,44 @@
 /* These kernels unpack any quantised type into the one form that is multiplied: a byte for each
- * code, and float scales. A tile does so as it goes, unless a large batch does so once for all. */
+ * code, and a word for each scale. A tile does so as it goes, unless its batch is large. */
 #pragma once
 
 #include "sums.h"
 
-/* A packed chunk holds the addresses of a chunk's arrays. */
+/* A packed chunk holds the addresses of a chunk's arrays in one panel. The next panel's lie
+ * `panel_bytes` further on. */
 typedef struct {
-    const uint16_t *factors;
-    const char *scales, *minimums;
-    const uint32_t *codes; /* or the values of a float type */
+    const char *factors, *scales, *minimums;
+    const char *codes; /* or the values of a float type */
+    size_t panel_bytes;
     int blocks;
 } packed_chunk;
 
-/* An unpacked chunk stays in the first-level cache while all the tokens use it. */
+/* An unpacked panel is a panel's chunk, which stays in the first-level cache while all the tokens
+ * use it. */
 typedef struct {
-    _Alignas(64) uint32_t quads[CHUNK / 4][STRIP];
-    float scales[MAX_CHUNK_GROUPS][STRIP];
-    float minimums[MAX_CHUNK_GROUPS][STRIP];
-} unpacked_chunk;
+    _Alignas(64) uint32_t quads[CHUNK / 4][PANEL];
+    float scales[MAX_CHUNK_GROUPS][PANEL];
+    float minimums[MAX_CHUNK_GROUPS][PANEL];
+} unpacked_panel;
 
-/* Returns a quad's bits from a plane of `bits` bits, moved up to bit `first` of each byte. */
-INLINE vu unpack_plane(const uint32_t *words, int quad, const int first, const int bits) {
-    const vu word = vu_load(words + quad * bits / 8 * STRIP);
+/* Returns the address of entry [index][row] in one of a chunk's arrays, whose entries have `size`
+ * bytes. The row may be in a later panel. */
+INLINE const void *locate(const packed_chunk *c, const char *array, size_t index, size_t row,
+                          size_t size) {
+    return array + row / PANEL * c->panel_bytes + (index * PANEL + row % PANEL) * size;
+}
+
+/* Returns the same chunk, `count` panels further on. */
+INLINE packed_chunk skip_panels(packed_chunk c, int count) {
+    const size_t bytes = count * c.panel_bytes;
+    return (packed_chunk){c.factors + bytes, c.scales + bytes, c.minimums + bytes,
+                          c.codes + bytes,   c.panel_bytes,    c.blocks};
+}
+
+/* Returns a quad's bits from a plane of `bits` bits, which starts at line `first` of a block. They
+ * are moved up to bit `first` of each byte. */
+INLINE vu unpack_plane(const uint32_t *block, int quad, const int first, const int bits) {
+    const vu word = vu_load(block + (first + quad * bits / 8) * PANEL);
     const int shift = quad * bits % 8 - first;
     return (shift < 0 ? word << -shift : word >> shift) & 0x01010101u * ((1u << bits) - 1) << first;
 }
@@ -29,11 +46,11 @@ INLINE vu unpack_plane(const uint32_t *words, int quad, const int first, const i
 /* Returns one quad of a block for LANES rows from `row` on, as the bytes that are multiplied. */
 INLINE vu unpack_quad(const packed_chunk *c, size_t block, int quad, int row,
                       const weight_format f) {
-    const uint32_t *words = c->codes + block * f.bits * STRIP + row;
+    const uint32_t *words = locate(c, c->codes, block * f.bits, row, 4);
     const int low = low_plane_bits(f.bits);
     vu codes = unpack_plane(words, quad, 0, low);
     if (f.bits > low)
-        codes |= unpack_plane(words + low * STRIP, quad, low, f.bits - low);
+        codes |= unpack_plane(words, quad, low, f.bits - low);
     if (f.table) {
         byte_table table;
         memcpy(&table, CODE_TABLES[f.table], sizeof table);
@@ -42,80 +59,89 @@ INLINE vu unpack_quad(const packed_chunk *c, size_t block, int quad, int row,
     return fills_bytes(f) && !byte_offset(f) ? codes ^ 0x80808080 : codes;
 }
 
-/* Returns LANES of a chunk's scales or minimums as floats. `factors` are those of their rows. */
-INLINE vf unpack_floats(const char *first, const uint16_t *factors, const scale_kind kind) {
+/* Returns the factors of LANES rows' scales, or of their `minimums`. */
+INLINE vf unpack_factors(const packed_chunk *c, bool minimums, int row) {
+    return vf_load_f16(locate(c, c->factors, minimums, row, 2));
+}
+
+/* Returns a group's scales, or its `minimums`, for LANES rows from `row` on, as floats. */
+INLINE vf unpack_floats(const packed_chunk *c, bool minimums, size_t group, int row,
+                        const scale_kind kind) {
+    const char *array = minimums ? c->minimums : c->scales;
     if (kind == SCALE_F16)
-        return vf_load_f16((const uint16_t *)first);
-    const vi bytes = vi_load_i8((const int8_t *)first);
+        return vf_load_f16(locate(c, array, group, row, 2));
+    const vi bytes = vi_load_i8(locate(c, array, group, row, 1));
     if (kind == SCALE_BYTE)
-        return vf_from_ints(bytes) * vf_load_f16(factors);
+        return vf_from_ints(bytes) * unpack_factors(c, minimums, row);
     return (vf)((bytes & 0xff) << 23) * 0.5f;
 }
 
-/* Returns words whose two 16-bit halves are LANES signed bytes from `low`, and from `high`. */
-INLINE vf unpack_halves(const char *low, const char *high) {
-    return (vf)LOW_HALVES((vu)vi_load_i8((const int8_t *)low), (vu)vi_load_i8((const int8_t *)high));
+/* Returns words whose 16-bit halves are the entries of groups `low` and `high` in an array of
+ * bytes. They are passed on as floats, but never used as such. */
+INLINE vf unpack_halves(const packed_chunk *c, const char *array, size_t low, size_t high,
+                        int row) {
+    return (vf)LOW_HALVES((vu)vi_load_i8(locate(c, array, low, row, 1)),
+                          (vu)vi_load_i8(locate(c, array, high, row, 1)));
 }
 
 /* Returns a group's scales for LANES rows from `row` on. They are floats, or else integers that
  * stand in both halves of each word. */
 INLINE vf unpack_scale(const packed_chunk *c, size_t group, int row, const weight_format f) {
-    const char *first = c->scales + (group * STRIP + row) * (f.scales == SCALE_F16 ? 2 : 1);
-    return scales_in_integers(f) ? unpack_halves(first, first)
-                                 : unpack_floats(first, c->factors + row, f.scales);
+    return scales_in_integers(f) ? unpack_halves(c, c->scales, group, group, row)
+                                 : unpack_floats(c, false, group, row, f.scales);
 }
 
 /* Returns a group's minimums for LANES rows from `row` on. They are floats, less the part that
  * `byte_offset` has already taken, or else integers that are paired with the next group's. */
 INLINE vf unpack_minimum(const packed_chunk *c, size_t group, int row, const weight_format f) {
-    const char *first = c->minimums + (group * STRIP + row) * (f.scales == SCALE_F16 ? 2 : 1);
     if (scales_in_integers(f))
-        return unpack_halves(first, first + STRIP);
-    const vf minimum = unpack_floats(first, c->factors + STRIP + row, f.scales);
+        return unpack_halves(c, c->minimums, group, group + 1, row);
+    const vf minimum = unpack_floats(c, true, group, row, f.scales);
     if (!byte_offset(f))
         return minimum;
     return vf_fma(unpack_scale(c, group, row, f), vf_splat((float)-byte_offset(f)), minimum);
 }
 
-/* Unpacks LANES rows of a chunk, from `row` on. */
-INLINE void unpack_rows(const packed_chunk c, int row, unpacked_chunk *restrict out,
+/* Unpacks LANES rows of a chunk, from `row` on, into their panel. */
+INLINE void unpack_rows(const packed_chunk c, int row, unpacked_panel *restrict out,
                         const weight_format f) {
     NO_UNROLL for (int b = 0; b < c.blocks; b++) {
         UNROLL for (int q = 0; q < BLOCK_QUADS; q++)
-            vu_store(out->quads[b * BLOCK_QUADS + q] + row, unpack_quad(&c, b, q, row, f));
+            vu_store(out->quads[b * BLOCK_QUADS + q] + row % PANEL, unpack_quad(&c, b, q, row, f));
         UNROLL for (int part = 0; part < BLOCK / f.group; part++) {
             const int g = b * (BLOCK / f.group) + part;
-            vf_store(out->scales[g] + row, unpack_scale(&c, g, row, f));
+            vf_store(out->scales[g] + row % PANEL, unpack_scale(&c, g, row, f));
             if (f.has_minimums)
-                vf_store(out->minimums[g] + row, unpack_minimum(&c, g, row, f));
+                vf_store(out->minimums[g] + row % PANEL, unpack_minimum(&c, g, row, f));
         }
     }
 }
 
-/* Does the same with the groups in pairs; see `unpacks_first`. A last group that has no partner is
- * paired with itself, and meets inputs of zero. */
-INLINE void unpack_paired_rows(const packed_chunk c, int row, unpacked_chunk *restrict out,
+/* Unpacks LANES rows of a chunk with the groups in pairs; see `unpacks_first`. A last group that
+ * has no partner is paired with itself, and meets inputs of zero. */
+INLINE void unpack_paired_rows(const packed_chunk c, int row, unpacked_panel *restrict out,
                                const weight_format f) {
-    const int group_quads = f.group / 4, second_quad = group_quads % BLOCK_QUADS;
+    const int quads = f.group / 4;
     NO_UNROLL for (int g = 0; g < c.blocks * (BLOCK / f.group); g += 2) {
-        const int block = g * f.group / BLOCK, second = MIN(block + f.group / BLOCK, c.blocks - 1);
-        vu a[BLOCK_QUADS], b[BLOCK_QUADS];
-        UNROLL for (int q = 0; q < group_quads; q++) {
-            a[q] = unpack_quad(&c, block, q, row, f);
-            b[q] = unpack_quad(&c, second, second_quad + q, row, f);
-            vu_store(out->quads[g * group_quads + q] + row, LOW_HALVES(a[q], b[q]));
-            vu_store(out->quads[(g + 1) * group_quads + q] + row, HIGH_HALVES(a[q], b[q]));
+        const int block = g * f.group / BLOCK, partner = MIN(block + f.group / BLOCK, c.blocks - 1);
+        UNROLL for (int q = 0; q < quads; q++) {
+            const vu a = unpack_quad(&c, block, q, row, f),
+                     b = unpack_quad(&c, partner, (quads + q) % BLOCK_QUADS, row, f);
+            vu_store(out->quads[g * quads + q] + row % PANEL, LOW_HALVES(a, b));
+            vu_store(out->quads[(g + 1) * quads + q] + row % PANEL, HIGH_HALVES(a, b));
         }
-        const char *scales = c.scales + g * STRIP + row;
-        vf_store(out->scales[g] + row, unpack_halves(scales, scales + STRIP));
+        vf_store(out->scales[g] + row % PANEL, unpack_halves(&c, c.scales, g, g + 1, row));
     }
     for (int g = 0; f.has_minimums && g < CHUNK / f.group; g += 2)
-        vf_store(out->minimums[g] + row, unpack_minimum(&c, g, row, f));
+        vf_store(out->minimums[g] + row % PANEL, unpack_minimum(&c, g, row, f));
 }
 
-/* Unpacks a whole chunk. */
-INLINE void unpack_chunk(const packed_chunk c, unpacked_chunk *out, const weight_format f) {
-    NO_UNROLL for (int row = 0; row < STRIP; row += LANES) if (scales_in_integers(f))
-        unpack_paired_rows(c, row, out, f);
-    else unpack_rows(c, row, out, f);
+/* Unpacks a chunk in all the panels of a strip. */
+INLINE void unpack_chunk(const packed_chunk c, unpacked_panel *out, const weight_format f) {
+    NO_UNROLL for (int row = 0; row < STRIP; row += LANES) {
+        if (scales_in_integers(f))
+            unpack_paired_rows(c, row, out + row / PANEL, f);
+        else
+            unpack_rows(c, row, out + row / PANEL, f);
+    }
 }

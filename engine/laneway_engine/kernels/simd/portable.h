@@ -2,7 +2,7 @@
 #pragma once
 
 #define LANES 4
-#define TILE_VECTORS 2
+#define TILE_VECTORS 4
 #define TILE_TOKENS 2
 #define ATTENTION_VECTORS 2
 #define SUMS_IN_HALVES 1
