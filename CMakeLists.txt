@@ -27,7 +27,7 @@ function(add_family name)
   target_link_libraries(laneway_kernels PRIVATE ${name})
 endfunction()
 
-add_family(portable)
+add_family(portable -O2) # -O3 takes six times as long to compile it
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_family(avx2 -mavx2 -mfma -mf16c)
   set(zmm -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)

@@ -80,11 +80,13 @@ class Layout:
         """
         types: dict[str, str] = {}
         kept: Counter[str] = Counter()
-        for matrix in graph_for(checkpoint.config).matrices:
+        graph = graph_for(checkpoint.config)
+        for matrix in graph.matrices:
+            is_head = matrix == graph.ops[-1].matrix
             for module, rows in matrix.parts:
                 if own := checkpoint.type_to_keep(f"{module}.weight", (rows, matrix.columns)):
                     kept[own] += rows * matrix.columns * (not matrix.sensitive)
-                types[module] = own or choose_type(weights, module, matrix)
+                types[module] = own or choose_type(weights, module, matrix, is_head=is_head)
         name = max(kept, key=kept.__getitem__) if kept else weights
         return cls(Table(checkpoint.config, name, types, rounded=not kept))
 

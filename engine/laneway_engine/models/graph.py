@@ -34,7 +34,7 @@ class Matrix:
     parts: tuple[tuple[str, int], ...]  # a module's name, and its rows
     columns: int
     bias: bool = False
-    sensitive: bool = False  # an embedding or head, which never has fewer than 8 bits
+    sensitive: bool = False  # an embedding or head, which takes no column gains
 
     @property
     def name(self) -> str:

@@ -16,6 +16,8 @@ LONG_STEP_S = 1.0  # with longer steps, a big model would be slow to cancel and 
 _URGENT_PREFILL_FACTOR = 4  # nobody is watching tokens appear yet, and longer steps are faster
 _KV_READ_TOKENS = 2  # fetching a lane's keys and values costs about this many tokens' attention
 _DRAFTING_STEP_TOKENS = 12  # the most tokens in a step with drafts; more would slow it
+_TILE_TOKENS = 12  # a step of any multiple of this fills its tiles in every kernel family
+_FULL_TILES_FROM = 4 * _TILE_TOKENS  # a shorter step would lose too much by rounding down
 _MEASURABLE_UNITS = 4
 _SMOOTHING = 0.25
 
@@ -96,9 +98,10 @@ class Pacer:
             count = 1 if lane.decoding else min(lane.tokens_owed, chunk)
             if index >= len(required):
                 least = 1 if index == len(required) else 0
-                count = min(
-                    count, max(least, self._affordable_tokens(lane.computed, budget - self._units))
-                )
+                affordable = self._affordable_tokens(lane.computed, budget - self._units)
+                if affordable >= _FULL_TILES_FROM:
+                    affordable -= (affordable + sum(len(s.tokens) for _, s in step)) % _TILE_TOKENS
+                count = min(count, max(least, affordable))
             if not count:
                 break
             span, spent = lane.plan_span(count, spare_rows, drafts)

@@ -5,7 +5,7 @@
 
 enum {
     PASS_TOKENS = 384, /* tokens that share one reading of the weights */
-    ONLY_TILE_TOKENS = TILE_TOKENS * TILE_VECTORS / STRIP_VECTORS,
+    WIDE_TILE_TOKENS = MIN(TILE_TOKENS * TILE_VECTORS / STRIP_VECTORS, TILE_TOKENS - 1),
     OUTPUTS_AHEAD = 8, /* how many tokens ahead the outputs are prefetched */
 };
 _Static_assert(PASS_TOKENS % TILE_TOKENS == 0, "a pass must be whole tiles");
@@ -64,37 +64,43 @@ INLINE void unpack_and_multiply(chunk_product c, const int type) {
     EACH_TYPE(CALL_UNPACKED)
 }
 
+/* Returns a chunk product whose prefetches are spread evenly over `turns`. That lets a small batch
+ * keep the memory bus and the multipliers busy at the same time. */
+INLINE chunk_product start_product(tile first, int tokens, unsigned turns, const weight_format f) {
+    const unsigned bytes = lay_out_chunk(f, first.packed.blocks).size;
+    const char *const next_chunk = first.packed.factors + lay_out_chunk(f, CHUNK_BLOCKS).size;
+    return (chunk_product){first, tokens, {next_chunk, CEIL_DIV(bytes, turns)}};
+}
+
 /* Multiplies a chunk by `tokens` tokens. `at` is their first tile, of whose packed arrays only the
- * first is set.
- *
- * With several tiles, the next chunk is prefetched evenly over them all, so that a small batch
- * keeps the memory bus and the multipliers busy at the same time. */
+ * first is set. */
 INLINE void multiply_chunk(tile at, int tokens, bool unpack, const int type) {
-    const chunk_layout layout = lay_out_chunk(FORMATS[type], at.packed.blocks);
+    const weight_format f = FORMATS[type];
+    const chunk_layout layout = lay_out_chunk(f, at.packed.blocks);
     at.packed.scales = at.packed.factors + layout.scales;
     at.packed.minimums = at.packed.factors + layout.minimums;
     at.packed.codes = at.packed.factors + layout.codes;
-#define ONLY_TILE(n) \
-    if (n <= ONLY_TILE_TOKENS && n == tokens && !unpack) { \
-        multiply_tile(&at, NULL, (tile_shape){type, n, STRIP_VECTORS, TILE_ONLY}); \
-        return; \
-    }
-    EACH_COUNT(ONLY_TILE)
-
-    const int tiles = CEIL_DIV(tokens, TILE_TOKENS) * (STRIP / TILE_ROWS),
-              turns = unpack ? tiles : tiles * at.packed.blocks;
-    const char *const first = at.packed.factors + lay_out_chunk(FORMATS[type], CHUNK_BLOCKS).size;
-    chunk_product c = {at, tokens, {first, CEIL_DIV((unsigned)layout.size, (unsigned)turns)}};
-    if (FORMATS[type].bits < 8 && unpack) {
-        unpack_and_multiply(c, type);
+    if (f.bits < 8 && unpack) {
+        const int tiles = CEIL_DIV(tokens, TILE_TOKENS) * (STRIP / TILE_ROWS);
+        unpack_and_multiply(start_product(at, tokens, tiles, f), type);
         return;
     }
-    while (c.tokens >= TILE_TOKENS)
-        multiply_tokens(&c, (tile_shape){type, TILE_TOKENS, TILE_VECTORS, TILE_PACKED});
+    if (tokens > WIDE_TILE_TOKENS) {
+        const int tiles = CEIL_DIV(tokens - WIDE_TILE_TOKENS, TILE_TOKENS) * (STRIP / TILE_ROWS);
+        chunk_product c = start_product(at, tokens, tiles * at.packed.blocks, f);
+        while (c.tokens >= TILE_TOKENS)
+            multiply_tokens(&c, (tile_shape){type, TILE_TOKENS, TILE_VECTORS, TILE_PACKED});
 #define LAST_TILE(n) \
-    if (n < TILE_TOKENS && n == c.tokens) \
+    if (n > WIDE_TILE_TOKENS && n < TILE_TOKENS && n == c.tokens) \
         multiply_tokens(&c, (tile_shape){type, n, TILE_VECTORS, TILE_PACKED});
-    EACH_COUNT(LAST_TILE)
+        EACH_COUNT(LAST_TILE)
+        at = c.next;
+        tokens = c.tokens;
+    }
+#define WIDE_TILE(n) \
+    if (n <= WIDE_TILE_TOKENS && n == tokens) \
+        multiply_tile(&at, NULL, (tile_shape){type, n, STRIP_VECTORS, TILE_WIDE});
+    EACH_COUNT(WIDE_TILE)
 }
 
 #define DEFINE_CHUNK(name, ...) \

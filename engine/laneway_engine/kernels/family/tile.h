@@ -13,7 +13,7 @@ _Static_assert(TILE_ROWS % PANEL == 0, "a tile must be whole panels");
 enum { NEAR_BYTES = 1024 }; /* how far ahead to fetch weights that are used only once */
 
 typedef enum {
-    TILE_ONLY,     /* it is the only tile of its chunk, which it unpacks as it goes */
+    TILE_WIDE,     /* it has so few tokens that it spans the strip, which it unpacks as it goes */
     TILE_PACKED,   /* it is one of several, and each unpacks its own rows */
     TILE_UNPACKED, /* it reads a chunk that was unpacked beforehand */
 } tile_kind;
@@ -71,7 +71,7 @@ INLINE void prefetch_in_panels(const tile *at, const char *line) {
         __builtin_prefetch(line + panel * at->packed.panel_bytes);
 }
 
-/* In a chunk's only tile, prefetches the share of each panel's weights that falls to one quad of a
+/* In a wide tile, prefetches the share of each panel's weights that falls to one quad of a
  * block. Memory is fastest when such requests come evenly, and in several streams. */
 INLINE void prefetch_near(const tile *at, size_t block, int quad, const tile_shape s) {
     const size_t bytes = lay_out_chunk(FORMATS[s.type], CHUNK_BLOCKS).size / CHUNK_BLOCKS,
@@ -80,7 +80,7 @@ INLINE void prefetch_near(const tile *at, size_t block, int quad, const tile_sha
     const size_t distance =
         FORMATS[s.type].bits == 8 ? NEAR_BYTES / 2 : NEAR_BYTES; /* as measured */
     const char *ahead = wrap_to_next_strip(at, at->packed.codes + block * bytes + distance);
-    if (s.kind == TILE_ONLY)
+    if (s.kind == TILE_WIDE)
         UNROLL for (size_t i = first; i < end; i++) prefetch_in_panels(at, ahead + i * 64);
 }
 

@@ -17,7 +17,7 @@ INLINE void prefetch_share(const tile *at, stream *s) {
     s->next += s->bytes;
 }
 
-/* What the tiles of a chunk prefetch as they go, unless there is only one. */
+/* A tile that is not wide prefetches these as it goes. */
 typedef struct {
     stream weights;     /* of the next chunk */
     const char *inputs; /* of the next tokens */
@@ -79,7 +79,7 @@ INLINE void add_float_block(tile_floats sum, const tile *at, size_t block, const
     const int quad_bytes = 4 * PANEL * FORMATS[s.type].bits / 8;
     _Pragma("GCC unroll 2") for (size_t q = block * BLOCK_QUADS; q < (block + 1) * BLOCK_QUADS;
                                  q++) {
-        if (s.kind == TILE_ONLY)
+        if (s.kind == TILE_WIDE)
             UNROLL for (int i = 0; i < quad_bytes; i += 64)
                 prefetch_in_panels(at, at->packed.codes + q * quad_bytes + NEAR_BYTES + i);
         UNROLL for (int i = 0; i < 4; i++) {

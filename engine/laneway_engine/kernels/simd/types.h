@@ -8,7 +8,11 @@
 #include "../kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ /* given a count, it unrolls before inlining, and then keeps a tile in memory */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 typedef float vf __attribute__((vector_size(LANES * 4)));
