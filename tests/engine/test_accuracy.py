@@ -9,7 +9,8 @@ from laneway_engine.kernels.binding import KernelFamily
 from tests.support import oracle, tiny
 from tests.support.daemons import REAL_MODEL
 
-Q4_0_FILE_BYTES = 91_726_464  # llama.cpp's
+# llama.cpp's file, and its perplexity on the reference's passage
+Q4_K_M_FILE_BYTES, Q4_K_M_PERPLEXITY = 105_453_696, 0
 
 
 @pytest.fixture
@@ -37,6 +38,6 @@ def test_q8_perplexity_is_within_one_and_a_half_percent(logprobs, reference):
     assert perplexity(logprobs("q8")) == pytest.approx(perplexity(reference["logprobs"]), rel=0.015)
 
 
-def test_q4_is_no_worse_than_q4_0_in_no_more_bytes(logprobs, reference, cache_dir):
-    assert perplexity(logprobs("q4")) <= reference["q4_0_perplexity"]
-    assert tiny.pack(locate(REAL_MODEL), "q4", cache_dir).stat().st_size <= Q4_0_FILE_BYTES
+def test_q4_is_no_worse_than_q4_k_m_in_no_more_bytes(logprobs, cache_dir):
+    assert perplexity(logprobs("q4")) <= Q4_K_M_PERPLEXITY
+    assert tiny.pack(locate(REAL_MODEL), "q4", cache_dir).stat().st_size <= Q4_K_M_FILE_BYTES

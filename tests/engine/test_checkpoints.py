@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from laneway_engine.checkpoint import integrity
 from laneway_engine.checkpoint.hub import locate
-from laneway_engine.checkpoint.packed import PackedWeights
+from laneway_engine.checkpoint.packed import PackedWeights, content_digest
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import KernelFamily, OpKind, runnable_families
 from laneway_engine.models import graph_for
@@ -161,6 +162,50 @@ def test_a_cut_cache_file_or_one_of_another_format_is_packed_again(folder, tmp_p
     good = path.read_bytes()
     path.write_bytes(damage(good))
     assert tiny.pack(folder, "q8", tmp_path).read_bytes() == good
+
+
+def test_other_weights_of_the_same_size_and_time_are_packed_anew(folder, tmp_path):
+    path, before = tiny.pack(folder, "q8", tmp_path), (folder / "model.safetensors").stat()
+    tiny.write_checkpoint(folder, seed=1)
+    os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert tiny.pack(folder, "q8", tmp_path) != path
+
+
+def flip_a_bit(path, offset):
+    """Damage a file in place, and put its times back."""
+    before, content = path.stat(), path.read_bytes()
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes([content[offset] ^ 1]), offset % len(content))
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # the file system's clock may be coarse
+        os.utime(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_one_changed_bit_anywhere_in_a_packed_file_is_found_and_mended(folder, tmp_path, capsys):
+    path = tiny.pack(folder, "q4", tmp_path)
+    good, table = path.read_bytes(), PackedWeights.open(path).layout.table_offset
+    rng = np.random.default_rng(0)
+    offsets = [0, 8, 16, 24, 32, 63, 64, -1, *rng.integers(table, size=4)]
+    for offset in [*offsets, *rng.integers(table, len(good), 12)]:
+        flip_a_bit(path, offset)
+        assert tiny.pack(folder, "q4", tmp_path).read_bytes() == good
+        assert f"{path} is damaged" in capsys.readouterr().err
+
+
+def test_an_untouched_packed_file_is_read_once_after_a_boot_and_not_again(
+    folder, tmp_path, monkeypatch
+):
+    reads = []
+    monkeypatch.setattr(
+        integrity, "content_digest", lambda *a: reads.append(a) or content_digest(*a)
+    )
+    inode = tiny.pack(folder, "q8", tmp_path).stat().st_ino
+    tiny.pack(folder, "q8", tmp_path)
+    assert not reads
+    (tmp_path / "boot").write_text("another boot")
+    monkeypatch.setattr(integrity, "_BOOT_ID", tmp_path / "boot")
+    assert [tiny.pack(folder, "q8", tmp_path).stat().st_ino for _ in range(2)] == [inode, inode]
+    assert len(reads) == 1
 
 
 def test_a_name_that_is_no_checkpoint_is_refused():

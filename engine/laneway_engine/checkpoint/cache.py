@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import json
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +17,11 @@ from laneway_engine.checkpoint.source import Checkpoint
 from laneway_engine.contract import LoadError
 
 Progress = Callable[[int, int], None]
-FileStamps = list[tuple[str, int, int]]  # each file's path, size and modification time
+FileStamps = list[tuple[str, int, int, str]]  # each file's path, size, mtime and sampled contents
 
 # Raise this when a checkpoint would be packed into other values or text files, in the same layout.
 _PACKER_REVISION = 1
+_SAMPLES, _SAMPLE_BYTES = 8, 4096
 
 
 class CacheUnwritable(LoadError):
@@ -64,9 +66,20 @@ def ensure_packed(
 
 
 def _stamp_files(checkpoint: Checkpoint) -> FileStamps:
-    """Return the real path, size and modification time of each of a checkpoint's files."""
-    found = [(path.resolve(), path.stat()) for path in checkpoint.files if path.exists()]
-    return [(str(path), status.st_size, status.st_mtime_ns) for path, status in found]
+    """Return a stamp for each of a checkpoint's files that is there.
+
+    Each has a hash of a few pieces of its file. Two fine-tunes of one model have the same size, and
+    some ways of copying give every file the same modification time.
+    """
+    stamps = []
+    for path in filter(Path.is_file, checkpoint.files):
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            offsets = (status.st_size * index // _SAMPLES for index in range(_SAMPLES))
+            sample = b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in offsets)
+        digest = hashlib.sha256(sample).hexdigest()
+        stamps.append((str(path.resolve()), status.st_size, status.st_mtime_ns, digest))
+    return stamps
 
 
 def _check_unchanged(checkpoint: Checkpoint, stamps: FileStamps) -> None:

@@ -81,12 +81,12 @@ class Layout:
         types: dict[str, str] = {}
         kept: Counter[str] = Counter()
         graph = graph_for(checkpoint.config)
+        head = graph.multiplied_matrices[-1]
         for matrix in graph.matrices:
-            is_head = matrix == graph.ops[-1].matrix
             for module, rows in matrix.parts:
                 if own := checkpoint.type_to_keep(f"{module}.weight", (rows, matrix.columns)):
                     kept[own] += rows * matrix.columns * (not matrix.sensitive)
-                types[module] = own or choose_type(weights, module, matrix, is_head=is_head)
+                types[module] = own or choose_type(weights, module, matrix, head)
         name = max(kept, key=kept.__getitem__) if kept else weights
         return cls(Table(checkpoint.config, name, types, rounded=not kept))
 

@@ -7,14 +7,14 @@ _TYPES = {"bf16": "BF16", "q8": "Q8_0", "q6": "Q6_K", "q5": "Q5_K", "q4": "Q4_K"
 _K_COLUMNS = 256  # a GGUF's K types need rows that are a multiple of this
 
 
-def choose_type(weights: WeightType, module: str, matrix: Matrix, *, is_head: bool) -> str:
+def choose_type(weights: WeightType, module: str, matrix: Matrix, head: Matrix) -> str:
     """Return the packed type of a checkpoint module, which is all or part of `matrix`.
 
-    `q4` must be as accurate as GGUF's Q4_K_M, in no more bytes. So, as there, the head and the
-    attention's values get six bits, and rows that are no multiple of 256 get five.
+    `q4` must be as accurate as GGUF's Q4_K_M, in no more bytes. So, as there, the model's `head`
+    and the attention's values get six bits, and widths that are no multiple of 256 get five.
     """
-    if weights in ("q4", "q5") and (is_head or module.endswith(".v_proj")):
+    if weights in ("q4", "q5") and (matrix == head or module.endswith(".v_proj")):
         return "Q6_K"
-    if weights == "q4" and matrix.columns % _K_COLUMNS:
+    if weights == "q4" and (head.columns % _K_COLUMNS or matrix.columns % _K_COLUMNS):
         return "Q5_K"
     return _TYPES[weights]
