@@ -70,7 +70,7 @@ simulate: .venv/installed-dev
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak
 
-measure: .venv/installed-ray build/controllers/everything.wasm
+measure: .venv/installed-gguf .venv/installed-ray build/controllers/everything.wasm
 	$(BIN)/python -m tests.measure
 
 # The examples need Debian's clang, lld, wasi-libc and libclang-rt-dev-wasm32.

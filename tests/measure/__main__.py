@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.measure import accuracy, hooks, hop, overhead, start
+from tests.measure import accuracy, hooks, hop, overhead, perplexity, start
 from tests.support.daemons import REAL_MODEL, Daemons
 
 MEASURES = {
@@ -14,6 +14,7 @@ MEASURES = {
     "controller": hooks.controller,
     "hop": hop.measure,
     "accuracy": lambda daemons: accuracy.main(),
+    "perplexity": lambda daemons: perplexity.main(),
 }
 
 if __name__ == "__main__":

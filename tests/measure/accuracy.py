@@ -12,7 +12,14 @@ from laneway_engine.kernels.binding import KernelFamily
 from tests.support import oracle, tiny
 from tests.support.daemons import REAL_MODEL
 
-TYPES = [("bf16", "f32"), ("bf16", "f16"), ("bf16", "q8"), ("q8", "f16"), ("q4", "f16")]
+TYPES = [
+    ("bf16", "f32"),
+    ("bf16", "f16"),
+    ("bf16", "q8"),
+    ("q8", "f16"),
+    ("q6", "f16"),
+    ("q4", "f16"),
+]
 
 
 def mean_error(engine, reference):

@@ -12,7 +12,9 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import gguf
 import llama_cpp
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
@@ -79,8 +81,6 @@ def widen(source, folder):
 
     It computes the same logits, with three more heads that add nothing.
     """
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
-
     shutil.copytree(source, folder)
     config = json.loads((source / "config.json").read_text())
     share = config["hidden_size"] / WIDTH
@@ -111,28 +111,52 @@ def write_quantised(folder, kind):
     return path
 
 
-def print_comparison(path):
-    with tempfile.TemporaryDirectory() as cache:
-        ours = native_scores(GgufCheckpoint(read_gguf([path])), Path(cache))
-    theirs = llama_cpp_scores(path)
-    error = (theirs - ours).std() / len(ours) ** 0.5
-    print_row(
-        path.stem,
-        *(f"{np.exp(-scores.mean()):.3f}" for scores in (ours, theirs)),
-        f"{np.expm1((theirs - ours).mean()):+.2%} ± {error:.2%}",
-    )
+def write_as_floats(path, copy):
+    """Copy a GGUF with each tensor dequantised, so that llama.cpp rounds none of its inputs."""
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(copy, "llama")
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type))
+    ggufs.finish(writer, {})
+    return copy
+
+
+def perplexity(scores):
+    return f"{np.exp(-scores.mean()):.3f}"
+
+
+def difference(ours, theirs):
+    """How much higher our perplexity is, with its standard error."""
+    gaps = theirs - ours
+    return f"{np.expm1(gaps.mean()):+.2%} ± {gaps.std() / len(gaps) ** 0.5:.2%}"
+
+
+def print_comparison(path, *, with_floats):
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = native_scores(GgufCheckpoint(read_gguf([path])), Path(scratch))
+        theirs, exact = llama_cpp_scores(path), ""
+        if with_floats:
+            exact = difference(ours, llama_cpp_scores(write_as_floats(path, Path(scratch, "copy"))))
+    print_row(path.stem, perplexity(ours), perplexity(theirs), difference(ours, theirs), exact)
 
 
 def main(paths=()):
-    print_row("File", "Laneway", "llama.cpp", "Difference, and its standard error")
-    print("|---" * 4 + "|")
+    print_row("File", "Laneway", "llama.cpp", "Difference", "From its weights as floats")
+    print("|---" * 5 + "|")
     for path in paths:
-        print_comparison(Path(path))
-    if not paths:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = widen(locate(REAL_MODEL), Path(scratch, "wide"))
-            for kind in WEIGHT_CODES:
-                print_comparison(write_quantised(folder, kind))
+        print_comparison(Path(path), with_floats=False)
+    if paths:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = widen(locate(REAL_MODEL), Path(scratch, "wide"))
+        for kind in WEIGHT_CODES:
+            print_comparison(write_quantised(folder, kind), with_floats=kind.endswith(("K", "XS")))
+        ours = native_scores(folder, Path(scratch), "q4")
+        theirs = llama_cpp_scores(write_quantised(folder, "Q4_K_M"))
+        print_row("q4, Q4_K_M", perplexity(ours), perplexity(theirs), difference(ours, theirs), "")
 
 
 if __name__ == "__main__":
