@@ -1,8 +1,10 @@
 import codecs
+import errno
 import json
 import os
 import re
 from dataclasses import replace
+from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
@@ -206,6 +208,21 @@ def test_an_untouched_packed_file_is_read_once_after_a_boot_and_not_again(
     monkeypatch.setattr(integrity, "_BOOT_ID", tmp_path / "boot")
     assert [tiny.pack(folder, "q8", tmp_path).stat().st_ino for _ in range(2)] == [inode, inode]
     assert len(reads) == 1
+
+
+def test_a_packed_file_that_cannot_be_read_for_now_is_kept(folder, tmp_path, monkeypatch):
+    path = tiny.pack(folder, "q8", tmp_path)
+    path.with_suffix(".checked").unlink()
+    monkeypatch.setattr(integrity, "content_digest", Mock(side_effect=OSError(errno.ENOMEM, "No")))
+    with pytest.raises(LoadError, match=f"cannot read packed weights from {path}: No"):
+        tiny.pack(folder, "q8", tmp_path)
+    assert path.exists()
+
+
+def test_a_disk_that_takes_part_of_each_write_gets_the_whole_file(folder, tmp_path, monkeypatch):
+    whole, pwrite = tiny.pack(folder, "q8", tmp_path / "first").read_bytes(), os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, offset: pwrite(fd, data[:50], offset))
+    assert tiny.pack(folder, "q8", tmp_path / "second").read_bytes() == whole
 
 
 def test_a_name_that_is_no_checkpoint_is_refused():

@@ -292,6 +292,7 @@ GEMMA3 = {"gemma3.attention.layer_norm_rms_epsilon": 1e-6, "tokenizer.ggml.token
         (header("gemma3", GEMMA3 | {"gemma3.rope.global.freq_base": 1e6}), "only Ollama reads"),
         (header("gemma3", GEMMA3, {"token_embd.weight": (1, 32)}), "more tokens"),
         (header("gemma4", {"tokenizer.ggml.model": "llama"}), "labelled as SentencePiece"),
+        (header("gemma2", {"tokenizer.ggml.model": "llama"}), "add_space_prefix"),
         (header("lfm2", tensors={"output_norm.weight": (32,)}), "'output_norm.weight'"),
         (header("qwen3next", tensors={"blk.0.ssm_dt": (32,)}), "'blk.0.ssm_dt'"),
         (header("qwen35", tensors={"mtp.fc.weight": (32,)}), "'mtp.fc.weight'"),

@@ -133,6 +133,8 @@ def test_rows_that_are_not_whole_blocks_are_refused():
         repack_blocks(np.zeros((1, 145), np.uint8), "Q4_K")
     with pytest.raises(ValueError, match="cannot be rounded to Q8_0"):
         pack_floats(np.zeros((1, 33), np.float32), "Q8_0")
+    with pytest.raises(ValueError, match="cannot be rounded to Q2_K"):
+        pack_floats(np.zeros((1, 288), np.float32), "Q2_K")
 
 
 @pytest.mark.parametrize("packed_type", ["Q8_0", "Q4_K"])
@@ -215,3 +217,23 @@ def test_an_outlier_leaves_the_other_blocks_their_precision(family, rng, packed_
     weights[:, :32], x[:, 5] = 0, outlier
     matrix = Matrix.of_floats(weights, packed_type)
     assert relative_error(matrix.times(family, x), x @ matrix.values.T) < 0.012
+
+
+@pytest.mark.parametrize("packed_type", ["Q8_0", "Q6_K", "Q4_K"])
+@pytest.mark.parametrize("outlier", [100, 300])
+def test_a_lesser_outlier_costs_an_eighth_of_one_step_for_256(family, rng, packed_type, outlier):
+    weights, x = normal(rng, 32, 256), normal(rng, 3, 256)
+    weights[:, :32], x[:, 5] = 0, outlier
+    matrix = Matrix.of_floats(weights, packed_type)
+    of_one_step = outlier / 127 / np.sqrt(12)
+    assert relative_error(matrix.times(family, x), x @ matrix.values.T) < 1.25 * of_one_step / 8
+
+
+@pytest.mark.parametrize("packed_type", ["F16", "Q8_0", "Q4_0", "Q6_K", "Q4_K"])
+@pytest.mark.parametrize("tokens", [2, 30])
+def test_a_nan_input_reaches_all_its_tokens_outputs_and_no_others(family, rng, packed_type, tokens):
+    matrix = Matrix.random(rng, packed_type, 32)
+    x = normal(rng, tokens, matrix.c.columns)
+    wanted = matrix.times(family, x)
+    x[0, 300], wanted[0] = np.nan, np.nan
+    np.testing.assert_array_equal(matrix.times(family, x), wanted)

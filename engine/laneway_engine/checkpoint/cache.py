@@ -24,8 +24,8 @@ _PACKER_REVISION = 1
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 
 
-class CacheUnwritable(LoadError):
-    """Packed weights cannot be written, as when the cache's disk is full or read-only."""
+class CacheUnusable(LoadError):
+    """Packed weights cannot be read or written, as when the cache's disk is full or read-only."""
 
 
 def ensure_packed(
@@ -41,8 +41,12 @@ def ensure_packed(
     """
     layout, stamps = Layout.plan(checkpoint, weights), _stamp_files(checkpoint)
     name = f"{_cache_key(layout, stamps)}-{layout.weight_type}-v{FORMAT_VERSION}.weights"
-    if is_intact(path := cache_dir / name):
-        return path
+    path = cache_dir / name
+    try:
+        if is_intact(path):
+            return path
+    except OSError as error:
+        raise CacheUnusable(f"cannot read packed weights from {path}: {error.strerror}") from None
     # Only now, so that a warm start does not wait for NumPy.
     from laneway_engine.checkpoint.convert import write_packed
 
@@ -59,7 +63,7 @@ def ensure_packed(
             write_packed(path, layout, checkpoint, progress, before_rename=check)
             record_intact(path)
     except OSError as error:
-        raise CacheUnwritable(
+        raise CacheUnusable(
             f"cannot write {layout.size:,} bytes of packed weights to {cache_dir}: {error.strerror}"
         ) from None
     return path

@@ -60,7 +60,7 @@ def write_packed(
             for done, _ in enumerate(threads.map(partial(_write_arrays, fd), jobs), 1):
                 progress(done, steps)
             os.fsync(fd)  # first, since Linux cannot drop pages that it has yet to write
-            os.pwrite(fd, preamble(layout, content_digest(fd, layout)), 0)
+            _write_at(fd, memoryview(preamble(layout, content_digest(fd, layout))), 0)
             os.fsync(fd)
         before_rename()
         scratch.replace(path)
@@ -72,7 +72,14 @@ def write_packed(
 def _write_arrays(fd: int, arrays: PlacedArrays) -> None:
     """Write each array at its offset in the file."""
     for offset, array in arrays:
-        os.pwrite(fd, array.data, offset)
+        _write_at(fd, array.reshape(-1).view(np.uint8).data, offset)
+
+
+def _write_at(fd: int, data: memoryview, offset: int) -> None:
+    """Write all of `data` at `offset`, though a filling disk may take only a part at a time."""
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
 
 
 def _small_arrays(

@@ -3,6 +3,7 @@
 A small file beside it holds its stamp as of that check, so a warm start reads no weights.
 """
 
+import errno
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +13,28 @@ from laneway_engine.contract import LoadError
 
 _STAMP_VERSION = 1
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+# A file system reports a bad sector as EIO, and a failed checksum as EBADMSG or EUCLEAN.
+_MISSING_OR_DAMAGED = (errno.ENOENT, errno.ENOTDIR, errno.EIO, errno.EBADMSG, errno.EUCLEAN)
 
 
 def is_intact(path: Path) -> bool:
-    """Return whether a packed file is there, in this release's format, and as it was written."""
-    with suppress(LoadError, OSError), path.open("rb") as file:
+    """Return whether a packed file is there, in this release's format, and as it was written.
+
+    Raise OSError if it cannot be checked for a cause that is no damage, such as its permissions.
+    """
+    try:
+        return _matches_digest(path)
+    except LoadError:
+        return False
+    except OSError as error:
+        if error.errno in _MISSING_OR_DAMAGED:
+            return False
+        raise
+
+
+def _matches_digest(path: Path) -> bool:
+    """Return whether a packed file's stamp is current, or else its contents have their digest."""
+    with path.open("rb") as file:
         stamp = _stamp(os.fstat(file.fileno()))
         with suppress(OSError):
             if _stamp_path(path).read_bytes() == stamp:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from laneway_abi.extras import missing_extra
 from laneway_abi.model_spec import EngineChoice, ModelSpec, ollama_name
 from laneway_abi.processes.packer import GGUF_CONTEXT, PackedModel
-from laneway_engine.checkpoint.cache import CacheUnwritable, ensure_packed
+from laneway_engine.checkpoint.cache import CacheUnusable, ensure_packed
 from laneway_engine.checkpoint.gguf.files import locate_gguf
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.checkpoint.layout import Layout
@@ -98,7 +98,7 @@ class Preparation:
             try:
                 checkpoint = GgufCheckpoint(gguf or read_gguf(parts))
                 return replace(self._pack(checkpoint, "Packing the GGUF"), gguf_files=paths)
-            except (Unsupported, TooLarge, CacheUnwritable) as obstacle:
+            except (Unsupported, TooLarge, CacheUnusable) as obstacle:
                 choice = EngineChoice("llama.cpp", f"the native engine cannot run it: {obstacle}")
         check_for_llama_cpp()
         if self._model.engine == "native":

@@ -11,7 +11,8 @@ def choose_type(weights: WeightType, module: str, matrix: Matrix, head: Matrix) 
     """Return the packed type of a checkpoint module, which is all or part of `matrix`.
 
     `q4` must be as accurate as GGUF's Q4_K_M, in no more bytes. So, as there, the model's `head`
-    and the attention's values get six bits, and widths that are no multiple of 256 get five.
+    and the attention's values get six bits. The rest gets five bits if its width, or the model's,
+    is no multiple of 256.
     """
     if weights in ("q4", "q5") and (matrix == head or module.endswith(".v_proj")):
         return "Q6_K"

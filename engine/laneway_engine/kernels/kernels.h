@@ -20,7 +20,8 @@ enum {
 
 /* AVX2 has no 8-bit dot product with a 32-bit sum, and widening every product would halve its
  * speed. So it adds a block in two 16-bit halves: inputs 0 and 1 of every four, and inputs 2 and 3.
- * A half cannot overflow, by Cauchy-Schwarz, because both quantisers bound its Euclidean norm. */
+ * A half of Q8_0 cannot overflow, by Cauchy-Schwarz, because the Euclidean norms of its weights and
+ * of its inputs are both bounded. family/sums.h says why the other types' halves fit. */
 enum { WEIGHT_NORM_LIMIT = 200, INPUT_NORM_LIMIT = 163 };
 _Static_assert(INT16_MAX >= WEIGHT_NORM_LIMIT * INPUT_NORM_LIMIT, "a half block must fit 16 bits");
 
@@ -32,12 +33,13 @@ _Static_assert(INT16_MAX >= WEIGHT_NORM_LIMIT * INPUT_NORM_LIMIT, "a half block 
  * that are far smaller than the largest are left to a second input chunk, with a step of its own.
  *
  * Each group of weights has a start, the initial sum that cancels their offset, and the sum of its
- * inputs, by which its minimum is multiplied. */
+ * inputs, by which its minimum is multiplied. With scales in integers, that sum has 16 bits, and
+ * in a type without minimums it is the start of the group when groups are paired. */
 typedef struct {
     _Alignas(64) int32_t quads[CHUNK / 4];
     union {
         float steps[CHUNK_BLOCKS];
-        int32_t multiples[CHUNK_BLOCKS]; /* one in each half of the word */
+        int32_t multiples[CHUNK_BLOCKS]; /* in both halves; paired groups have one each */
     };
     float chunk_step;
     _Alignas(64) int32_t starts[MAX_CHUNK_GROUPS];
@@ -54,7 +56,7 @@ typedef struct {
     const float *in;
     input_chunk *quantised, *second; /* [chunk][token] */
     bool *has_second;                /* [chunk][token] */
-    float *units;                    /* [token] */
+    float *units;                    /* [token]: a last factor of all its sums */
     float *out;
     size_t in_stride, out_stride;
     int tokens;

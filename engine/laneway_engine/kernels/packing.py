@@ -41,7 +41,9 @@ def pack_floats(source: NDArray[np.float32], packed_type: str) -> NDArray[np.uin
     A matrix may be packed in slices of whole strips, whose results are then concatenated. Raise
     ValueError unless its columns are a multiple of `BLOCK` and floats can be rounded to that type.
     """
-    if source.shape[1] % BLOCK or packed_type not in _ROUNDED_TYPES:
+    # The kernels read a whole chunk's minimums, which a Q2_K chunk of one block is too small for.
+    too_short = packed_type == "Q2_K" and source.shape[1] % QUANTISED_TYPES["Q2_K"].weights == BLOCK
+    if source.shape[1] % BLOCK or too_short or packed_type not in _ROUNDED_TYPES:
         raise ValueError(f"rows of {source.shape[1]} floats cannot be rounded to {packed_type}")
     source = _pad_to_strips(source.astype(np.float32, copy=False))
     panels = np.zeros(packed_bytes(len(source), source.shape[1], packed_type), np.uint8)
@@ -53,8 +55,9 @@ def pack_floats(source: NDArray[np.float32], packed_type: str) -> NDArray[np.uin
 def repack_blocks(source: NDArray[np.uint8], packed_type: str) -> NDArray[np.uint8]:
     """Return rows of a GGUF's quantised blocks in the layout that the kernels read.
 
-    Every code is kept, but for Q8_0's in blocks whose 16-bit sums could overflow. Slices are as for
-    `pack_floats`. Raise ValueError if a row is not whole blocks, or a scale is NaN or infinite.
+    Codes of six bits or fewer are kept. Most blocks of Q8_0 are rounded again, a little more
+    coarsely, so that their 16-bit sums cannot overflow. Slices are as for `pack_floats`. Raise
+    ValueError if a row is not whole blocks, or a scale is NaN or infinite.
     """
     block = QUANTISED_TYPES[packed_type]
     blocks, stray_bytes = divmod(source.shape[1], block.bytes)

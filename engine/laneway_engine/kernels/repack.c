@@ -1,4 +1,5 @@
-/* These functions move a GGUF's quantised blocks into the packed layout, keeping their codes.
+/* These functions move a GGUF's quantised blocks into the packed layout. They keep every code of
+ * six bits or fewer. Most blocks of Q8_0 exceed WEIGHT_NORM_LIMIT, and are rounded again.
  *
  * Each reader takes one stored block, and returns the address of the next. */
 #include <string.h>

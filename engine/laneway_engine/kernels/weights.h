@@ -1,7 +1,8 @@
 /* These are the types of packed weights, and the layout that all of them share.
  *
  * A quantised weight is `scale * (code - offset) - minimum`. A group of 16 or 32 weights in a row
- * shares its scale and minimum. The types have GGUF's names, and hold the same values as GGUF's.
+ * shares its scale and minimum. The types have GGUF's names, and can hold the same values as
+ * GGUF's, except that Q8_0 must keep to WEIGHT_NORM_LIMIT.
  *
  * A packed matrix is [panel][chunk], so each panel is read as one stream. In a chunk, every array
  * has the panel's rows innermost, so that each vector lane is one output row:
@@ -84,7 +85,7 @@ static const int8_t CODE_TABLES[][16] = {
 typedef struct {
     int32_t type, rows, columns;
     const char *panels;
-    const float *gains; /* optional */
+    const float *gains; /* optional, and only for a quantised type */
     const float *bias;  /* optional */
 } matrix;
 

@@ -83,6 +83,9 @@ def _fault_in_tokenizer(gguf: GgufFile) -> str | None:
         return "it names no pre-tokenizer, so text would be split into the wrong tokens"
     if model == "llama" and architecture == "gemma4":
         return "its tokenizer is labelled as SentencePiece, which would give the wrong tokens"
+    says_prefix = "tokenizer.ggml.add_space_prefix" in gguf.metadata
+    if model == "llama" and architecture.startswith("gemma") and not says_prefix:
+        return "it lacks the setting add_space_prefix, so each text would gain a leading space"
     for name in ("token_embd.weight", "per_layer_token_embd.weight"):
         tensor = gguf.tensors.get(name)
         if architecture.startswith("gemma3") and tensor and tensor.shape[0] < len(_tokens_of(gguf)):

@@ -37,6 +37,7 @@ INLINE float choose_step_size(const vf x[BLOCK_VECTORS], bool bounded) {
     return step > least ? step : least;
 }
 
+/* Returns 1 / x, or 0 if x is so small that the inputs which it measures may count as zeros. */
 INLINE float reciprocal_or_zero(float x) { return x > 1e-18f ? 1 / x : 0; }
 
 /* Returns the chunk of a product's quantised inputs that holds one block of a token. */
@@ -45,9 +46,9 @@ INLINE input_chunk *find_chunk(const product *p, int token, int block) {
 }
 
 /* Rounds block `b` of a chunk to multiples of `step`, and stores the start and the sum of each of
- * its groups. One level adds `worth` to a sum, or else `step` if that is 0. */
-INLINE void round_block(input_chunk *out, int b, const vf x[BLOCK_VECTORS], float step, int worth,
-                        const weight_format f, const int groups) {
+ * its groups. A sum is multiplied by `sum_factor`, or by `step` if that is 0. */
+INLINE void round_block(input_chunk *out, int b, const vf x[BLOCK_VECTORS], float step,
+                        int sum_factor, const weight_format f, const int groups) {
     const float inverse = reciprocal_or_zero(step);
     vi rounded[BLOCK_VECTORS];
     UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) rounded[i] = vf_round(x[i] * inverse);
@@ -58,14 +59,15 @@ INLINE void round_block(input_chunk *out, int b, const vf x[BLOCK_VECTORS], floa
             rounded[g * BLOCK_VECTORS / groups + i];
         FOLD_TO_FOUR(sum, ADD);
         sum += SWAP(sum, 1);
+        /* Lanes 0 and 2 now hold the sums of the inputs of the two halves. */
         const uint32_t low = (uint32_t)(sum[0] * -byte_offset(f)),
                        high = (uint32_t)(sum[2] * -byte_offset(f));
         out->starts[b * groups + g] =
             (int32_t)(sums_in_halves(f) ? (low & 0xffff) | high << 16 : low + high);
         if (scales_in_integers(f))
-            out->negated_sum_halves[b * groups + g] = (int16_t)(-(sum[0] + sum[2]) * worth);
+            out->negated_sum_halves[b * groups + g] = (int16_t)(-(sum[0] + sum[2]) * sum_factor);
         else
             out->negated_sums[b * groups + g] =
-                (float)-(sum[0] + sum[2]) * (worth ? (float)worth : step);
+                (float)-(sum[0] + sum[2]) * (sum_factor ? (float)sum_factor : step);
     }
 }

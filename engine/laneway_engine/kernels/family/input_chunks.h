@@ -4,9 +4,11 @@
 #include "input_blocks.h"
 
 enum {
-    /* A group's weights, times the largest multiple of its chunk's step that a block's may be. */
+    /* A block's step is at most 8 of its chunk's for groups of 32, and 16 for groups of 16. */
     MULTIPLE_TIMES_GROUP = 256,
-    SPLIT_RATIO = 128, /* a block this much smaller than the largest goes to the second chunk */
+    /* A block this much smaller than the largest goes to the second chunk. One that just stays has
+     * only 8 or 16 levels, but a lower ratio sends many more tokens through a second pass. */
+    SPLIT_RATIO = 128,
 };
 _Static_assert(MULTIPLE_TIMES_GROUP * 127 <= INT16_MAX, "a group's sum of inputs must fit 16 bits");
 

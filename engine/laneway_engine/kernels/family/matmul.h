@@ -150,12 +150,12 @@ static void add_strip(const product *p, int strip, int first, int tokens, float 
 /* Writes a strip's finished `sums` to the outputs of `tokens` tokens from `first` on. */
 static void store_strip(const product *p, int strip, int first, int tokens, const float *sums) {
     const matrix *m = p->weights;
-    const bool in_units = sums_in_units(FORMATS[m->type]), accumulate = p->accumulate;
+    const bool accumulate = p->accumulate;
     const float *bias = m->bias ? m->bias + strip * STRIP : NULL;
     const size_t stride = p->out_stride;
     float *out = p->out + first * stride + strip * STRIP;
     for (int t = 0; t < tokens; t++, sums += STRIP, out += stride) {
-        const float unit = in_units ? p->units[first + t] : 1;
+        const float unit = p->quantised ? p->units[first + t] : 1;
         UNROLL for (int row = 0; row < STRIP; row += LANES) {
             vf sum = vf_load(sums + row) * unit;
             if (row % PANEL == 0 && t + OUTPUTS_AHEAD < tokens)

@@ -38,10 +38,31 @@ INLINE void quantise_blocks(const product *p, int token, const bool bounded, con
         round_in_units(p, token, coarsest, f, groups);
 }
 
-/* Rounds one token's inputs to 8 bits, into the product's `quantised` chunks. */
+/* Makes all of a token's quantised inputs zeros. */
+INLINE void clear_inputs(const product *p, int token) {
+    for (int block = 0; block < p->weights->columns / BLOCK; block += CHUNK_BLOCKS) {
+        input_chunk *out = find_chunk(p, token, block);
+        memset(out, 0, sizeof *out);
+        p->has_second[out - p->quantised] = false;
+    }
+}
+
+/* Returns whether none of a token's inputs is NaN or infinite. */
+INLINE bool has_finite_inputs(const product *p, int token) {
+    vi finite = vi_splat(-1);
+    for (int i = 0; i < p->weights->columns; i += LANES)
+        finite &= vf_abs(vf_load(p->in + token * p->in_stride + i)) < INFINITY;
+    return vf_sum_lanes(vf_from_ints(finite)) == -LANES;
+}
+
+/* Rounds one token's inputs to 8 bits, into the product's `quantised` chunks. If one of them is not
+ * finite, all the token's outputs are NaN. */
 static void quantise(const product *p, int token) {
     const weight_format f = FORMATS[p->weights->type];
-    if (scales_in_integers(f) && f.group < BLOCK)
+    p->units[token] = has_finite_inputs(p, token) ? 1 : NAN;
+    if (isnan(p->units[token]))
+        clear_inputs(p, token);
+    else if (scales_in_integers(f) && f.group < BLOCK)
         quantise_chunks(p, token, 2);
     else if (scales_in_integers(f))
         quantise_chunks(p, token, 1);

@@ -40,6 +40,8 @@ INLINE int byte_offset(const weight_format f) {
 INLINE bool unpacks_first(const weight_format f, int tokens) {
     return f.bits < 8 && tokens >= (f.bits > low_plane_bits(f.bits) ? 2 : 3) * TILE_TOKENS;
 }
+
+/* These join the low 16 bits of two words, or their high 16 bits, with those of `a` lowest. */
 #define LOW_HALVES(a, b) (((a) & 0xffff) | (b) << 16)
 #define HIGH_HALVES(a, b) ((a) >> 16 | ((b) & 0xffff0000))
 

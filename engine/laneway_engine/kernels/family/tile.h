@@ -1,5 +1,5 @@
-/* A tile is one or two panels of a chunk, and a few tokens' inputs. These kernels load its weights
- * and take its integer dot products.
+/* A tile is one or two panels of a chunk, and a few tokens' inputs. These kernels prefetch and load
+ * its weights, and take its integer dot products.
  *
  * Each vector lane is one output row, so no sum crosses lanes, and every shape of tile gives the
  * same bits. */

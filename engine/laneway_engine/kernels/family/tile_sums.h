@@ -122,7 +122,8 @@ INLINE void add_to_totals(tile_integers total, tile_integers dot, const tile *at
     EACH_IN_TILE (t, v, s) {
         const v_halves scales = (v_halves)load_scale(at, group, v, s),
                        multiples = (v_halves)vi_splat(at->quantised[t].multiples[block]);
-        total[t][v] += join_halves(dot[t][v], (vi)(scales * multiples));
+        /* The sum is unsigned because it may wrap, for a last tile's spare tokens. */
+        total[t][v] = (vi)((vu)total[t][v] + (vu)join_halves(dot[t][v], (vi)(scales * multiples)));
     }
 }
 

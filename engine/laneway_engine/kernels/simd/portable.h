@@ -65,7 +65,8 @@ INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     v_halves odd = (v_halves)((v_signed_halves)inputs >> 8);
     return (vi)((v_halves)sum + (w & 0xff) * even + (w >> 8) * odd);
 }
-/* Returns the sum of each vector lane's two 16-bit halves, times the factor in `factors`. */
+/* Returns the sum of each vector lane's two 16-bit halves, times the factor that stands in both
+ * halves of `factors`. */
 INLINE vi join_halves(vi sum, vi factors) {
     return (((vi)((vu)sum << 16) >> 16) + (sum >> 16)) * (factors >> 16);
 }

@@ -1,6 +1,13 @@
 /* These vector types have LANES lanes of 32 bits: `vf` of floats, `vi` of signed integers and `vu`
  * of unsigned ones. A kernel family's header sets LANES, then includes this. portable.h says what
- * each of a family's own primitives does. */
+ * each of a family's own primitives does. The header also sets these:
+ *
+ *   TILE_VECTORS, TILE_TOKENS  the shape of a matrix product's tile, whose sums fill the registers
+ *   ATTENTION_VECTORS          the vectors of sums that attention keeps for each query
+ *   SUMS_IN_HALVES             whether a lane's dot product is two 16-bit sums, and not one of 32
+ *   SCALES_IN_INTEGERS         whether `join_halves` takes a different factor for each half
+ *   Q8_OFFSET                  128 if a dot product's weights are unsigned bytes, and 0 if signed
+ */
 #pragma once
 
 #include <string.h>
