@@ -89,6 +89,11 @@ def test_a_quant_names_a_whole_model_of_that_type(quant, names, chosen):
     assert (found and found.removesuffix(".gguf").partition("-of-")[0]) == chosen
 
 
+def test_a_checkpoint_downloads_from_a_mirror_that_cannot_list_a_commit(tiny_model, tmp_path):
+    with serve_hub(checkpoint(tiny_model, b"first"), lists_trees=False) as (url, _):
+        assert Computer(tmp_path, url).start() == b"first"
+
+
 @pytest.mark.long
 def test_a_checkpoint_keeps_its_commit_until_it_is_pulled(tiny_model, tmp_path):
     with serve_hub(files := checkpoint(tiny_model, b"first")) as (url, _):

@@ -13,7 +13,7 @@ def commit_of(files):
 
 
 @contextmanager
-def serve_hub(files):
+def serve_hub(files, *, lists_trees=True):
     """Give its URL and a list of what has been downloaded. To change `files` is to commit."""
     downloaded = []
 
@@ -24,6 +24,9 @@ def serve_hub(files):
             if name:
                 body = files[name]
                 downloaded.extend([name] * (self.command == "GET"))
+            elif "/tree/" in path and not lists_trees:
+                self.send_error(404)
+                return
             elif "/tree/" in path:
                 tree = [
                     {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}

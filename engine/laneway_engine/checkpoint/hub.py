@@ -4,10 +4,11 @@ The hub's client is slow to import, so a model that has a record is found withou
 cache's documented layout.
 """
 
-import glob
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +19,7 @@ from laneway_engine.checkpoint.revisions import Revision, RevisionRecord
 from laneway_engine.contract import LoadError
 
 _SMALL_FILES = [*TEXT_FILES, INDEX]
+_DOWNLOADS_AT_ONCE = 8
 _ANSWER_TIMEOUT_S = 10  # for the hub's first answer, if there is a download to fall back on
 
 
@@ -38,7 +40,7 @@ class HubModel(Protocol):
         """
 
     def download(self, commit: str) -> list[str]:
-        """Download the model at a commit, and return the names of the files that it needs."""
+        """Download the model at its newest commit, and return the names of the files that it needs."""
 
 
 class _Checkpoint:
@@ -61,8 +63,16 @@ class _Checkpoint:
         The config and tokenizer come first, so that `vet` can refuse the model before its weights
         are downloaded.
         """
-        self._vet(snapshot := download_files(self.repository, commit, _SMALL_FILES))
-        download_files(self.repository, commit, shard_names(snapshot))
+        from huggingface_hub import HfApi
+
+        # Some mirrors cannot list a commit's tree, but they all describe the newest commit.
+        newest = HfApi().model_info(self.repository)
+        if newest.sha != commit:
+            raise LoadError(f"{self.repository} changed while it was being downloaded; try again")
+        offered = {file.rfilename for file in newest.siblings or ()}
+        download_files(self.repository, commit, offered.intersection(_SMALL_FILES))
+        self._vet(snapshot := snapshot_folder(self.repository, commit))
+        download_files(self.repository, commit, offered.intersection(shard_names(snapshot)))
         return self.files_in(snapshot)
 
 
@@ -131,12 +141,12 @@ def snapshot_folder(repository: str, commit: str) -> Path:
     return _cache_folder(repository) / "snapshots" / commit
 
 
-def download_files(repository: str, commit: str, names: list[str]) -> Path:
-    """Download those of the named files that a commit has, and return their folder."""
-    from huggingface_hub import snapshot_download
+def download_files(repository: str, commit: str, names: Iterable[str]) -> None:
+    """Download the named files of a commit into its `snapshot_folder`, several at a time."""
+    from huggingface_hub import hf_hub_download
 
-    patterns = list(map(glob.escape, names))
-    return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+        list(threads.map(partial(hf_hub_download, repository, revision=commit), names))
 
 
 def _cache_folder(repository: str) -> Path:
