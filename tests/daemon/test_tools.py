@@ -140,17 +140,15 @@ def test_a_long_tool_conversation_leaks_no_call_and_prefills_only_what_is_new(da
 NATIVE = """\
 {% for t in tools or [] %}[tool]{{ t | tojson }}{% endfor %}
 {% for m in messages %}[{{ m.role }}]{{ m.content }}{% for c in m.tool_calls or [] %}\
-BEFORE{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}AFTER\
+CALL\
 {% endfor %}</s>{% endfor %}[assistant]"""
 
 
 @pytest.mark.parametrize("form", [HERMES, LLAMA_3], ids=["Hermes", "Llama 3"])
 def test_a_templates_own_form_is_used_and_a_call_outlives_the_daemon(daemons, tmp_path, form):
-    template = NATIVE.replace("BEFORE", form.before).replace("KEY", form.key)
-    tags = form.before.split() + form.after.split()
-    model = tiny.write_checkpoint(
-        tmp_path, template=template.replace("AFTER", form.after), tags=tags
-    )
+    written = form.head("{{ c.function.name }}") + "{{ c.function.arguments | tojson }}" + form.tail
+    tags = [] if form.is_bare else ["<tool_call>", "</tool_call>"]
+    model = tiny.write_checkpoint(tmp_path, template=NATIVE.replace("CALL", written), tags=tags)
     daemon = daemons.start(model=model)
     opener = 273 if tags else tiny.FIRST_BYTE + ord("{")
     ask = {

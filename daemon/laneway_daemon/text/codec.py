@@ -5,19 +5,19 @@ import re
 import secrets
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import msgspec
 
 from laneway_abi.protocol.options import Options, Tool
 from laneway_abi.protocol.requests import Message
-from laneway_daemon.text.folding import fold_chat
+from laneway_daemon.text import channels
 from laneway_daemon.text.messages import BuiltGrammar, TextInfo
 from laneway_daemon.text.reasoning import Phase, reasoning_tags
+from laneway_daemon.text.rendering import render_chat
 from laneway_daemon.text.template import SAMPLE_DATE, ChatTemplate
-from laneway_daemon.text.tool_forms import HERMES
-from laneway_daemon.text.tool_prompt import Fields, with_tool_prompt
+from laneway_daemon.text.tool_forms import HERMES, forms_mentioned
+from laneway_daemon.text.tool_prompt import Fields
 from laneway_daemon.text.vocabulary import Vocabulary
 
 _TAG = re.compile(r"[<\[].+[>\]]")
@@ -37,13 +37,20 @@ class Codec:
         templates = {"default": chat_template} if chat_template else self._conventions.templates
         self._template = ChatTemplate(templates, self._conventions.special_tokens)
         self._source = "".join(templates.values())
+        self._tags = reasoning_tags(self._source)
+        framing = [text for form in forms_mentioned(self._source) for text in form.texts]
+        framing += channels.MARKERS if self._tags == channels.TAGS else ()
+        self._parsed = "\n".join([*framing, *HERMES.texts, *(self._tags or ())])
+        frames = "\n".join(framing)
         tags = {
             tag: token
             for tag, token in vocabulary.added.items()
-            if _TAG.fullmatch(tag) and tag in self._source
+            if _TAG.fullmatch(tag) and (tag in self._source or tag in frames)
         }
         self._markers = {**vocabulary.controls, **tags}
-        self._any_control = pattern_for_any(vocabulary.controls)
+        # A GGUF may make ordinary tokens of a form's control tokens, so that a parser sees them.
+        demoted = [tag for tag in tags if tag in frames and tag not in "".join(HERMES.texts)]
+        self._any_control = pattern_for_any([*vocabulary.controls, *demoted])
         self._any_marker = pattern_for_any(self._markers)
         self._secret = secrets.token_hex(12)
         self._markers_by_secret_name = {
@@ -56,9 +63,11 @@ class Codec:
         ends = sorted(token for token in self._conventions.eos_tokens if 0 <= token < len(table))
         for token in ends:
             table[token] = b""
-        tags = reasoning_tags(self._source)
-        parsed = (*(tags or ()), HERMES.before, HERMES.after)
-        visible = controls.keys() & {tag for text in parsed for tag in _TAG.findall(text)}
+        visible = [
+            tag
+            for tag, token in controls.items()
+            if _TAG.fullmatch(tag) and tag in self._parsed and token not in ends
+        ]
         for tag in visible:  # the reply's parsers must see them
             table[controls[tag]] = tag.encode()
         whole = [token for tag, token in self._vocabulary.added.items() if _TAG.fullmatch(tag)]
@@ -71,7 +80,7 @@ class Codec:
             ends,
             self._conventions.defaults,
             whole,
-            tags,
+            self._tags,
             sorted(self._conventions.suppressed_tokens),
         )
 
@@ -104,7 +113,7 @@ class Codec:
             for m in messages
         ]
         offered = self._disguise_markers(msgspec.to_builtins(list(tools)), self._any_marker)
-        rendered = self._render(disguised, think, offered, date)
+        rendered = render_chat(self._template, disguised, offered, think, date)
         if (bos := self._conventions.chat_bos) is None:
             return self._encode_rendered(rendered)
         marker = self._conventions.special_tokens["bos_token"]
@@ -135,24 +144,7 @@ class Codec:
         from laneway_daemon.text.grammar import build_grammar  # llguidance is for this alone
 
         form = (self._template.tool_form or HERMES) if options.tools else None
-        grammar = build_grammar(options, form, reasoning_tags(self._source), phase)
-        return BuiltGrammar(grammar, None if options.tool_choice == "none" else form)
-
-    def _render(
-        self, messages: list[Fields], think: bool | None, tools: list[Fields], date: datetime.date
-    ) -> str:
-        """Adapt a chat and its tools to what the chat template supports, and return the prompt.
-
-        `with_tool_prompt` stands in for missing tool support, and `fold_chat` fixes the order of
-        roles.
-        """
-        template = self._template
-        if not (template.tool_form if tools else template.writes_past_calls):
-            messages, tools = with_tool_prompt(messages, tools), []
-        elif tools and not template.takes_bare_tools:
-            tools = [tool | {"function": _fill_in_function(tool["function"])} for tool in tools]
-        folded = fold_chat(messages, partial(template.mishandles, with_tools=bool(tools)))
-        return template.render(folded, think, tools, date)
+        return build_grammar(options, form, self._tags, phase)
 
     def _secret_name_of(self, marker: str) -> str:
         """Return the secret placeholder that hides a special token's text from the template."""
@@ -187,12 +179,6 @@ def pattern_for_any(markers: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-def _fill_in_function(function: Fields) -> Fields:
-    """Return a tool definition with an empty name, description or parameters where it has none."""
-    empty = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
-    return empty | function
-
-
 def _to_template_message(message: Message) -> Fields:
     """Convert a `Message` to the dict that chat templates expect, with its content as one string.
 
@@ -202,6 +188,8 @@ def _to_template_message(message: Message) -> Fields:
     fields: Fields = msgspec.to_builtins(message) | {"role": role, "content": message.text}
     if reasoning := fields.pop("reasoning", None):
         fields["reasoning_content"] = reasoning
+    if not message.tool_calls:  # some templates ask only whether the field is there
+        fields.pop("tool_calls", None)
     for call in fields.get("tool_calls", ()):
         with suppress(ValueError, RecursionError):  # what a model wrote need not be JSON
             call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])

@@ -2,7 +2,8 @@
 
 Many templates refuse or drop a late system message, or two turns of one role. Each rule here
 applies only if the template fails a small sample chat of that shape, so a template that takes a
-chat as it is gets it unchanged. No rule moves text earlier, which would spoil the prefix cache.
+chat as it is gets it unchanged. No rule moves text into an earlier turn, which would spoil the
+prefix cache.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ def fold_chat(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
     if not messages:  # they were all empty replies
         return [_EMPTY_USER_TURN]
     messages = _move_system_after_results(messages, mishandles)
+    messages = _separate_calls(messages, mishandles)
     messages = _turn_system_into_user(messages, mishandles)
     messages = _merge_repeated_roles(messages, mishandles)
     return _open_with_user(messages, mishandles)
@@ -68,6 +70,29 @@ def _move_system_after_results(messages: list[Fields], mishandles: Mishandles) -
     return moved
 
 
+def _separate_calls(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
+    """Give each call a turn of its own before its result, if the template shows one call a turn."""
+    turns: list[list[Fields]] = []  # each is a message and the tool results that follow it
+    for message in messages:
+        if not (turns and message["role"] == "tool"):
+            turns.append([])
+        turns[-1].append(message)
+    separated: list[Fields] = []
+    for message, *results in turns:
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2 or not mishandles("UPTT") or mishandles("UCTCT"):
+            separated += [message, *results]
+            continue
+        places = {call.get("id"): at for at, call in enumerate(calls)}
+        answers: list[list[Fields]] = [[] for _ in calls]
+        for at, result in enumerate(results):
+            answers[places.get(result.get("tool_call_id", ""), min(at, len(calls) - 1))] += [result]
+        for call, answer in zip(calls, answers, strict=True):
+            separated += [message | {"tool_calls": [call]}, *answer]
+            message = {"role": "assistant", "content": ""}
+    return separated
+
+
 def _turn_system_into_user(messages: list[Fields], mishandles: Mishandles) -> list[Fields]:
     """Merge each system message that the template cannot render in place into a user message.
 
@@ -75,6 +100,8 @@ def _turn_system_into_user(messages: list[Fields], mishandles: Mishandles) -> li
     """
     opening, last_role = _count_opening_system(messages), messages[-1]["role"]
     sample = "S" if opening == len(messages) else "SUA" if last_role == "assistant" else "SU"
+    if opening and last_role == "tool" and not mishandles("UCT"):
+        sample = "SUCT"
     if opening and mishandles(sample):
         opening = 0
     folded = messages[:opening]

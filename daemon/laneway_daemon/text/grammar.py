@@ -1,28 +1,40 @@
 """One llguidance grammar covers a whole reply: its reasoning, its answer and its tool calls."""
 
-import json
 import re
-from typing import Any
+from typing import Any, NoReturn
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from laneway_abi.errors import InvalidRequest, Unsupported
 from laneway_abi.protocol.options import FunctionSpec, Options, Tool
+from laneway_daemon.text import channels
+from laneway_daemon.text.argument_grammar import ArgumentGrammar
+from laneway_daemon.text.lark import (
+    ANY,
+    Subgrammar,
+    any_literal,
+    either,
+    find_compile_error,
+    literal,
+    serialize_grammars,
+    styled_schema,
+    without,
+)
+from laneway_daemon.text.messages import BuiltGrammar
+from laneway_daemon.text.notations import ParameterTypes
 from laneway_daemon.text.reasoning import Phase, Tags
-from laneway_daemon.text.tool_forms import ToolForm
+from laneway_daemon.text.tool_forms import GPT_OSS, ID, ID_PATTERN, ToolForm
 
-Subgrammar = dict[str, Any]  # one of the grammars in llguidance's list
-
-_ANY = "/(?s:.*)/"
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
-_LIMITS = LLParserLimits(verbose_errors=False)
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs"}
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
-def build_grammar(options: Options, form: ToolForm | None, tags: Tags | None, phase: Phase) -> str:
-    """Return the llguidance grammar, as JSON, that a request's whole reply must follow.
+def build_grammar(
+    options: Options, form: ToolForm | None, tags: Tags | None, phase: Phase
+) -> BuiltGrammar:
+    """Return the llguidance grammar that a request's whole reply must follow.
 
     `form` is the tool call syntax if tools are offered, `tags` enclose reasoning if the model
     reasons, and the reply starts in `phase`. If the grammar does not compile, raise an
@@ -31,36 +43,66 @@ def build_grammar(options: Options, form: ToolForm | None, tags: Tags | None, ph
     parts: dict[str, Subgrammar] = {}  # by the option that an error in each should name
     if answer := _answer_grammar(options):
         parts[answer[0]] = answer[1] | {"name": "answer"}
-    rules = [f"FREE: {_ANY}"]
-    start = "start: reply"
-    if tags and phase == Phase.REASONING:
-        start = 'start: thought "\\n"{0,2} reply'
-        rules.append(f"thought[lazy]: {_ANY} {_quote_literal(tags[1])}")
-    elif tags and phase == Phase.UNDECIDED:
-        start = 'start: (thought "\\n"{0,2})? reply'
-        rules = [
-            f"OPENED: /\\s*/ {_quote_literal(tags[0])} {_ANY}",
-            f"thought[lazy]: OPENED {_quote_literal(tags[1])}",
-            f"FREE: {_ANY} & ~OPENED",
-        ]
-    if form:
-        tools = _callable_tools(options)
-        rules += _tool_rules(options, form, tools, answered=bool(answer))
-        for index, tool in enumerate(tools):
-            parts[f"tools ({tool.name})"] = _arguments_grammar(tool) | {"name": f"tool{index}"}
-    else:
-        rules.append("reply: @answer")
+    tools = _callable_tools(options) if form else []
+    types: dict[str, ParameterTypes] = {}
+    for index, tool in enumerate(tools):
+        name, schema, strict = f"tools ({tool.name})", _arguments_schema(tool), bool(tool.strict)
+        part = _schema_grammar(schema, strict=strict)
+        if form and form.notation:
+            _check_parts({name: part})  # so that a schema is refused alike in every form
+            written = ArgumentGrammar(schema, form.notation, strict=strict)
+            part, types[tool.name] = {"lark_grammar": written.source}, written.types
+        parts[name] = part | {"name": f"tool{index}"}
 
-    grammar = _serialize_grammars({"lark_grammar": "\n".join([start, *rules])}, *parts.values())
-    if problem := _find_compile_error(grammar):
-        alone = (
-            (name, _find_compile_error(_serialize_grammars(part))) for name, part in parts.items()
-        )
-        name, problem = next((each for each in alone if each[1]), (next(iter(parts)), problem))
-        raise InvalidRequest(
-            f"{name}: it does not compile: {problem[:500]}", field=name.partition(" ")[0]
-        )
-    return grammar
+    rules = _reasoning_rules(tags, phase, form)
+    rules += _reply_rules(options, form, tools, answered=bool(answer))
+    grammar = serialize_grammars({"lark_grammar": "\n".join(rules)}, *parts.values())
+    if problem := find_compile_error(grammar):
+        _check_parts(parts)
+        _refuse(next(iter(parts)), problem)
+    return BuiltGrammar(grammar, form if tools else None, types)
+
+
+def _check_parts(parts: dict[str, Subgrammar]) -> None:
+    """Raise InvalidRequest for the first of these grammars that does not compile by itself."""
+    for name, part in parts.items():
+        if problem := find_compile_error(serialize_grammars(part)):
+            _refuse(name, problem)
+
+
+def _refuse(name: str, problem: str) -> NoReturn:
+    """Raise the InvalidRequest which says that the option `name` does not compile, and why."""
+    raise InvalidRequest(
+        f"{name}: it does not compile: {problem[:500]}", field=name.partition(" ")[0]
+    )
+
+
+def _reasoning_rules(tags: Tags | None, phase: Phase, form: ToolForm | None) -> list[str]:
+    """Return the Lark rules for all that precedes `reply`, and FREE for the text within it."""
+    if not tags or phase == Phase.ANSWER:
+        return ["start: reply", f"FREE: {ANY}"]
+    opening, closing = map(literal, tags)
+    if tags == channels.TAGS:
+        thought = "body" if phase == Phase.REASONING else f"({opening} body)?"
+        final = "" if form == GPT_OSS else any_literal(channels.FINALS)
+        return [
+            f"start: {thought} {final} reply",
+            f"body: BODY {literal(channels.START)}",
+            f"BODY: FREE {closing}",
+            f"FREE: {without(any_literal(channels.MARKERS))}",
+        ]
+    if phase == Phase.REASONING:
+        return [
+            'start: thought "\\n"{0,2} reply',
+            f"thought[lazy]: {ANY} {closing}",
+            f"FREE: {ANY}",
+        ]
+    return [
+        'start: (thought "\\n"{0,2})? reply',
+        f"OPENED: /\\s*/ {opening} {ANY}",
+        f"thought[lazy]: OPENED {closing}",
+        f"FREE: {ANY} & ~OPENED",
+    ]
 
 
 def _answer_grammar(options: Options) -> tuple[str, Subgrammar] | None:
@@ -84,23 +126,12 @@ def _answer_grammar(options: Options) -> tuple[str, Subgrammar] | None:
 
 
 def _schema_grammar(schema: dict[str, Any], *, strict: bool) -> Subgrammar:
-    """Return the llguidance grammar for JSON that fits a schema, spaced as `json.dumps` does.
-
-    Fixed spacing stops a model wandering in white space, forces more tokens, and matches how a chat
-    template writes a tool call back. Unless `strict`, unsupported keywords are tolerated.
-    """
-    style = {
-        "whitespace_flexible": False,
-        "item_separator": ", ",
-        "key_separator": ": ",
-        "lenient": not strict,
-        "coerce_one_of": not strict,
-    }
-    return {"json_schema": schema | {"x-guidance": style}}
+    """Return the llguidance grammar for JSON that fits a schema."""
+    return {"json_schema": styled_schema(schema, strict=strict)}
 
 
-def _arguments_grammar(tool: FunctionSpec) -> Subgrammar:
-    """Return the grammar of the JSON object that holds a tool's arguments."""
+def _arguments_schema(tool: FunctionSpec) -> dict[str, Any]:
+    """Return the schema of the object that holds a tool's arguments."""
     schema = tool.parameters or _NO_PARAMETERS
     if schema.get("type", "object") != "object":
         raise InvalidRequest(
@@ -114,7 +145,7 @@ def _arguments_grammar(tool: FunctionSpec) -> Subgrammar:
         and all(isinstance(name, str) and name in listed for name in required)
     ):  # a function takes no argument that it does not name
         schema = schema | _NO_PARAMETERS
-    return _schema_grammar(schema | {"type": "object"}, strict=bool(tool.strict))
+    return schema | {"type": "object"}
 
 
 def _callable_tools(options: Options) -> list[FunctionSpec]:
@@ -125,55 +156,56 @@ def _callable_tools(options: Options) -> list[FunctionSpec]:
     return [] if choice == "none" else offered
 
 
-def _tool_rules(
-    options: Options, form: ToolForm, tools: list[FunctionSpec], *, answered: bool
+def _reply_rules(
+    options: Options, form: ToolForm | None, tools: list[FunctionSpec], *, answered: bool
 ) -> list[str]:
     """Return the Lark rules that let a reply be text, tool calls or both, as `tool_choice` says.
 
     `tools` are those that may be called. `answered` means that a schema, regex or grammar
     constrains the text. Raise Unsupported if that text could not be told from a tool call.
     """
-    trigger = _quote_literal(form.trigger)
-    lead_up = "FREE" if form.before else "/\\s*/"
-    rules = [f"TEXT: FREE & ~({lead_up} {trigger} {_ANY})"]
+    if not form:
+        return ["reply: @answer"]
+    trigger, triggers = literal(form.trigger), any_literal(form.triggers)
+    lead_up = "/\\s*/" if form.is_bare else "FREE"
+    rules = [f"TEXT: FREE & ~({lead_up} {triggers} {ANY})", f"lead[lazy]: {lead_up} {triggers}"]
+    text, lead = ("@answer", triggers) if answered else ("TEXT", "lead")
+    if form == GPT_OSS:  # a header says whether text or a call follows
+        text, trigger = f"{any_literal(channels.FINALS)} {text}", any_literal(channels.ADDRESSES)
+        lead = trigger if answered else f"({literal(channels.REMARK)} body)? {trigger}"
     if not tools:
-        return [*rules, f"reply: {'@answer' if answered else 'TEXT'}"]
+        return [*rules, f"reply: {text}"]
 
-    bodies = [
-        f"{_quote_literal(form.head(tool.name).removeprefix(form.trigger))} @tool{index}"
-        for index, tool in enumerate(tools)
-    ]
-    several = form.before and options.parallel_tool_calls and isinstance(options.tool_choice, str)
-    rules += [
-        f"call: ({' | '.join(bodies)}) {_quote_literal(form.tail)}",
-        "calls: call" + (f' ("\\n" {trigger} call)*' if several else ""),
-    ]
+    rules += _call_rules(options, form, tools)
     if options.tool_choice != "auto":
         return [*rules, f"reply: {trigger} calls"]
-    if not answered:
-        return [*rules, f"lead[lazy]: {lead_up} {trigger}", "reply: TEXT | lead calls"]
-    if not form.before:
+    if answered and form.is_bare:
         raise Unsupported.of_field(
             "tools",
             "this model's calls are bare JSON, so they cannot be told from a constrained "
             "answer; leave one out, or set tool_choice",
         )
-    return [*rules, f"reply: @answer | {trigger} calls"]
+    return [*rules, f"reply: {text} | {lead} calls"]
 
 
-def _quote_literal(text: str) -> str:
-    """Quote text as a string in a Lark grammar."""
-    return json.dumps(text)
-
-
-def _serialize_grammars(*parts: Subgrammar) -> str:
-    """Return grammars as the JSON that llguidance takes, in which the first is the main one."""
-    try:
-        return json.dumps({"grammars": parts}, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"a schema is not JSON: {error}") from None
-
-
-def _find_compile_error(grammar: str) -> str:
-    """Return llguidance's reason why a grammar does not compile, or "" if it does."""
-    return LLMatcher.validate_grammar(grammar, limits=_LIMITS)
+def _call_rules(options: Options, form: ToolForm, tools: list[FunctionSpec]) -> list[str]:
+    """Return the Lark rules for `calls`, which is all that follows a reply's first trigger."""
+    after_name = "AFTER_NAME" if any(form.after_name) else ""
+    after_arguments = "AFTER_ARGUMENTS" if any(form.after_arguments) else ""
+    bodies = (
+        f"{literal(form.before_name + tool.name)} {after_name} @tool{index}"
+        for index, tool in enumerate(tools)
+    )
+    several = (
+        form.separator and options.parallel_tool_calls and isinstance(options.tool_choice, str)
+    )
+    later = f"({literal(form.separator or '')} call)*" if several else ""
+    rules = [
+        f"call: {either(bodies)} {after_arguments}",
+        f"calls: {literal(form.opening)} call {later} {literal(form.closing)}",
+    ]
+    for name, texts in ((after_name, form.after_name), (after_arguments, form.after_arguments)):
+        if name:
+            spellings = (f" /{ID_PATTERN}/ ".join(map(literal, text.split(ID))) for text in texts)
+            rules.append(f"{name}: {either(spellings)}")
+    return rules

@@ -1,5 +1,7 @@
 """The end of a streaming text must be held back while it may be the start of a marker."""
 
+from collections.abc import Sequence
+
 
 def possible_start(text: str, marker: str) -> int:
     """Return the index from which the end of `text` could be an incomplete `marker`.
@@ -10,3 +12,14 @@ def possible_start(text: str, marker: str) -> int:
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
     return start if start >= 0 else len(text)
+
+
+def find_marker(text: str, markers: Sequence[str]) -> tuple[int, str]:
+    """Return the index and the text of the first of `markers` in `text`.
+
+    If there is none, return "" with the index from which the end could be an incomplete one.
+    """
+    found = [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]
+    if found:
+        return min(found)
+    return min((possible_start(text, marker) for marker in markers), default=len(text)), ""

@@ -7,6 +7,7 @@ from msgspec import Struct
 from laneway_abi.model_spec import SamplingDefaults
 from laneway_abi.protocol.options import Options, Tool
 from laneway_abi.protocol.requests import Message
+from laneway_daemon.text.notations import ParameterTypes
 from laneway_daemon.text.reasoning import Phase
 from laneway_daemon.text.tool_forms import ToolForm
 
@@ -115,6 +116,7 @@ class BuiltGrammar(Struct, tag=True):
 
     grammar: str
     tool_form: ToolForm | None  # if calls may be made
+    parameter_types: dict[str, ParameterTypes] = {}  # by tool, if its strings are bare
 
 
 class Decoded(Struct, tag=True):

@@ -2,7 +2,9 @@
 
 from enum import Enum, auto
 
-from laneway_daemon.text.holding import possible_start
+from laneway_daemon.text import channels
+from laneway_daemon.text.holding import find_marker
+from laneway_daemon.text.tool_forms import GPT_OSS
 
 Tags = tuple[str, str]
 _TAGS = [
@@ -16,6 +18,8 @@ _TAGS = [
 
 def reasoning_tags(template: str) -> Tags | None:
     """Return the known reasoning tags, such as <think> and </think>, in a template, or None."""
+    if channels.TAGS[0] in template:  # its closing tag says nothing, as other models use it too
+        return channels.TAGS
     return next((tags for tags in _TAGS if any(tag in template for tag in tags)), None)
 
 
@@ -25,7 +29,7 @@ class Phase(Enum):
     It is UNDECIDED until its first text shows whether a tag such as <think> opens it.
     """
 
-    UNDECIDED = auto()  # reasoning can open only at the start of a reply
+    UNDECIDED = auto()  # at the start of a reply, and in each header of a reply with channels
     REASONING = auto()
     ANSWER = auto()
 
@@ -34,53 +38,113 @@ class ReasoningSplitter:
     """This splits a streaming reply into reasoning, between tags such as <think>, and answer.
 
     `ReplyText` feeds it. It drops the tags, and the white space around the reasoning and before the
-    answer.
+    answer. A reply with channels may have several sections of each kind, which become paragraphs.
     """
 
-    def __init__(self, tags: Tags, prompt_end: str) -> None:
+    def __init__(self, tags: Tags, prompt_end: str, *, constrained: bool = False) -> None:
         """Set the starting `Phase` by whether `prompt_end` ends with one of the reasoning tags.
 
-        A chat template may have opened the reasoning itself, or opened and closed it.
+        A chat template may have opened the reasoning itself, or opened and closed it. `constrained`
+        means that a grammar holds the reply, so that its final channel or its call runs to the end.
         """
         self._open, self._close = tags
+        self._has_channels, self._constrained = tags == channels.TAGS, constrained
+        # Any of these ends the section that is being read.
+        self._ends: tuple[str, ...] = channels.MARKERS if self._has_channels else (self._close,)
         self.phase = Phase.UNDECIDED
         if prompt_end.rstrip().endswith(self._open):
             self.phase = Phase.REASONING
-        elif prompt_end.rstrip().endswith(self._close):
-            self.phase = Phase.ANSWER
-        self._held = ""
+        elif prompt_end.rstrip().endswith(self._close) and not self._has_channels:
+            self.phase, self._ends = Phase.ANSWER, ()
+        self._held = self._reasoning = self._answer = ""
         self._after_tag = self.phase == Phase.REASONING
+        self._written: frozenset[Phase] = frozenset()
 
     def feed(self, new: str) -> tuple[str, str]:
         """Take more of the reply, and return the new text as the pair (reasoning, answer).
 
         Text that may be the start of a reasoning tag, or white space before one, is held back.
         """
-        text, self._held = self._held + new, ""
-        reasoning = ""
-        if self.phase == Phase.UNDECIDED:
-            if text.lstrip().startswith(self._open):
-                text = text.partition(self._open)[2]
-                self.phase, self._after_tag = Phase.REASONING, True
-            elif self._open.startswith(text.lstrip()):
-                self._held = text
-                return "", ""
-            else:
-                self.phase = Phase.ANSWER
-        if self.phase == Phase.REASONING:
-            text = text.lstrip() if self._after_tag else text
-            inside, closed, text = text.partition(self._close)
-            reasoning = inside[: None if closed else possible_start(inside, self._close)].rstrip()
-            if not closed:
-                self._held = inside[len(reasoning) :]
-                self._after_tag &= not reasoning
-                return reasoning, ""
-            self.phase, self._after_tag = Phase.ANSWER, True
-        if self._after_tag:
-            text = text.lstrip()
-            self._after_tag = not text
-        return reasoning, text
+        self._held += new
+        decide = self._read_header if self._has_channels else self._read_opening
+        while decide() if self.phase == Phase.UNDECIDED else self._read_section():
+            pass
+        return self._take_text()
 
     def finish(self) -> tuple[str, str]:
         """End the reply, and return the reasoning and answer that were held back."""
-        return (self._held.rstrip(), "") if self.phase == Phase.REASONING else ("", self._held)
+        in_header = self._has_channels and self.phase == Phase.UNDECIDED
+        if self.phase == Phase.REASONING:
+            self._write(self._held.rstrip())
+        elif not (in_header and self._held.startswith(("<", "to="))):  # a cut header is dropped
+            self._write(self._held)
+        return self._take_text()
+
+    def _read_opening(self) -> bool:
+        """Decide whether the reply opens with reasoning, or return False if it is too early."""
+        text = self._held.lstrip()
+        if text.startswith(self._open):
+            self._held = text.removeprefix(self._open)
+            self.phase, self._after_tag = Phase.REASONING, True
+        elif not self._open.startswith(text):
+            self.phase, self._ends = Phase.ANSWER, ()
+        return self.phase != Phase.UNDECIDED
+
+    def _read_header(self) -> bool:
+        """Take the phase from a message's header, or return False if it is not complete yet.
+
+        A call goes on in the answer, in the spelling that `CallParser` reads. Without a grammar no
+        tool was offered, so a call counts as reasoning. Text that is no header is the answer.
+        """
+        text = self._held = self._held.lstrip()
+        end = text.find(channels.BODY, 0, channels.MAX_HEADER_CHARACTERS)
+        if not text.startswith(channels.HEADER_STARTS):
+            if any(start.startswith(text) for start in channels.HEADER_STARTS):
+                return False
+            self.phase = Phase.ANSWER
+        elif end >= 0:
+            channel, tool = channels.read_header(text[:end])
+            self._held = text[end + len(channels.BODY) :]
+            self.phase = Phase.REASONING if tool or channel == "analysis" else Phase.ANSWER
+            if self._constrained and (tool or channel == "final"):
+                self.phase, self._ends = Phase.ANSWER, ()
+                self._held = (GPT_OSS.head(tool) if tool else "") + self._held
+        elif len(text) < channels.MAX_HEADER_CHARACTERS:
+            return False
+        else:
+            marker = next((each for each in channels.MARKERS if text.startswith(each)), "")
+            self.phase, self._held = Phase.ANSWER, text.removeprefix(marker)
+        self._after_tag = True
+        return True
+
+    def _read_section(self) -> bool:
+        """Pass on the reasoning or answer that is certain, and return whether its section ended."""
+        text = self._held.lstrip() if self._after_tag else self._held
+        at, end = find_marker(text, self._ends)
+        certain = text[:at].rstrip() if self.phase == Phase.REASONING else text[:at]
+        self._write(certain)
+        if not end:
+            self._held = text[len(certain) :]
+        elif self._has_channels:
+            self.phase, self._held = Phase.UNDECIDED, text[at:]
+        else:
+            self.phase, self._held = Phase.ANSWER, text[at + len(end) :]
+            self._ends, self._after_tag = (), True
+        return bool(end)
+
+    def _write(self, text: str) -> None:
+        """Add text to the reasoning or the answer, after a blank line if it starts a section."""
+        if not text:
+            return
+        if self._after_tag and self.phase in self._written:
+            text = "\n\n" + text
+        self._after_tag, self._written = False, self._written | {self.phase}
+        if self.phase == Phase.REASONING:
+            self._reasoning += text
+        else:
+            self._answer += text
+
+    def _take_text(self) -> tuple[str, str]:
+        """Return the reasoning and answer that were written since the last call."""
+        written, self._reasoning, self._answer = (self._reasoning, self._answer), "", ""
+        return written

@@ -14,6 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from laneway_abi.errors import InvalidRequest, Unsupported
+from laneway_daemon.text.past_reasoning import PLACEMENTS, Placement
 from laneway_daemon.text.tool_forms import FORMS, ToolForm
 
 SAMPLE_DATE = datetime.date(2025, 1, 1)  # for a chat that no request sent
@@ -31,6 +32,7 @@ _SAMPLE_CALL = {
     "type": "function",
     "function": {"name": "probe", "arguments": {"x": 1}},
 }
+_SECOND_CALL = _SAMPLE_CALL | {"function": {"name": "reprobe", "arguments": {"x": 1}}}
 _SAMPLE_TOOL_CHAT: list[dict[str, Any]] = [
     {"role": "user", "content": "Go"},
     {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]},
@@ -43,6 +45,7 @@ _SAMPLE_MESSAGES: dict[str, dict[str, Any]] = {
     "E": {"role": "assistant", "content": ""},
     "C": _SAMPLE_TOOL_CHAT[1],
     "B": {"role": "assistant", "tool_calls": [_SAMPLE_CALL]},
+    "P": {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL, _SECOND_CALL]},
     "T": {"role": "tool", "tool_call_id": "probe1234"},
 }
 _ENDING_CHARACTERS = 8  # few enough to lie within what a template writes to ask for a reply
@@ -105,7 +108,7 @@ def _compile_template(source: str) -> Template:
 
 def _find_tool_form(text: str) -> ToolForm | None:
     """Return the `ToolForm` in which a rendered prompt writes `_SAMPLE_CALL`, or else None."""
-    return next((f for f in FORMS if f'{f.head("probe")}{{"x": 1}}{f.tail}' in text), None)
+    return next((form for form in FORMS if form.write([_SAMPLE_CALL]) in text), None)
 
 
 class ChatTemplate:
@@ -119,39 +122,70 @@ class ChatTemplate:
         self._sources = sources
         self._special_tokens = special_tokens
         self._shows = functools.cache(self._shows_sample)
+        self.written_form = functools.cache(self._find_written_form)
 
     @functools.cached_property
     def tool_form(self) -> ToolForm | None:
         """Return the template's tool call syntax, or None if it is unknown or tools are not shown.
 
         It is found by rendering a sample tool call, since many templates that use the same tags
-        differ inside them.
+        differ inside them. A template that writes no calls is known by how it offers tools.
         """
         text = self._try_render(_SAMPLE_TOOL_CHAT, [_SAMPLE_TOOL])
         asked = self._try_render(_SAMPLE_TOOL_CHAT[:1], [_SAMPLE_TOOL])  # some show tools only here
-        return _find_tool_form(text) if "Probes." in text + asked else None
+        if "Probes." not in text + asked:
+            return None
+        signed = (form for form in FORMS if form.sign and form.sign in asked)
+        return _find_tool_form(text) or next(signed, None)
 
-    @functools.cached_property
-    def writes_past_calls(self) -> bool:
-        """Return whether earlier tool calls render in a known `ToolForm` when no tools are offered.
+    def form_for(self, *, with_tools: bool) -> ToolForm | None:
+        """Return the form of the calls in a chat that offers tools, or in one that offers none."""
+        if with_tools:
+            return self.tool_form
+        return self.written_form(False) or (None if self.written_form(True) else self.tool_form)
 
-        A model may leave that to its separate `tool_use` template.
+    def _find_written_form(self, with_tools: bool) -> ToolForm | None:
+        """Return the form in which the template itself writes earlier calls, or None.
+
+        A model may leave that to its separate `tool_use` template, which needs tools on offer.
         """
-        return _find_tool_form(self._try_render(_SAMPLE_TOOL_CHAT)) is not None
+        return _find_tool_form(self._try_render(_SAMPLE_TOOL_CHAT, [_SAMPLE_TOOL] * with_tools))
+
+    def _takes_function(self, function: Mapping[str, Any]) -> bool:
+        """Return whether the template can render a tool with this definition."""
+        return bool(
+            self._try_render(_SAMPLE_TOOL_CHAT[:1], [_SAMPLE_TOOL | {"function": function}])
+        )
 
     @functools.cached_property
     def takes_bare_tools(self) -> bool:
         """Return whether the template can render a tool that has only a name."""
-        return bool(
-            self._try_render(_SAMPLE_TOOL_CHAT, [_SAMPLE_TOOL | {"function": {"name": "probe"}}])
-        )
+        return self._takes_function({"name": "probe"})
+
+    @functools.cached_property
+    def takes_any_default(self) -> bool:
+        """Return whether the template can render a choice whose default is not a string."""
+        choice = {"type": "integer", "description": "X", "enum": [1], "default": 1}
+        parameters = {"type": "object", "properties": {"x": choice}}
+        return self._takes_function({"name": "probe", "description": "", "parameters": parameters})
+
+    @functools.cached_property
+    def place_reasoning(self) -> Placement:
+        """Return the function that puts a message's reasoning where this template looks for it."""
+        question, call, result = _SAMPLE_TOOL_CHAT
+        reply = call | {"content": "Remark", "reasoning_content": "Musing"}
+        for place in PLACEMENTS:
+            prompt = self._try_render([question, place(reply), result])
+            if re.search("(?<!['\"])Musing", prompt):  # in quotes, it is a dump of the message
+                return place
+        return PLACEMENTS[0]
 
     def mishandles(self, shape: str, *, with_tools: bool) -> bool:
         """Return whether the template refuses, drops or reorders any message of a sample chat.
 
         `shape` has a letter for each message: System, User, Assistant, Empty reply, tool Call, Both
-        text and tool call, or Tool result. The result is False if even an ordinary chat fails,
-        since no rearranging would help.
+        text and tool call, Pair of calls, or Tool result. The result is False if even an ordinary
+        chat fails, since no rearranging would help.
         """
         return not self._shows(shape, with_tools) and self._shows("UAU", with_tools)
 
@@ -168,6 +202,8 @@ class ChatTemplate:
             if not prompt.endswith(ending):
                 return False
         if "B" in shape and not _find_tool_form(prompt):  # the text has displaced the call
+            return False
+        if "P" in shape and "reprobe" not in prompt:
             return False
         texts = [message["content"] for message in chat if message["content"]]
         return re.search(".+".join(texts), prompt, re.DOTALL) is not None
