@@ -260,7 +260,8 @@ class RequestHandle:
         if not built.tool_form:
             return built.grammar, None
         salt = array("Q", [ticket.seed, options.branch, *ticket.prompt]).tobytes()
-        calls = CallParser(built.tool_form, salt, must_call=options.tool_choice != "auto")
+        must_call = options.tool_choice != "auto"
+        calls = CallParser(built.tool_form, salt, built.parameter_types, must_call=must_call)
         return built.grammar, calls
 
     def _reasoning_splitter(
@@ -272,7 +273,9 @@ class RequestHandle:
         """
         if isinstance(request, r.Generate) or not (tags := self.model.text_info.reasoning_tags):
             return None
-        return ReasoningSplitter(tags, self.model.text_of(ticket.prompt[-_PROMPT_END_TOKENS:]))
+        prompt_end = self.model.text_of(ticket.prompt[-_PROMPT_END_TOKENS:])
+        constrained = admission.needs_grammar(request.options, self.model)
+        return ReasoningSplitter(tags, prompt_end, constrained=constrained)
 
     async def _encode(self, prompt: AnyPrompt, options: Options) -> tasks.Encoded:
         """Turn any kind of prompt into tokens. A chat first goes through the model's template."""
