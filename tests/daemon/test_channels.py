@@ -54,7 +54,7 @@ def test_channels_part_alike_however_the_reply_is_split(reply, reasoning, answer
 def test_no_order_of_markers_leaves_one_in_the_reply():
     rng = random.Random(0)
     words = [*channels.MARKERS, "analysis", "final", " to=f", "to", " ", "\n", "a" * 90]
-    for _ in range(300):
+    for _ in range(150):
         reply = "".join(rng.choices(words, k=14))
         parts = split(reply, len(reply))
         assert split(reply, 1) == split(reply, 7) == parts

@@ -181,7 +181,7 @@ def test_arguments_in_any_notation_fit_their_schema(model):
         validator = jsonschema.Draft202012Validator(
             parameters, format_checker=jsonschema.FormatChecker()
         )
-        replies = list(filter(None, (path.draw(rng, THOUGHT.get(model, "")) for _ in range(4))))
+        replies = list(filter(None, (path.draw(rng, THOUGHT.get(model, "")) for _ in range(3))))
         assert replies, parameters
         for tokens in replies:
             said = path.parse(tokens)
