@@ -14,9 +14,9 @@ install(TARGETS laneway_atomics DESTINATION laneway_abi/shared_memory)
 
 set(kernels engine/laneway_engine/kernels)
 add_library(laneway_kernels MODULE
-  ${kernels}/attend.c ${kernels}/families.c ${kernels}/forward.c
-  ${kernels}/pack.c ${kernels}/pool.c ${kernels}/repack.c ${kernels}/round.c
-  ${kernels}/sample.c ${kernels}/scratch.c)
+  ${kernels}/attend.c ${kernels}/experts.c ${kernels}/families.c ${kernels}/forward.c
+  ${kernels}/pack.c ${kernels}/pool.c ${kernels}/recurrent.c ${kernels}/repack.c
+  ${kernels}/round.c ${kernels}/row_ops.c ${kernels}/sample.c ${kernels}/scratch.c)
 target_link_libraries(laneway_kernels PRIVATE Threads::Threads m)
 install(TARGETS laneway_kernels DESTINATION laneway_engine/kernels)
 

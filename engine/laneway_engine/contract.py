@@ -53,7 +53,7 @@ class Engine(Protocol):
 
     @property
     def pages_used(self) -> int:
-        """Return the number of KV pages that sequences hold."""
+        """Return the number of KV pages that sequences hold, with the cost of their states."""
 
     def length(self, sequence: int) -> int:
         """Return the number of tokens in a sequence, or 0 if it does not exist."""
@@ -64,7 +64,8 @@ class Engine(Protocol):
     def cut(self, sequence: int, length: int) -> None:
         """Shorten a sequence to its first `length` tokens.
 
-        `info.can_cut` and `info.can_undo` say which cuts the engine supports.
+        `info.can_cut` and `info.can_undo` say which cuts the engine supports. To undo is to cut
+        back to just after a token whose logits the latest step gave.
         """
 
     def drop(self, sequence: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import laneway
+from tests.support import tiny
 from tests.support.daemons import children_of, is_running, until
 from tests.support.guests import DRAW, do, edit
 
@@ -126,11 +127,22 @@ def test_a_process_that_hangs_is_replaced_and_one_that_keeps_dying_fails(
             stream.result()
 
 
-@pytest.mark.gguf
-@pytest.mark.parametrize("model", ["tiny_gguf", "recurrent_gguf"])
-def test_llama_cpp_forks_and_backtracks_too(daemons, script, request, model):
+@pytest.fixture
+def hybrid_model(tmp_path):
+    return tiny.copy_architecture("qwen3_5", tmp_path / "hybrid")
+
+
+@pytest.mark.parametrize(
+    ("model", "engine"),
+    [
+        pytest.param("tiny_gguf", "llama.cpp", marks=pytest.mark.gguf),
+        pytest.param("recurrent_gguf", "llama.cpp", marks=pytest.mark.gguf),
+        ("hybrid_model", "native"),
+    ],
+)
+def test_llama_cpp_and_hybrids_fork_and_backtrack_too(daemons, script, request, model, engine):
     daemon = daemons.start(
-        model=request.getfixturevalue(model), engine="llama.cpp", allow_controllers=True
+        model=request.getfixturevalue(model), engine=engine, allow_controllers=True
     )
     with daemon.connect() as client:
         lines = [*[do(DRAW)] * 3, do(edit(2, [40]), edit(0, [41])), *[do(DRAW)] * 3]

@@ -2,7 +2,9 @@
 
 import random
 
-from tests.support.simulation import POISON, World
+from laneway_abi.processes.plans import StateCost
+from laneway_daemon.scheduler import checkpoints
+from tests.support.simulation import POISON, STATE_COSTS, World
 
 
 def pytest_generate_tests(metafunc):
@@ -10,7 +12,7 @@ def pytest_generate_tests(metafunc):
 
 
 def arrive(world, openings):
-    rng, context = world.rng, min(world.pages * world.page_tokens, 300)
+    rng, context = world.rng, world.context
     earlier = rng.choice([*openings, *(r.prompt + r.reply for r in world.requests.values())])
     prompt = earlier[: rng.choice([0, rng.randrange(200), 200])] + world.words(
         rng.choice([0, 1, 9, 90])
@@ -35,22 +37,25 @@ def arrive(world, openings):
     )
 
 
-def test_every_request_ends_once_with_the_tokens_that_it_gets_alone(seed):
+def test_every_request_ends_once_with_the_tokens_that_it_gets_alone(seed, monkeypatch):
     pick = random.Random(seed).choice
+    monkeypatch.setattr(checkpoints, "NEAR_TOKENS", pick([40, 256]))
+    state = pick(["paged", "paged", "copied", "sliding", "recurrent", *STATE_COSTS])
     world = World(
         seed,
         workers=pick([1, 1, 2, 3]),
         lanes=pick([1, 2, 4, 8]),
-        pages=pick([3, 12, 40, 300]),
+        pages=pick([3, 12, 40, 300]) + STATE_COSTS.get(state, StateCost()).running(3),
         page_tokens=pick([4, 16]),
         chunk=pick([3, 32, 256]),
         kept=pick([2, 16]),
         token_s=pick([0.0005, 0.2]),
         speculate=pick([False, True]),
-        state=pick(["paged", "paged", "copied", "sliding", "recurrent"]),
+        state=state,
     )
     rng, openings, death_rate = world.rng, [world.words(150) for _ in range(2)], pick([0, 0.01])
     world.drop_rate = 0.05
+    world.context = min(world.workers[0].engine.info.longest, 300)
 
     def disturb():
         while len(world.requests) < 30 and rng.random() < 0.15:

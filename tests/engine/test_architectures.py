@@ -14,12 +14,13 @@ from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError, Span
 from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.models import graph_for
+from laneway_engine.native.cache_shape import CacheShape
 from laneway_engine.native.engine import NativeEngine
 from laneway_engine.native.kv import KVStore
 from laneway_engine.worker.serve import load_engine
 from tests.support import oracle, tiny
+from tests.support.tiny import YARN
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 FIRST_PHI3_ROPE = {
     "type": "su",
     "short_factor": [1.0, 1.125, 1.25, 1.5, 1.75, 2.0],
@@ -37,8 +38,12 @@ def error(tmp_path):
 
     def measure(name, weights="bf16", kv="f16", **changes):
         folder = tiny.copy_architecture(name, tmp_path / name)
-        config = json.loads((folder / "config.json").read_text()) | changes
-        tiny.write_json(folder / "config.json", {k: v for k, v in config.items() if v is not None})
+        config = json.loads((folder / "config.json").read_text())
+        text = config.get("text_config", config)
+        text |= changes
+        for key in [key for key, value in text.items() if value is None]:
+            del text[key]
+        tiny.write_json(folder / "config.json", config)
         reference = json.loads((folder / "reference.json").read_text())
         *given, _ = tokens = reference["tokens"]
         engine = tiny.load_engine(folder, tmp_path, KernelFamily(), weights, kv=kv)
@@ -73,6 +78,17 @@ def test_log_probabilities_match_transformers(error, name, weights, kv, most):
         ("smollm3", {"sliding_window": 14}),
         ("gemma3_text", {"sliding_window": 12}),
         ("gemma3_text", {"query_pre_attn_scalar": 32}),
+        ("gemma4", {"sliding_window": 12}),
+        ("gemma4", {"final_logit_softcapping": 5.0}),
+        ("gemma4_text-moe", {"top_k_experts": 3}),
+        ("gpt_oss", {"swiglu_limit": 2.0}),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("gpt_oss", {"rope_parameters": YARN}),
+        ("granite", {"attention_multiplier": 0.25}),
+        ("granitemoe", {"num_experts_per_tok": 1}),
+        ("granitemoe", {"residual_multiplier": 0.5}),
+        ("qwen3_5", {"value_heads_are_tiled": True}),
+        ("qwen3_moe", {"norm_topk_prob": False}),
     ],
 )
 def test_the_fixtures_would_show_a_small_mistake(error, name, changes):
@@ -100,6 +116,35 @@ def test_the_fixtures_would_show_a_small_mistake(error, name, changes):
 )
 def test_a_config_as_transformers_4_wrote_it_means_the_same(error, name, older):
     assert error(name, kv="f32", layer_types=None, rope_parameters=None, **older) < 0.0002
+
+
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("gemma4", {"per_layer_config": None, "global_head_dim": 32, "rope_parameters": None}),
+        (
+            "gemma4_text-moe",
+            {"per_layer_config": None, "global_head_dim": 32, "num_global_key_value_heads": 1},
+        ),
+        (
+            "gpt_oss",
+            {"layer_types": None, "rope_scaling": YARN | {"truncate": False, "rope_theta": 1e4}},
+        ),
+        (
+            "lfm2",
+            {
+                "layer_types": None,
+                "full_attn_idxs": [1],
+                "intermediate_size": None,
+                "block_ff_dim": 90,
+            },
+        ),
+        ("qwen3_5", {"layer_types": None, "full_attention_interval": 2}),
+        ("qwen3_moe", {"num_local_experts": None, "num_experts": 5}),
+    ],
+)
+def test_the_fields_of_the_first_published_configs_mean_the_same(error, name, older):
+    assert error(name, kv="f32", **older) < 0.0002
 
 
 @pytest.mark.parametrize(
@@ -166,7 +211,7 @@ def test_a_table_that_is_only_looked_up_stays_on_disk_until_a_row_is_used(tmp_pa
         return np.frombuffer(flags, np.uint8) & 1
 
     weights.advise()
-    store = KVStore(weights.layout.graph, 4, "f16")
+    store = KVStore(CacheShape(weights, "f16", 64), 4, lanes=1, max_rows=8)
     engine = NativeEngine(
         weights, store, KernelFamily(), threads=1, decode_threads=1, lanes=1, max_rows=8, context=64
     )

@@ -140,7 +140,7 @@ def test_every_spelling_of_rope_scaling_gives_the_frequencies_of_transformers(re
             {"rope_parameters": scaling | theta},
         ):
             ops = graph_for(tiny.config(head_dim=64, **spelling)).ops
-            (frequencies,) = (op.vector for op in ops if op.kind == OpKind.ANGLES)
+            (frequencies,) = (op.vectors[0] for op in ops if op.kind == OpKind.ANGLES)
             np.testing.assert_allclose(frequencies, case["frequencies"], rtol=1e-6)
 
 
@@ -239,19 +239,19 @@ def test_a_family_that_the_cpu_lacks_is_refused():
 def mend_the_norms(graph):
     """Add 1 to every norm's weights, which changes the packed values and no size."""
     graph.ops = [
-        replace(op, vector=replace(op.vector, offset=1.0)) if op.kind == OpKind.NORM else op
+        replace(op, vectors=(replace(op.vectors[0], offset=1.0),)) if op.kind == OpKind.NORM else op
         for op in graph.ops
     ]
 
 
 def mend_the_scale(graph):
     """Scale the embedding, which changes the logits and no packed value."""
-    graph.ops[0] = replace(graph.ops[0], scalar=2.0)
+    graph.ops[0] = replace(graph.ops[0], scale=2.0)
 
 
 def mend_the_wiring(graph):
     """Feed the head from before the last norm, which changes only what an operation reads."""
-    graph.ops[-1] = replace(graph.ops[-1], input=graph.ops[-2].input)
+    graph.ops[-1] = replace(graph.ops[-1], inputs=graph.ops[-2].inputs)
 
 
 @pytest.mark.parametrize("mend", [mend_the_norms, mend_the_scale, mend_the_wiring])

@@ -23,11 +23,16 @@ TOKENS = random.Random(0).choices(range(3, 301), k=100)
 AS_A_GGUF_STATES = {
     "gemma3": {"query_pre_attn_scalar": 32},
     "gemma3_text": {"query_pre_attn_scalar": 32},
+    "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": tiny.YARN | {"rope_theta": 1e4}},
     "mistral": {"sliding_window": None},
     "phi3": {"sliding_window": None},
+    "qwen3_moe-mixed": None,  # nor can it state dense layers among sparse ones
     "qwen2": {"use_sliding_window": False},
 }
-ROUNDED_ROPE = ("llama",)  # a GGUF holds Llama 3's scaling as divisors in float32
+NAMES = [name for name in tiny.ARCHITECTURE_NAMES if AS_A_GGUF_STATES.get(name, {}) is not None]
+# A GGUF holds these ones' rope divisors or decay rates in another form, or their heads reordered.
+ROUNDED = ("llama", "qwen3_5", "qwen3_5_moe")
+SPARSE_OR_HYBRID = ("gemma4", "gpt_oss", "granitemoe", "lfm2", "qwen3_5_moe", "qwen3_moe")
 Q_PROJ, K_PROJ = (f"model.layers.1.self_attn.{name}_proj.weight" for name in "qk")
 
 
@@ -66,17 +71,17 @@ def logits(tmp_path):
     return compute
 
 
-@pytest.mark.parametrize("name", tiny.ARCHITECTURE_NAMES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_gguf_gives_the_logits_of_its_folder(write, logits, tmp_path, name):
     ours, folders = logits(checkpoint(write(name))), logits(tmp_path / name)
-    np.testing.assert_allclose(ours, folders, rtol=0, atol=1e-4 * (name in ROUNDED_ROPE))
+    np.testing.assert_allclose(ours, folders, rtol=0, atol=1e-4 * (name in ROUNDED))
 
 
 def error_against_llama_cpp(path, logits):
     """The mean absolute difference of all log-probabilities."""
     from llama_cpp import Llama
 
-    theirs = Llama(str(path), n_ctx=1024, n_threads=1, logits_all=True, verbose=False)
+    theirs = Llama(str(path), n_ctx=1024, n_threads=1, logits_all=True, type_k=0, verbose=False)
     theirs.eval(TOKENS)
     ours = oracle.log_softmax(logits(checkpoint(path)))
     return np.abs(ours - oracle.log_softmax(theirs.scores[: len(TOKENS)])).mean()
@@ -86,7 +91,7 @@ def error_against_llama_cpp(path, logits):
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        *((name, {}) for name in tiny.ARCHITECTURE_NAMES),
+        *((name, {}) for name in NAMES),
         ("gemma3_text", {"attention.sliding_window_pattern": 2, "rope.freq_base_swa": None}),
         ("gemma3_text", {"attention.sliding_window": None}),
         ("llama", {"rope.scaling.factor": 2.0, "rope.scaling.attn_factor": 1.5}),
@@ -275,7 +280,9 @@ def test_a_file_cut_while_it_is_packed_gives_an_error_and_no_packed_file(write, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["gemma3", "llama", "phi3", "qwen3-yarn"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "llama", "phi3", "qwen3-yarn", "gemma4_text-moe", "qwen3_5_moe"]
+)
 def test_random_damage_is_packed_or_gives_a_load_error(write, tmp_path, name):
     path, rng, packed = write(name, "Q8_0"), random.Random(name), 0
     whole, first = path.read_bytes(), next(iter(read_gguf([path]).tensors.values())).offset
@@ -287,7 +294,7 @@ def test_random_damage_is_packed_or_gives_a_load_error(write, tmp_path, name):
     assert 30 < packed < 270
 
 
-@pytest.mark.parametrize("name", ["gemma3", "llama", "phi3", "qwen3-yarn"])
+@pytest.mark.parametrize("name", ["gemma3", "llama", "phi3", "qwen3-yarn", *SPARSE_OR_HYBRID])
 def test_any_value_of_any_key_gives_a_finite_graph_or_a_load_error(write, name):
     model, rng, built = read_gguf([write(name)]), random.Random(name), 0
     keys = [key for key in model.metadata if not key.startswith("tokenizer.")]
@@ -297,7 +304,9 @@ def test_any_value_of_any_key_gives_a_finite_graph_or_a_load_error(write, name):
         changes = {key: rng.choice(values) for key in rng.sample(keys, rng.randint(1, 2))}
         with suppress(LoadError):
             config = GgufCheckpoint(replace(model, metadata=model.metadata | changes)).config
-            vectors = [op.vector for op in graph_for(config).ops if isinstance(op.vector, tuple)]
-            assert np.isfinite(np.array(vectors, np.float32)).all(), changes
+            vectors = [
+                v for op in graph_for(config).ops for v in op.vectors if isinstance(v, tuple)
+            ]
+            assert np.isfinite(np.concatenate(vectors, dtype=np.float32)).all(), changes
             built += 1
     assert built > 20

@@ -6,12 +6,13 @@ import pytest
 from laneway_engine.contract import Span
 from laneway_engine.kernels.binding import (
     KV_CODES,
-    COp,
+    Activation,
+    CBuffer,
     OpKind,
 )
 from laneway_engine.sampling.logits import softmax
 from tests.support import oracle, tiny
-from tests.support.kernels import buffer, normal, relative_error, run
+from tests.support.kernels import buffer, normal, operation, relative_error, run
 
 
 @pytest.fixture
@@ -24,20 +25,24 @@ def test_norm(family, rng, pieces, accumulate):
     x, weight, out = normal(rng, 9, 96) * 50, normal(rng, 96 // pieces), normal(rng, 9, 96)
     x[0] *= 1e-5  # where epsilon matters
     wanted = oracle.norm(x.reshape(9, pieces, -1), weight, 1e-5).reshape(9, 96) + out * accumulate
-    op = COp(OpKind.NORM, buffer(out), buffer(x), vector=weight.ctypes.data, scalar=1e-5)
-    op.heads, op.head_dim, op.accumulate = pieces, len(weight), accumulate
+    op = operation(OpKind.NORM, buffer(out, len(weight)), buffer(x, len(weight)), vectors=[weight])
+    op.epsilon, op.accumulate = 1e-5, accumulate
     run(family, op, 9)
     np.testing.assert_allclose(out, wanted, rtol=1e-5, atol=1e-6 * accumulate)
 
 
 @pytest.mark.parametrize(
     ("kind", "wanted", "rtol"),
-    [(OpKind.SILU, oracle.gated_silu, 2e-6), (OpKind.GELU, oracle.gated_gelu, 1e-5)],
+    [(Activation.SILU, oracle.gated_silu, 2e-6), (Activation.GELU, oracle.gated_gelu, 1e-5)],
 )
 def test_gates(family, rng, kind, wanted, rtol):
     x, out = normal(rng, 5, 128) * 4, np.empty((5, 64), np.float32)
     x[0, :6] = [0, 200, -200, 1e30, -1e30, -59]
-    run(family, COp(kind, buffer(out), buffer(x)), 5)
+    run(
+        family,
+        operation(OpKind.ACTIVATE, buffer(out), *map(buffer, np.hsplit(x, 2)), activation=kind),
+        5,
+    )
     np.testing.assert_allclose(out, wanted(x[:, :64], x[:, 64:]), rtol=rtol, atol=1e-9)
 
 
@@ -49,11 +54,11 @@ def test_rope_turns_queries_and_keys_and_leaves_values(family, rng, dim):
     wanted[:, :3] = oracle.rope(wanted[:, :3], np.arange(8000, 8006), frequencies)
     run(
         family,
-        COp(OpKind.ANGLES, buffer(angles), vector=frequencies.ctypes.data, scalar=1),
+        operation(OpKind.ANGLES, buffer(angles), vectors=[frequencies]),
         6,
         position=8000,
     )
-    run(family, COp(OpKind.ROPE, buffer(qkv), buffer(angles), heads=2, kv_heads=1, head_dim=dim), 6)
+    run(family, operation(OpKind.ROPE, buffer(qkv[:, : 3 * dim], dim), buffer(angles)), 6)
     np.testing.assert_allclose(qkv, wanted.reshape(6, -1), atol=1e-6)
 
 
@@ -67,6 +72,7 @@ def test_rope_turns_queries_and_keys_and_leaves_values(family, rng, dim):
         (5, 1, 32, 0),
         (7, 1, 128, 0),
         (2, 1, 256, 0),
+        (2, 1, 512, 0),
         (1, 1, 16, 1),
         (2, 1, 48, 21),
         (3, 1, 32, 270),
@@ -81,14 +87,27 @@ def test_attention_over_scattered_pages_full_of_stale_values(
     kv = np.full((kv_heads, 12, 2 * 32 * dim * 4), 0xFF, np.uint8)  # NaN in every type
     pages, out = rng.permutation(12).astype(np.int32), np.empty((length, heads * dim), np.float32)
     for start, stop in [(0, 1), (1, 3), (3, 253), (253, 259), (259, 260), (260, length)]:
-        op = COp(OpKind.ATTENTION, buffer(out[start:]), buffer(qkv[start:]), scalar=dim**-0.5)
-        op.heads, op.kv_heads, op.head_dim, op.window = heads, kv_heads, dim, window
-        op.kv_type, op.pool_pages, op.kv = KV_CODES[kv_type], 12, kv.ctypes.data
-        run(family, op, stop - start, position=start, pages=pages)
+        parts = np.hsplit(qkv[start:], [heads * dim, (heads + kv_heads) * dim])
+        q, k, v = (buffer(part, dim) for part in parts)
+        cache = {"kv_heads": kv_heads, "kv_type": KV_CODES[kv_type], "pool_pages": 12}
+        cache |= {"kv": kv.ctypes.data, "window": window, "scale": dim**-0.5}
+        store = operation(OpKind.STORE_KV, CBuffer(), k, v, **cache)
+        attend = operation(OpKind.ATTENTION, buffer(out[start:], dim), q, **cache)
+        run(family, [store, attend], stop - start, position=start, pages=pages)
     q, k, v = np.split(qkv.reshape(length, -1, dim), [heads, heads + kv_heads], axis=1)
     wanted = oracle.attention(q, k, v, kv_type, window)
     np.testing.assert_allclose(out, wanted, atol=2e-5)
     np.testing.assert_allclose(out[:, -1], wanted[:, -1], atol=2e-10)
+
+
+@pytest.mark.parametrize(
+    ("renormalise", "total"), [(True, 2 * np.e**2 + np.e), (False, 2 * np.e**2 + 2 * np.e + 1)]
+)
+def test_a_tie_between_experts_goes_to_the_lower_index(family, renormalise, total):
+    scores, out = np.float32([[1, 2, 0, 1, 2], [np.nan] * 5]), np.empty((2, 6), np.float32)
+    run(family, operation(OpKind.CHOOSE, buffer(out), buffer(scores), renormalise=renormalise), 2)
+    assert out[:, 3:].tolist() == [[1, 4, 0], [0, 1, 2]]
+    np.testing.assert_allclose(out[0, :3], np.exp([2, 2, 1]) / total, rtol=1e-6)
 
 
 @pytest.mark.parametrize("count", [1, 3, 16, 17, 5003])

@@ -1,6 +1,7 @@
 import pytest
 
-from laneway_engine.native.pages import PagePool, PoolExhausted
+from laneway_engine.native.pages import PagePool
+from laneway_engine.native.slots import PoolExhausted
 
 
 @pytest.fixture

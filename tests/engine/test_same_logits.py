@@ -74,8 +74,15 @@ def check_same_logits(load_engine, seed):
             compared += 1
         assert compared > 200
 
-        engine.fork(0, 8, shared)
-        engine.cut(0, 505)
+        if engine.info.can_cut:
+            engine.fork(0, 8, shared)
+            engine.cut(0, 505)
+        else:
+            engine.drop(0)
+            engine.step([Span(0, sequences[0][:shared], 3)])
+            engine.fork(0, 8, shared)
+            engine.step([Span(0, sequences[0][shared:505] + [7] * 40, 45)])  # as if drafted
+            engine.cut(0, 505)
         for sequence, tokens, start in ((8, branch, shared), (0, sequences[0][:520], 505)):
             for position in range(start, len(tokens)):  # decode, where the solo run prefilled
                 (row,) = engine.step([Span(sequence, [tokens[position]], 1)])

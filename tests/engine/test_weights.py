@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from laneway_engine.kernels.binding import CMatrix, COp, KernelFamily, OpKind, packed_bytes
+from laneway_engine.kernels.binding import CMatrix, KernelFamily, OpKind, packed_bytes
 from laneway_engine.kernels.packing import pack_floats, repack_blocks
 from laneway_engine.kernels.types import FLOAT_TYPES, QUANTISED_TYPES, WEIGHT_CODES
 from tests.support.blocks import dequantise, random_blocks, with_scales
-from tests.support.kernels import buffer, normal, relative_error, run
+from tests.support.kernels import buffer, normal, operation, relative_error, run
 
 NARROW_TYPES = [name for name in QUANTISED_TYPES if name != "Q8_0"]
 
@@ -44,7 +44,7 @@ class Matrix:
 
     def look_up(self, tokens, scale=1):
         out = np.empty((len(tokens), self._shape[1]), np.float32)
-        op = COp(OpKind.EMBED, buffer(out), weights=self.c, scalar=scale)
+        op = operation(OpKind.EMBED, buffer(out), weights=self.c, scale=scale)
         run(KernelFamily("portable"), op, len(tokens), tokens=np.array(tokens, np.int32))
         return out
 
@@ -52,7 +52,9 @@ class Matrix:
         out = np.full((len(x), self._shape[0]), np.nan, np.float32)
         if add_to is not None:
             out[:] = add_to
-        op = COp(OpKind.MATMUL, buffer(out), buffer(x), self.c, accumulate=add_to is not None)
+        op = operation(
+            OpKind.MATMUL, buffer(out), buffer(x), weights=self.c, accumulate=add_to is not None
+        )
         run(family, op, len(x))
         return out
 

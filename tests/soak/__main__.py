@@ -1,9 +1,6 @@
-"""Long runs on SmolLM2-135M. They fail on a wrong reply or a leak, and print what they measured.
+"""These long runs fail on a wrong reply or a leak, and print what they measured."""
 
-usage: python -m tests.soak [kills] [pressure] [leaks]
-"""
-
-import sys
+import argparse
 
 from laneway_abi.defaults import cache_dir
 from tests.soak.kills import kills
@@ -13,6 +10,10 @@ from tests.support.daemons import REAL_MODEL, Daemons
 
 SOAKS = {"kills": kills, "pressure": pressure, "leaks": leaks}
 
-for name in sys.argv[1:] or SOAKS:
-    with Daemons(REAL_MODEL, cache_dir()) as daemons:
+parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
+parser.add_argument("soaks", nargs="*", help=f"any of {', '.join(SOAKS)}; by default, all")
+parser.add_argument("--model", default=REAL_MODEL, help="with at least 30,000 tokens")
+arguments = parser.parse_args()
+for name in arguments.soaks or SOAKS:
+    with Daemons(arguments.model, cache_dir()) as daemons:
         print(f"{name}: {SOAKS[name](daemons)}", flush=True)

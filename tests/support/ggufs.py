@@ -19,7 +19,9 @@ def add_tokenizer(writer, folder, size):
         for t in tokenizer["added_tokens"]
     }
     if tokenizer["model"]["byte_fallback"]:
-        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_model("gemma4" if writer.arch == "gemma4" else "llama")
+        if writer.arch == "gemma4":
+            writer.add_token_merges([" ".join(pair) for pair in tokenizer["model"]["merges"]])
         writer.add_token_scores([-float(token) for token in range(size)])
         kinds |= {p: gguf.TokenType.BYTE for p in pieces if re.fullmatch("<0x..>", p)}
     else:
@@ -50,6 +52,10 @@ def finish(writer, numbers):
     writer.close()
 
 
+def stays_float(name, values):
+    return values.ndim == 1 or re.search(r"ffn_gate_inp|conv(1d)?\.weight|\.bias", name)
+
+
 def write_model(folder, path, *, architecture=None, kind="F16", keys=None, edit=None, **options):
     """Convert a checkpoint's folder to a GGUF whose matrices have the type `kind`.
 
@@ -63,7 +69,9 @@ def write_model(folder, path, *, architecture=None, kind="F16", keys=None, edit=
         edit(tensors)
     for name, values in tensors.items():
         data, stored = (
-            values if isinstance(values, tuple) else (None, kind if values.ndim > 1 else "F32")
+            values
+            if isinstance(values, tuple)
+            else (None, "F32" if stays_float(name, values) else kind)
         )
         stored = gguf.GGMLQuantizationType[stored]
         writer.add_tensor(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from laneway_abi.processes.plans import EngineInfo, LaneSettings, TickEnded
+from laneway_abi.processes.plans import EngineInfo, LaneSettings, StateCost, TickEnded
 from laneway_abi.protocol.options import Temperature
 from laneway_abi.protocol.records import Totals
 from laneway_abi.shared_memory.regions import Region
@@ -29,6 +29,7 @@ VOCABULARY = 32
 EOS = 0
 POISON = VOCABULARY  # computing it kills the worker
 FAMILY = KernelFamily()
+STATE_COSTS = {"hybrid": StateCost(recurrent=1), "large state": StateCost(5, 3, 1.5)}
 
 
 def fake_logits(tokens):
@@ -71,31 +72,36 @@ class FakeEngine:
             200,
             can_cut=world.state in ("paged", "copied"),
             can_undo=world.state != "recurrent",
-            forks_share=world.state == "paged",
+            forks_share=world.state in ("paged", *STATE_COSTS),
+            state=STATE_COSTS.get(world.state, StateCost()),
         )
 
     def focus(self, sequences):
         pass
 
     def cut(self, sequence, length):
-        assert self.info.can_cut or (self.info.can_undo and length >= self._before_step[sequence])
+        assert self.info.can_cut or (self.info.can_undo and length >= self._settled[sequence])
         self.pool.cut(sequence, length)
 
     def fork(self, source, target, length):
         assert self.info.can_cut or length == self.length(source)
         if self.info.forks_share:
             self.pool.fork(source, target, length)
+            assert self.pages_used <= self.info.pages
         else:
             pages = list(self.pool.extend(target, length).pages)
             self._cells[pages] = self._cells[list(self.pool.extend(source, 0).pages)[: len(pages)]]
 
     @property
     def pages_used(self):
-        return self.pool.used
+        return self.pool.used + sum(map(self.info.state.at_rest, self.pool.page_counts()))
 
     def step(self, spans, interrupt_address=None, spare_core_s=0):
         world, size, rows = self._world, self._world.page_tokens, []
-        self._before_step = {span.sequence: self.length(span.sequence) for span in spans}
+        self._settled = {
+            span.sequence: self.length(span.sequence) + len(span.tokens) - span.logit_rows + 1
+            for span in spans
+        }
         if interrupt_address and world.rng.random() < world.drop_rate:
             return None
         world.now_s += 0.004 + world.token_s * sum(len(span.tokens) for span in spans)
@@ -109,6 +115,7 @@ class FakeEngine:
             rows += [fake_logits(stored[: table.length - back]) for back in range(span.logit_rows)][
                 ::-1
             ]
+        assert self.pages_used + len(spans) * self.info.state.recurrent <= self.info.pages
         return np.array(rows, np.float32).reshape(-1, VOCABULARY)
 
 
@@ -208,7 +215,7 @@ class SimulatedWorker:
             self.tick = None
         else:
             self._record(event)
-        assert self.scheduler.lane_table.pages.used == self.engine.pool.used
+        assert self.scheduler.lane_table.pages.used == self.engine.pages_used
         assert len(self.scheduler.lane_table.lanes) <= self.world.lanes
         self.engine.audit()
 
@@ -252,7 +259,7 @@ class World:
         kept=16,
         token_s=0.0005,
         speculate=False,
-        state="paged",  # or "copied"; or "sliding" and "recurrent", which cannot be cut either
+        state="paged",  # "copied"; or the uncuttable "sliding", "recurrent" and STATE_COSTS
     ):
         self.rng = random.Random(seed)
         self.lanes, self.pages, self.page_tokens, self.chunk, self.kept = (

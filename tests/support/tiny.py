@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 from laneway_engine.checkpoint.cache import ensure_packed
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.checkpoint.tensors import SafetensorsCheckpoint
+from laneway_engine.native.cache_shape import CacheShape
 from laneway_engine.native.engine import NativeEngine
 from laneway_engine.native.kv import KVStore
 
@@ -18,6 +19,7 @@ TEMPLATE = (
 )
 ARCHITECTURES = Path(__file__).parents[1] / "fixtures/architectures"
 ARCHITECTURE_NAMES = sorted(path.name for path in ARCHITECTURES.iterdir())
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 SPECIAL = ["<unk>", "<s>", "</s>"]
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 FIRST_BYTE = len(SPECIAL)  # the token of byte 0
@@ -159,7 +161,9 @@ def load_engine(
     folder, cache_dir, family, weights="q8", *, kv="f16", threads=2, pages=128, max_rows=1100
 ):
     packed = PackedWeights.open(pack(folder, weights, cache_dir))
-    store = KVStore(packed.layout.graph, pages, kv)
+    shape = CacheShape(packed, kv, 4096)
+    pages += 24 * shape.cost.running(pages)
+    store = KVStore(shape, pages, lanes=8, max_rows=max_rows)
     return NativeEngine(
         packed,
         store,

@@ -33,6 +33,7 @@ class PackedModel(Struct, frozen=True):
     weights_files: list[str]  # that the engine maps: one of packed weights, or else `gguf_files`
     resident_bytes: int  # what serving it keeps in memory
     context: int  # the longest that it may default to
+    pageable_bytes: int = 0  # of `resident_bytes`, the experts that may be left on disk instead
     folder: str | None = None  # of a safetensors checkpoint; it has the TEXT_FILES
     gguf_files: list[str] = []  # of a GGUF, in order
     # The offset and size of each of a GGUF's TEXT_FILES, within its packed weights.

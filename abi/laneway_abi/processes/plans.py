@@ -1,5 +1,7 @@
 """These messages pass between a daemon and a worker. They hold references, never tokens."""
 
+from bisect import bisect_right
+from math import ceil
 from typing import Literal
 
 from msgspec import Struct
@@ -40,11 +42,40 @@ class Load(Struct, frozen=True, tag="load"):
     kv_budget_bytes: int  # for the pool, unless the model's spec gives its size
     token_in: RingShape
     token_out: RingShape
+    pool_pages: int | None = None  # for a replacement, which gets the pool of the first worker
+    experts_fit: bool = True  # in memory, all at once
 
     @property
     def max_rows(self) -> int:
         """Return the most tokens that one step may compute, over all its lanes."""
         return self.prefill_chunk + self.lanes + EXTRA_ROWS
+
+
+class StateCost(Struct, frozen=True):
+    """This says what a sequence holds besides its KV pages, in the bytes of as many pages.
+
+    That is a recurrent state, and the last pages of any layers that keep only a window.
+    """
+
+    recurrent: int = 0
+    window_pages: int = 0  # the most that a sequence holds
+    window_weight: float = 0.0  # the size of one of them, in pages
+
+    def __bool__(self) -> bool:
+        return bool(self.recurrent or self.window_pages)
+
+    def at_rest(self, pages: int) -> int:
+        """Return the cost for a sequence that has this many KV pages."""
+        window = ceil(self.window_weight * min(pages, self.window_pages))
+        return self.recurrent + window if pages else 0
+
+    def running(self, pages: int) -> int:
+        """Return the cost during a step, which writes a second recurrent state beside the first."""
+        return self.at_rest(pages) + self.recurrent if pages else 0
+
+    def most_pages(self, capacity: int) -> int:
+        """Return the most KV pages to which one sequence can grow, within `capacity` pages."""
+        return bisect_right(range(1, capacity + 1), capacity, key=lambda n: n + self.running(n))
 
 
 class EngineInfo(Struct, frozen=True):
@@ -65,6 +96,12 @@ class EngineInfo(Struct, frozen=True):
     can_undo: bool = True  # the latest step's tokens can be cut off, even if no others can
     forks_share: bool = True  # or a fork takes pages of its own
     reproducible: bool = True  # logits are equal bit for bit, whatever else is in a step
+    state: StateCost = StateCost()  # counts against `pages`
+
+    @property
+    def longest(self) -> int:
+        """Return the most tokens that the pool has room for in one sequence."""
+        return self.state.most_pages(self.pages) * self.page_tokens
 
 
 class Fork(Struct, frozen=True, tag="fork"):

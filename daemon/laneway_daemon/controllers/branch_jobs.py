@@ -150,7 +150,7 @@ class BranchJobs:
         )
         client, domain, arrived_s = handle.caller.client, handle.cache_domain, handle.arrived_s
         job = Job(settings, options.priority, client, domain, arrived_s, masks=self.masks)
-        job.progress_s = time.monotonic()
+        job.progress_s, job.message_ends = time.monotonic(), self._model.eos_tokens
         job.append(branch.tokens)
         return job
 

@@ -53,6 +53,7 @@ class Job:
     paused: bool = False  # its client is not reading
     masks: MaskRing | None = None  # if another process gives the mask for each draw
     draw: AllowedDraw | None = None  # the next draw, once its mask has come
+    message_ends: Sequence[int] = ()  # the tokens with which the model's template closes a message
 
     length: int = 0
     furthest: int = 0  # the most tokens that any worker has computed for it

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from laneway_abi.processes.plans import Close, Cut, Drop, EngineInfo, Fork
+from laneway_daemon.scheduler.checkpoints import Checkpoint, next_reply_checkpoint, plan_checkpoints
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.page_accounts import KVSequence, PageAccounts
 from laneway_daemon.scheduler.prefix_cache import PrefixCache
@@ -22,6 +23,8 @@ class Lane:
     job: Job
     sequence: KVSequence
     stepped: bool = False  # whether it has had a step in this lane
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # its next ones, in order
+    reply_checkpoint: KVSequence | None = None  # its latest, which the next one replaces
 
     @property
     def number(self) -> int:
@@ -69,6 +72,9 @@ class LaneTable:
         them.
         """
         lane = self.lanes[job] = Lane(job, self._sequence_for(job, source, shared))
+        if self._info.state:
+            parting = self.prefix_cache.parting(job.reusable, job.cache_domain)
+            lane.checkpoints = plan_checkpoints(job, lane.computed, parting)
         self.lanes_held[job.client] += 1
         self._unopened.append(lane)
         self.stop_awaiting(job)
@@ -78,6 +84,31 @@ class LaneTable:
         """Record that the worker now holds the KV of the lane's first `computed` tokens."""
         self.pages.grow(lane.sequence, lane.job.tokens[:computed])
         self.prefix_cache.update(lane.sequence)
+
+    def expect_fork(self, lane: Lane, length: int) -> None:
+        """Make sure that a lane's first `length` tokens can still be forked once it has more."""
+        if self._info.state:
+            others = (other for other in lane.checkpoints if other.length != length)
+            lane.checkpoints = sorted([*others, Checkpoint(length)])
+
+    def leave_checkpoint(self, lane: Lane) -> None:
+        """Put a fork of a lane's sequence in the prefix cache, if the lane is at a checkpoint.
+
+        It is left out if the lanes leave no room for it.
+        """
+        if not lane.checkpoints or lane.computed < lane.checkpoints[0].length:
+            return
+        job, cache = lane.job, self.prefix_cache
+        chance = lane.checkpoints.pop(0).chance
+        if in_reply := not lane.checkpoints:
+            lane.checkpoints.append(next_reply_checkpoint(job, lane.computed))
+            if lane.reply_checkpoint and cache.is_idle(lane.reply_checkpoint):
+                self._drop(lane.reply_checkpoint)
+        if self._make_room_for_fork(lane.sequence, lane.computed) and self._make_place(None):
+            checkpoint = self.pages.create(lane.sequence.tokens, lane.sequence)
+            for twin in cache.add_checkpoint(checkpoint, lane.sequence, job, chance):
+                self._drop(twin)
+            lane.reply_checkpoint = checkpoint if in_reply else None
 
     def release(self, job: Job, *, preempted: bool = False) -> None:
         """Take a job's lane away, and leave what it computed in the prefix cache.
@@ -104,12 +135,13 @@ class LaneTable:
     def make_room(self, pages: int, spare: KVSequence | None = None) -> bool:
         """Evict cached sequences until `pages` pages are free, and return whether they are.
 
-        `spare` is never evicted. Where forks share pages, a sequence loses only as much of its end
-        as is needed.
+        `spare` is never evicted. Where forks share pages, a sequence that can be cut loses only as
+        much of its end as is needed.
         """
         victims = self._eviction_order(spare, per_page=True)
+        can_trim = self._info.forks_share and self._info.can_cut
         while self.pages.free < pages and (victim := next(victims, None)):
-            if self._info.forks_share and (length := self.pages.length_to_keep(victim, pages)):
+            if can_trim and (length := self.pages.length_to_keep(victim, pages)):
                 self._cut(victim, length)
             else:
                 self._drop(victim)
@@ -123,12 +155,13 @@ class LaneTable:
         held, owed = set(also), 0
         for lane in lanes:
             held.update(lane.sequence.pages)
-            owed += self.pages_owed(lane, lane.job.length_after(lookahead))
+            length = max(lane.computed, lane.job.length_after(lookahead))
+            owed += self.pages.need(length) - len(lane.sequence.pages)
         return len(held) + owed
 
     def pages_owed(self, lane: Lane, length: int) -> int:
         """Return how many more pages a lane needs to reach `length` tokens."""
-        return max(0, self.pages.pages_for(length) - len(lane.sequence.pages))
+        return max(0, self.pages.need(length) - self.pages.held(lane.computed))
 
     def take_changes(self) -> tuple[list[Close | Fork | Cut | Drop], list[Lane]]:
         """Return and clear the edits and the new lanes that the worker has not been sent yet."""
@@ -139,31 +172,43 @@ class LaneTable:
     def _sequence_for(self, job: Job, source: KVSequence | None, shared: int) -> KVSequence:
         """Return the sequence for a job's new lane, with up to `shared` tokens of `source`.
 
-        It is a fork of `source`, or empty if there is none. Where forks copy, an idle `source` is
-        itself cut and taken over if most of it is wanted or a copy would not fit.
+        It is a fork of `source`, or empty if there is none. An idle `source` is itself cut and
+        taken over if its fork would be mostly a copy, or would not fit and cannot be made shorter.
         """
-        cache, pages = self.prefix_cache, self.pages
-        sharable = len(pages.shared_by_fork(source, shared))
-        to_copy = pages.pages_for(shared) - sharable
+        cache, pages, info = self.prefix_cache, self.pages, self._info
+        may_take_over = source and cache.is_idle(source) and not (info.forks_share and info.can_cut)
         if (
             source
-            and not self._info.forks_share
-            and cache.is_idle(source)
+            and may_take_over
             and (
-                shared >= _WORTH_TAKING_OVER * len(source.tokens)
-                or not self.make_room(to_copy, spare=source)
+                (not info.forks_share and shared >= _WORTH_TAKING_OVER * len(source.tokens))
+                or not self._make_room_for_fork(source, shared)
             )
         ):
             cache.claim(source)
             self._cut(source, shared)
             return source
-        if not self.make_room(to_copy, spare=source):
-            shared = sharable * pages.page_tokens
-        if len(cache) >= self._info.max_sequences:
-            self._drop(next(self._eviction_order(source, per_page=False)))
+        if not self._make_room_for_fork(source, shared):
+            shared = len(pages.shared_by_fork(source, shared)) * pages.page_tokens * info.can_cut
+        self._make_place(source)
         sequence = pages.create(job.tokens[:shared], source)
         cache.add(sequence, job.cache_domain)
+        if source and shared and info.state:
+            cache.record_fork(source, sequence)
         return sequence
+
+    def _make_room_for_fork(self, source: KVSequence | None, length: int) -> bool:
+        """Evict for what a fork of `length` tokens would not share, and return whether it fits."""
+        shared = len(self.pages.shared_by_fork(source, length))
+        return self.make_room(self.pages.held(length) - shared, spare=source)
+
+    def _make_place(self, spare: KVSequence | None) -> bool:
+        """Evict a sequence if the worker has its most, and return whether one more may be made."""
+        if len(self.prefix_cache) < self._info.max_sequences:
+            return True
+        if victim := next(self._eviction_order(spare, per_page=False), None):
+            self._drop(victim)
+        return victim is not None
 
     def _eviction_order(self, spare: KVSequence | None, *, per_page: bool) -> Iterator[KVSequence]:
         """Yield the cached sequences but `spare`, in the order in which they should be evicted.

@@ -23,6 +23,8 @@ class KVSequence:
 class PageAccounts:
     """This is the daemon's reference count of each page in one worker's KV pool.
 
+    A sequence's state, if the engine has those, counts as some more pages of its own.
+
     `LaneTable` creates, grows, cuts and drops sequences through it, so that no plan needs more
     pages than there are. Each `Fork`, `Cut` and `Drop` is queued in `edits` for the worker to
     repeat.
@@ -31,6 +33,8 @@ class PageAccounts:
     def __init__(self, info: EngineInfo) -> None:
         self.capacity, self.page_tokens = info.pages, info.page_tokens
         self.edits: list[Fork | Cut | Drop] = []
+        self.state = info.state
+        self._state_pages = 0  # of all the sequences
         self._forks_share = info.forks_share
         self._holders: Counter[int] = Counter()
         self._sequence_numbers, self._page_numbers = itertools.count(1), itertools.count()
@@ -38,16 +42,26 @@ class PageAccounts:
     @property
     def used(self) -> int:
         """Return the number of pages that some sequence holds."""
-        return len(self._holders)
+        return len(self._holders) + self._state_pages
 
     @property
     def free(self) -> int:
         """Return the number of pages that no sequence holds."""
-        return self.capacity - len(self._holders)
+        return self.capacity - self.used
 
     def pages_for(self, tokens: int) -> int:
         """Return the number of pages that hold this many tokens."""
         return -(-tokens // self.page_tokens)
+
+    def need(self, tokens: int) -> int:
+        """Return the pages that a lane of this many tokens needs in a step, with its state."""
+        pages = self.pages_for(tokens)
+        return pages + self.state.running(pages)
+
+    def held(self, tokens: int) -> int:
+        """Return the pages that a sequence of this many tokens holds at rest, with its state."""
+        pages = self.pages_for(tokens)
+        return pages + self.state.at_rest(pages)
 
     def shared_by_fork(self, source: KVSequence | None, length: int) -> list[int]:
         """Return the full pages of `source` that a fork of `length` tokens would share with it.
@@ -65,16 +79,18 @@ class PageAccounts:
         sequence = KVSequence(next(self._sequence_numbers), tokens, shared)
         if source and len(tokens):
             self._holders.update(shared)
+            self._state_pages += self.state.at_rest(len(shared))
             self.edits.append(Fork(source.number, sequence.number, len(tokens)))
             self.grow(sequence, tokens)
         return sequence
 
     def grow(self, sequence: KVSequence, tokens: Tokens) -> None:
         """Extend a sequence to `tokens`, and count the new pages that it takes as used."""
-        sequence.tokens = tokens
+        sequence.tokens, before = tokens, len(sequence.pages)
         while len(sequence.pages) < self.pages_for(len(tokens)):
             sequence.pages.append(next(self._page_numbers))
             self._holders[sequence.pages[-1]] = 1
+        self._recount_state(sequence, before)
 
     def cut(self, sequence: KVSequence, length: int) -> None:
         """Shorten a sequence that is longer than `length` tokens, and queue a `Cut` for it."""
@@ -105,4 +121,11 @@ class PageAccounts:
             self._holders[page] -= 1
             if not self._holders[page]:
                 del self._holders[page]
+        before = len(sequence.pages)
         del sequence.pages[keep:]
+        self._recount_state(sequence, before)
+
+    def _recount_state(self, sequence: KVSequence, pages_before: int) -> None:
+        """Update the cost of a sequence's state, after its number of pages has changed."""
+        cost = self.state.at_rest
+        self._state_pages += cost(len(sequence.pages)) - cost(pages_before)

@@ -9,10 +9,11 @@ import hashlib
 import heapq
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from laneway_abi.processes.plans import EngineInfo
 from laneway_abi.protocol.options import Priority
-from laneway_daemon.scheduler.job import Tokens, common_prefix
+from laneway_daemon.scheduler.job import Job, Tokens, common_prefix
 from laneway_daemon.scheduler.page_accounts import KVSequence
 
 # How much it matters that a request of each priority does not compute its prefix again.
@@ -29,6 +30,9 @@ class _Entry:
     shared_pages: int = 0  # how many of those pages some other sequence has too
     weight: int = 0  # of the highest priority that it has served
     released_at: int = 0  # on the cache's clock
+    # Where sequences have states, this is the checkpoint from which it could be computed again.
+    base: "_Entry | None" = None
+    chance: float = 1.0  # that a prompt will want it, which scales its worth
 
 
 class PrefixCache:
@@ -60,12 +64,7 @@ class PrefixCache:
         Only sequences that were added under the same `domain` are searched. Return `(None, 0)` if
         none is worth reusing.
         """
-        hashes = [self._first_hash(domain)]
-        for digest in self._hash_pages(hashes[0], tokens):
-            if digest not in self._holders:
-                break
-            hashes.append(digest)
-        for matches in self._matches(hashes, tokens):
+        for matches in self._matches(self._known_hashes(tokens, domain), tokens):
             best, longest = None, 0
             for entry, shared in matches:
                 if shared > longest and shared >= self._least_share * len(entry.sequence.tokens):
@@ -73,6 +72,31 @@ class PrefixCache:
             if best:
                 return best, longest
         return None, 0
+
+    def parting(self, tokens: Tokens, domain: str) -> int:
+        """Return the most of `tokens` that any sequence starts with, reusable or not."""
+        matches = next(self._matches(self._known_hashes(tokens, domain), tokens), ())
+        return max((shared for _, shared in matches), default=0)
+
+    def record_fork(self, source: KVSequence, sequence: KVSequence) -> None:
+        """Record that a new `sequence` goes on from `source`, which counts as a use of that."""
+        base = self._entries[source]
+        self._entries[sequence].base = base if source in self._idle else base.base
+        base.released_at, base.chance = self._clock, 1.0
+
+    def add_checkpoint(
+        self, checkpoint: KVSequence, of: KVSequence, job: Job, chance: float
+    ) -> list[KVSequence]:
+        """Index an idle copy of the sequence `of`, which is in `job`'s lane, and goes on from it.
+
+        `chance` scales its worth until it is used. Return the sequences that it makes redundant, as
+        `release` does.
+        """
+        self.add(checkpoint, job.cache_domain)
+        entry, running = self._entries[checkpoint], self._entries[of]
+        entry.base, running.base = running.base, entry
+        entry.chance = chance
+        return self._make_idle(checkpoint, job.priority)
 
     def add(self, sequence: KVSequence, domain: str) -> None:
         """Index a new sequence under `domain`. It cannot be evicted until it is released."""
@@ -92,7 +116,8 @@ class PrefixCache:
 
     def claim(self, sequence: KVSequence) -> None:
         """Mark an idle sequence as being in a lane again, so that it cannot be evicted."""
-        del self._idle[sequence]
+        entry = self._idle.pop(sequence)
+        self._replace_base(entry, entry.base)
 
     def release(self, sequence: KVSequence, priority: Priority) -> list[KVSequence]:
         """Mark a sequence that has left its lane as idle, so that it may be evicted.
@@ -100,6 +125,11 @@ class PrefixCache:
         Return the other idle sequences that it makes redundant, because they are prefixes of it.
         The caller drops those.
         """
+        self._clock += 1
+        return self._make_idle(sequence, priority)
+
+    def _make_idle(self, sequence: KVSequence, priority: Priority) -> list[KVSequence]:
+        """Do as `release` says, without ageing the other sequences."""
         entry, length = self._entries[sequence], len(sequence.tokens)
         redundant = [
             other.sequence
@@ -109,7 +139,9 @@ class PrefixCache:
             and shared >= self._least_share * length
             and other.sequence in self._idle
         ]
-        self._clock += 1
+        for other in redundant:
+            entry.chance = max(entry.chance, self._entries[other].chance)
+            self._replace_base(self._entries[other], entry)
         entry.weight = max(entry.weight, _PRIORITY_WEIGHTS[priority])
         entry.released_at = self._clock
         self._idle[sequence] = entry
@@ -130,6 +162,7 @@ class PrefixCache:
                 heir.weight = max(heir.weight, entry.weight)
         while entry.hashes:
             self._pop_hash(entry)
+        self._replace_base(entry, entry.base)
 
     def eviction_order(
         self, awaited: Collection[KVSequence], *, per_page: bool
@@ -140,15 +173,15 @@ class PrefixCache:
         divided by the number of pages that an eviction would free.
         """
         heap = [
-            (sequence in awaited, self._worth(entry, per_page), entry.released_at, entry)
-            for sequence, entry in self._idle.items()
+            (sequence in awaited, self._worth(entry, per_page), turn, entry)
+            for turn, (sequence, entry) in enumerate(self._idle.items())
         ]
         heapq.heapify(heap)
         while heap:
-            is_awaited, worth, released_at, entry = heapq.heappop(heap)
+            is_awaited, worth, turn, entry = heapq.heappop(heap)
             # An eviction may have left this one as the last holder of a prefix.
             if (now := self._worth(entry, per_page)) > worth:
-                heapq.heappush(heap, (is_awaited, now, released_at, entry))
+                heapq.heappush(heap, (is_awaited, now, turn, entry))
             else:
                 yield entry.sequence
 
@@ -165,6 +198,17 @@ class PrefixCache:
         for sequence, entry in self._entries.items():
             if entry.shared_pages != sum(len(holders[h]) > 1 for h in entry.hashes[1:]):
                 raise AssertionError(f"sequence {sequence.number} miscounts its shared pages")
+            if (base := entry.base and entry.base.sequence) and (
+                base not in self._idle
+                or common_prefix(base.tokens, sequence.tokens) < len(base.tokens)
+            ):
+                raise AssertionError(f"sequence {sequence.number} does not go on from its base")
+
+    def _replace_base(self, old: _Entry, new: _Entry | None) -> None:
+        """Give every entry that goes on from the checkpoint `old` another in its place."""
+        for entry in self._entries.values() if self._info.state else ():
+            if entry.base is old:
+                entry.base = old.base if entry is new else new
 
     def _worth(self, entry: _Entry, per_page: bool) -> float:
         """Return an idle sequence's score for eviction, where the lowest goes first.
@@ -174,13 +218,20 @@ class PrefixCache:
         free.
         """
         info, sequence = self._info, entry.sequence
-        # On an engine that cannot cut, no other sequence can stand in for a part of this one.
-        start = entry.shared_pages * self._page_tokens if info.can_cut else 0
+        start = entry.shared_pages * self._page_tokens
+        if not info.can_cut:  # only a checkpoint can stand in for a part of this sequence
+            start = len(entry.base.sequence.tokens) if entry.base else 0
         end = len(sequence.tokens)
         worth = (end - start) * (1 + (start + end) / 2 / info.attention_parity) * entry.weight
         if per_page:
-            worth /= max(1, len(sequence.pages) - entry.shared_pages * info.forks_share)
-        return worth / (self._clock - entry.released_at + 1)
+            own = len(sequence.pages) - entry.shared_pages * info.forks_share
+            worth /= max(1, own + info.state.at_rest(len(sequence.pages)))
+        return worth * entry.chance / (self._clock - entry.released_at + 1)
+
+    def _known_hashes(self, tokens: Tokens, domain: str) -> list[bytes]:
+        """Return the chain of hashes of `tokens`, as far as some sequence has the same pages."""
+        first = self._first_hash(domain)
+        return [first, *takewhile(self._holders.__contains__, self._hash_pages(first, tokens))]
 
     def _matches(self, hashes: list[bytes], tokens: Tokens) -> Iterator[list[tuple[_Entry, int]]]:
         """Yield lists of cache entries, each entry with how many of `tokens` it starts with.

@@ -143,6 +143,8 @@ class Scheduler:
             self._preempt(
                 lane_table, self._most_expendable(list(lane_table.lanes), lane_table.lanes_held)
             )
+        for lane in lane_table.lanes.values():
+            lane_table.leave_checkpoint(lane)
         more_to_open = self._admit(lane_table, now_s)
         lanes, one_step = self._lanes_to_run(lane_table)
         runs = self._plan_runs(lane_table, lanes)
@@ -199,6 +201,8 @@ class Scheduler:
                 worthwhile = sibling or length >= shared + lane_table.pages.page_tokens
                 if worthwhile and length > max(longest, leader.computed):
                     self._following[job], longest = (leader, length), length
+        if job in self._following:
+            lane_table.expect_fork(*self._following[job])
         return job in self._following
 
     def _may_follow(self, lane_table: LaneTable, job: Job, leader: Lane) -> bool:
@@ -216,7 +220,7 @@ class Scheduler:
         """Return the jobs that must give up their lanes for `job` to fit, or None if it cannot."""
         pages = lane_table.pages
         borrowed = pages.shared_by_fork(source, shared)
-        own = pages.pages_for(job.length_after(_HEADROOM_TOKENS)) - len(borrowed)
+        own = pages.need(job.length_after(_HEADROOM_TOKENS)) - len(borrowed)
         staying, held, victims = dict(lane_table.lanes), lane_table.lanes_held.copy(), []
         while (
             len(staying) >= self.max_lanes
@@ -270,11 +274,13 @@ class Scheduler:
         runs, owed = [], 0
         for lane in lanes:
             job = lane.job
-            least = pages.pages_for(job.length_after(0))
-            until = min(job.length_after(LOOKAHEAD_TOKENS), (least + spare) * pages.page_tokens)
-            spare -= pages.pages_for(until) - least
+            least, until = pages.need(job.length_after(0)), job.length_after(LOOKAHEAD_TOKENS)
+            while pages.need(until) > least + spare:
+                until = (pages.pages_for(until) - 1) * pages.page_tokens
+            spare -= pages.need(until) - least
             awaited = (length for leader, length in self._following.values() if leader is lane)
-            until = min(until, safe_length(lane, until), *awaited)
+            stops = (checkpoint.length for checkpoint in lane.checkpoints)
+            until = min(until, safe_length(lane, until), *awaited, *stops)
             owed += lane_table.pages_owed(lane, until)
             urgent = self._ranking.rank(job) <= Rank.INTERACTIVE
             held_rows = job.generated - job.released_rows if job.logits_slots else 0

@@ -21,7 +21,7 @@ from laneway_daemon.text.service import TextService
 from laneway_daemon.weight_files import WeightFiles
 from laneway_daemon.workers.pool import WorkerPool
 from laneway_daemon.workers.shared import SharedResources
-from laneway_daemon.workers.sizing import fixed_bytes, kv_budget_bytes
+from laneway_daemon.workers.sizing import fixed_bytes, kv_budget_bytes, paged_out_bytes
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +47,13 @@ class ModelProcesses:
         return self.fixed_bytes + self.kv_bytes
 
     async def load(
-        self, packer: Packer | None, make_room: Callable[[int], Awaitable[int]]
+        self, packer: Packer | None, make_room: Callable[[int, int], Awaitable[int]]
     ) -> LoadedModel:
         """Have the packer prepare the weights, load them in every process, and return the model.
 
-        A packer is started unless `packer` is given. `make_room` must free the number of bytes that
-        it is passed or raise, and returns the free bytes beyond that, which size the KV pools.
+        A packer is started unless `packer` is given. `make_room` is passed the least bytes that the
+        model needs and those that it wants. It frees the least or raises, and returns all that are
+        free. What the weights leave of those sizes the KV pools.
         """
         workers = self._settings.workers
         if not self._spec.needs_llama_cpp:  # whose processes must inherit its files as they start
@@ -62,13 +63,24 @@ class ModelProcesses:
         packed = await (packer or Packer(self._settings, self._spec)).result()
         spec = _settled_spec(self._spec, packed)
         self.weights = WeightFiles(packed)
-        needed_bytes = fixed_bytes(spec, packed, workers)
-        budget_bytes = kv_budget_bytes(await make_room(needed_bytes), self._model_count, workers)
-        self.fixed_bytes, self.kv_bytes = needed_bytes, budget_bytes * workers
+        wanted_bytes = fixed_bytes(spec, packed, workers)
+        room_bytes = await make_room(wanted_bytes - packed.pageable_bytes, wanted_bytes)
+        self.fixed_bytes = wanted_bytes - paged_out_bytes(
+            wanted_bytes, packed.pageable_bytes, room_bytes
+        )
+        if on_disk := wanted_bytes - self.fixed_bytes:
+            log.warning(
+                "%s does not fit in memory, so about %d MB of its experts are read from disk as "
+                "they are used, which is slow",
+                spec.name,
+                on_disk // 10**6,
+            )
+        budget_bytes = kv_budget_bytes(room_bytes - self.fixed_bytes, self._model_count, workers)
+        self.kv_bytes = budget_bytes * workers
 
         # Both run to their end, so neither is left half started. The engine's reason comes first.
         engines, text = await asyncio.gather(
-            self.workers.start(spec, packed, self.weights, budget_bytes),
+            self.workers.start(spec, packed, self.weights, budget_bytes, experts_fit=not on_disk),
             self._text.start(packed, self.weights),
             return_exceptions=True,
         )
@@ -121,7 +133,7 @@ def _fingerprint(engine: EngineInfo, text: TextInfo, preset: Preset) -> str:
 def _usable_context(spec: ModelSpec, engines: list[EngineInfo]) -> int:
     """Return the engine's context, or less if some worker's KV pool cannot hold that much."""
     wanted = engines[0].context
-    context = min(wanted, spec.kv_tokens or wanted, *(e.pages * e.page_tokens for e in engines))
+    context = min(wanted, spec.kv_tokens or wanted, *(e.longest for e in engines))
     if context < wanted:
         log.warning("the context is %d tokens, not %d: the KV pool holds no more", context, wanted)
     return context

@@ -177,18 +177,20 @@ class ModelRegistry:
         promised = sum(processes.memory_bytes for processes in running)
         return min(self._settings.memory_bytes - promised, self._machine.available_bytes() - fixed)
 
-    async def _make_room(self, needed_bytes: int) -> int:
-        """Unload idle models until `needed_bytes` are free, and return the free bytes beyond that.
+    async def _make_room(self, needed_bytes: int, wanted_bytes: int) -> int:
+        """Unload idle models until `wanted_bytes` are free, if it can, and return the free bytes.
 
-        If that would not be enough, nothing is unloaded. Overloaded is raised if models in use hold
-        the memory, and Unavailable if the model could never fit.
+        If that would not free `needed_bytes`, nothing is unloaded. Overloaded is raised if models
+        in use hold the memory, and Unavailable if the model could never fit.
         """
-        while (room_bytes := self._room_bytes()) < needed_bytes:
+        while (room_bytes := self._room_bytes()) < wanted_bytes:
             held = {e: e.processes.memory_bytes for e in self.entries.values() if e.processes}
             idle = self._idle_entries()
             if self._stopping:
                 await asyncio.wait(self._stopping)
             elif room_bytes + sum(held[entry] for entry in idle) >= needed_bytes:
+                if not idle:
+                    break
                 self._unload(idle[0], "another model needs its memory")
             elif room_bytes + sum(held.values()) >= needed_bytes:
                 raise Overloaded(
@@ -199,7 +201,7 @@ class ModelRegistry:
                     f"it is too large for memory: it needs {needed_bytes / 1e6:,.0f} MB, and "
                     f"{max(0, room_bytes + sum(held.values())) / 1e6:,.0f} MB are available"
                 )
-        return room_bytes - needed_bytes
+        return room_bytes
 
     def _mark_used(self, entry: RegistryEntry) -> None:
         """Restart a model's idle time."""

@@ -236,6 +236,7 @@ class RequestHandle:
             self.cache_domain,
             self.arrived_s,
             paused=self.paused,
+            message_ends=self.model.eos_tokens,
         )
         job.append(prompt)
         self.reply = stream = Stream(

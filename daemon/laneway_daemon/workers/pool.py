@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from msgspec.structs import replace
-
 from laneway_abi.errors import Error, Unavailable, WorkerFailed
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import UNCONFINED
@@ -107,7 +105,13 @@ class WorkerPool:
         return f"no worker can start: {reasons[0]}" if all(reasons) else None
 
     async def start(
-        self, model: ModelSpec, packed: PackedModel, weights: WeightFiles, kv_budget_bytes: int
+        self,
+        model: ModelSpec,
+        packed: PackedModel,
+        weights: WeightFiles,
+        kv_budget_bytes: int,
+        *,
+        experts_fit: bool = True,
     ) -> list[EngineInfo]:
         """Start the workers, and return each one's `EngineInfo` once all have loaded the model.
 
@@ -134,7 +138,7 @@ class WorkerPool:
             describe = partial(
                 Load,
                 WORKER_PROTOCOL,
-                replace(model, kv_tokens=first.pages * first.page_tokens) if first else model,
+                model,
                 weights.gguf_paths,
                 share.threads,
                 share.decode_threads,
@@ -142,6 +146,8 @@ class WorkerPool:
                 settings.prefill_chunk,
                 settings.speculate == "auto",
                 kv_budget_bytes,
+                pool_pages=first.pages if first else None,
+                experts_fit=experts_fit,
             )
             return await process.load(
                 settings.lanes, model.context or packed.context, weights.fds[0], describe

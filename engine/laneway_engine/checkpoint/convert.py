@@ -1,10 +1,11 @@
 """A checkpoint's tensors are converted and written into a packed-weights file."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,15 @@ from laneway_engine.checkpoint.layout import Layout, Segment
 from laneway_engine.checkpoint.packed import content_digest, preamble
 from laneway_engine.checkpoint.source import Checkpoint
 from laneway_engine.contract import LoadError
-from laneway_engine.kernels.binding import STRIP
+from laneway_engine.kernels.binding import STRIP, round_up_to_strips
 from laneway_engine.kernels.packing import column_gains, pack_floats, repack_blocks
 from laneway_engine.kernels.types import FLOAT_TYPES
-from laneway_engine.models.graph import Matrix
+from laneway_engine.models.operations import Matrix
 
 _PIECE_WEIGHTS = 2**20  # all that a thread holds at one time
 
 PlacedArrays = Iterator[tuple[int, NDArray[Any]]]  # arrays, each with its offset in the file
-Reader = Callable[[str, tuple[int, ...], slice], NDArray[Any]]  # as `Checkpoint.read`
+Reader = Callable[[str, tuple[int, ...], slice, int | None], NDArray[Any]]  # as `Checkpoint.read`
 
 
 def write_packed(
@@ -85,10 +86,10 @@ def _write_at(fd: int, data: memoryview, offset: int) -> None:
 def _small_arrays(
     layout: Layout, checkpoint: Checkpoint, texts: Mapping[str, bytes]
 ) -> PlacedArrays:
-    """Yield the one-dimensional tensors, the text files and the table, each with its offset."""
+    """Yield the small tensors, the text files and the table, each with its offset."""
     for vector in layout.graph.vectors:
-        values = checkpoint.read(vector.name, (vector.width,)) + np.float32(vector.offset)
-        yield layout.extents[vector.name, "values"].offset, values
+        values = checkpoint.read(vector.name, vector.shape) + np.float32(vector.offset)
+        yield layout.extents[vector.name, "values"].offset, values.T.copy()
     for name, extent in layout.text_extents.items():
         yield extent.offset, np.frombuffer(texts[name], np.uint8)
     yield layout.table_offset, np.frombuffer(layout.table_json, np.uint8)
@@ -104,15 +105,20 @@ def _segment_arrays(layout: Layout, checkpoint: Checkpoint, segment: Segment) ->
         layout.extents[matrix.name, part] for part in ("bias", "gains", "panels")
     )
     if matrix.bias:
-        biases = [checkpoint.read(f"{module}.bias", (size,)) for module, size in matrix.parts]
-        yield bias_at.offset, np.concatenate(biases)
+        for expert in _experts_of(matrix):
+            biases = [
+                checkpoint.read(f"{module}.bias", matrix.shape_of(size), expert=expert)
+                for module, size in matrix.parts
+            ]
+            before = (expert or 0) * round_up_to_strips(matrix.rows)
+            yield bias_at.offset + 4 * before, np.concatenate(biases)
     gains = np.ones(matrix.columns, np.float32)
     if gains_at.size:
         gains = column_gains(
             _read_in_pieces(checkpoint.read, replace(matrix, parts=(p,))) for p in matrix.parts
         )
         yield gains_at.offset, gains
-    if layout.table.rounded or segment.type in FLOAT_TYPES:
+    if segment.type in layout.table.rounded or segment.type in FLOAT_TYPES:
         pieces = _read_in_pieces(checkpoint.read, matrix)
         packed = (pack_floats(piece / gains, segment.type) for piece in pieces)
     else:
@@ -130,13 +136,20 @@ def _read_in_pieces(read: Reader, matrix: Matrix) -> Iterator[NDArray[Any]]:
     """Yield a weight matrix as `read` gives it, in whole strips of about `_PIECE_WEIGHTS` weights.
 
     The rows are those of the checkpoint tensors in `matrix.parts`, one tensor after another.
+    Each expert's rows follow those of the one before.
     """
     stride = max(1, _PIECE_WEIGHTS // matrix.columns // STRIP) * STRIP
-    for start in range(0, matrix.rows, stride):
+    for expert, start in product(_experts_of(matrix), range(0, matrix.rows, stride)):
         slices, base = [], 0
         for module, size in matrix.parts:
             low, high = max(start - base, 0), min(start + stride - base, size)
             if low < high:
-                slices.append(read(f"{module}.weight", (size, matrix.columns), slice(low, high)))
+                shape = matrix.shape_of(size, matrix.columns)
+                slices.append(read(f"{module}.weight", shape, slice(low, high), expert))
             base += size
         yield np.concatenate(slices)
+
+
+def _experts_of(matrix: Matrix) -> Sequence[int | None]:
+    """Return the index of each of a matrix's experts, or only None if it is dense."""
+    return range(matrix.experts) or [None]

@@ -40,7 +40,7 @@ class HubModel(Protocol):
         """
 
     def download(self, commit: str) -> list[str]:
-        """Download the model at its newest commit, and return the names of the files that it needs."""
+        """Download the model at a commit, and return the names of the files that it needs."""
 
 
 class _Checkpoint:

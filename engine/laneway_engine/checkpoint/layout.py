@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -16,10 +17,12 @@ from laneway_engine.checkpoint.source import Checkpoint
 from laneway_engine.kernels.binding import packed_bytes, round_up_to_strips
 from laneway_engine.kernels.types import FLOAT_TYPES
 from laneway_engine.models import graph_for
-from laneway_engine.models.graph import Graph, Matrix
+from laneway_engine.models.graph import Graph
+from laneway_engine.models.operations import Matrix
 
 ARRAYS_OFFSET = 64  # the file's preamble comes first
 _ALIGNMENT = 64
+MOST_ON_DISK = 1 / 2  # of the experts; with more, nearly every token would wait for the disk
 
 
 class Extent(NamedTuple):
@@ -35,7 +38,7 @@ class Table(Struct, frozen=True):
     config: dict[str, Any]
     weight_type: str  # as `--weights` names it, or else the type of most of the weights
     types: dict[str, str]  # of each matrix, by the name of its checkpoint module
-    rounded: bool  # the packer chose the types; otherwise they are the checkpoint's own
+    rounded: list[str]  # the types that the packer chose; the others are the checkpoint's own
     text_files: dict[str, int] = {}  # each one's size in bytes
 
 
@@ -81,14 +84,18 @@ class Layout:
         types: dict[str, str] = {}
         kept: Counter[str] = Counter()
         graph = graph_for(checkpoint.config)
-        head = graph.multiplied_matrices[-1]
+        head, rounded = graph.head, set()
         for matrix in graph.matrices:
             for module, rows in matrix.parts:
-                if own := checkpoint.type_to_keep(f"{module}.weight", (rows, matrix.columns)):
-                    kept[own] += rows * matrix.columns * (not matrix.sensitive)
+                shape = matrix.shape_of(rows, matrix.columns)
+                own = checkpoint.type_to_keep(f"{module}.weight", shape)
                 types[module] = own or choose_type(weights, module, matrix, head)
-        name = max(kept, key=kept.__getitem__) if kept else weights
-        return cls(Table(checkpoint.config, name, types, rounded=not kept))
+                if own:
+                    kept[own] += prod(shape) * (not matrix.sensitive)
+                else:
+                    rounded.add(types[module])
+        name = weights if rounded else max(kept, key=kept.__getitem__)
+        return cls(Table(checkpoint.config, name, types, sorted(rounded)))
 
     def _split(self, matrix: Matrix) -> Iterator[Segment]:
         """Yield the segments of a graph's matrix, in the order of their rows."""
@@ -100,8 +107,9 @@ class Layout:
 
     @property
     def all_segments(self) -> list[Segment]:
-        """Return the segments of every matrix, in the order in which a step reads them."""
-        return [segment for segments in self.segments.values() for segment in segments]
+        """Return the segments of every matrix, in the order of reading, but the experts' last."""
+        in_order = (segment for segments in self.segments.values() for segment in segments)
+        return sorted(in_order, key=lambda segment: bool(segment.matrix.experts))
 
     def _array_sizes(self) -> Iterator[tuple[str, str, int]]:
         """Yield the `extents` key (name and part) and byte size of every array, in file order.
@@ -109,14 +117,17 @@ class Layout:
         Arrays of one kind lie together, so a kernel that reads ahead runs on into the next matrix.
         """
         for vector in self.graph.vectors:
-            yield vector.name, "values", 4 * vector.width
+            yield vector.name, "values", 4 * vector.size
         for matrix, packed_type, _ in self.all_segments:
+            is_rounded = packed_type in self.table.rounded
             # A head's large columns meet its large inputs, so gains would hurt it.
-            has_gains = self.table.rounded and not (matrix.sensitive or packed_type in FLOAT_TYPES)
-            yield matrix.name, "bias", 4 * round_up_to_strips(matrix.rows) * matrix.bias
+            has_gains = is_rounded and not (matrix.sensitive or packed_type in FLOAT_TYPES)
+            biases = (matrix.experts or 1) * round_up_to_strips(matrix.rows) * matrix.bias
+            yield matrix.name, "bias", 4 * biases
             yield matrix.name, "gains", 4 * matrix.columns * has_gains
         for matrix, packed_type, _ in self.all_segments:
-            yield matrix.name, "panels", packed_bytes(matrix.rows, matrix.columns, packed_type)
+            each = packed_bytes(matrix.rows, matrix.columns, packed_type)
+            yield matrix.name, "panels", (matrix.experts or 1) * each
         for name, size in sorted(self.table.text_files.items()):
             yield name, "text", size
 
@@ -141,11 +152,26 @@ class Layout:
         return sorted(extents)
 
     @property
+    def experts_extent(self) -> Extent:
+        """Return the file's byte range of all the experts' weights, which may be empty."""
+        names = [segment.matrix.name for segment in self.all_segments if segment.matrix.experts]
+        if not names:
+            return Extent(0, 0)
+        start = self.extents[names[0], "panels"].offset
+        return Extent(start, sum(self.extents[names[-1], "panels"]) - start)
+
+    @property
     def resident_bytes(self) -> int:
         """Return the bytes that serving keeps in memory: the file less `lookup_only_extents`."""
         return self.size - sum(extent.size for extent in self.lookup_only_extents)
 
+    @property
+    def least_bytes(self) -> int:
+        """Return the least memory for the weights, with which Linux reads some experts again."""
+        return self.resident_bytes - int(self.experts_extent.size * MOST_ON_DISK)
+
     def matrix_bytes(self, matrix: Matrix) -> int:
-        """Return the number of bytes that a step reads to multiply by a graph's matrix."""
+        """Return the number of bytes of a graph's matrix, or of one expert's part of it."""
         names = [segment.matrix.name for segment in self.segments[matrix]]
-        return sum(self.extents[name, part].size for name in names for part in ("panels", "gains"))
+        size = sum(self.extents[name, part].size for name in names for part in ("panels", "gains"))
+        return size // (matrix.experts or 1)

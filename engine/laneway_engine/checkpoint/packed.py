@@ -19,6 +19,7 @@ import msgspec
 from laneway_engine.checkpoint.layout import ARRAYS_OFFSET, Extent, Layout, Table
 from laneway_engine.contract import LoadError
 from laneway_engine.huge_pages import ask_for_huge_pages
+from laneway_engine.models.operations import Matrix
 
 FORMAT_VERSION = 2
 _MAGIC = b"LANEWAYW"
@@ -85,14 +86,25 @@ class PackedWeights:
 
         return int(np.frombuffer(self._map, np.uint8).ctypes.data)
 
-    def advise(self) -> None:
-        """Ask Linux not to read ahead in lookup-only embeddings, and for huge pages elsewhere."""
-        start = 0
-        for offset, size in [*self.layout.lookup_only_extents, Extent(len(self._map), 0)]:
+    def advise(self, *, experts_fit: bool = True) -> None:
+        """Ask Linux not to read ahead in lookup-only embeddings, and for huge pages elsewhere.
+
+        Unless all the `experts_fit` in memory, each is left on disk until it is used.
+        """
+        start, end = 0, len(self._map) if experts_fit else self.layout.experts_extent.offset
+        for offset, size in [*self.layout.lookup_only_extents, Extent(end, 0)]:
             if size:
                 self._map.madvise(mmap.MADV_RANDOM, offset, size)
             ask_for_huge_pages(self._map, start, offset)
             start = offset + size
+
+    def bias(self, matrix: Matrix) -> bytes:
+        """Return the float32 bias of a graph's dense matrix, which must have one."""
+        parts = [segment.matrix for segment in self.layout.segments[matrix]]
+        starts = [self.layout.extents[part.name, "bias"].offset for part in parts]
+        return b"".join(
+            self._map[at : at + 4 * p.rows] for at, p in zip(starts, parts, strict=True)
+        )
 
     def address(self, name: str, part: str) -> int | None:
         """Return the address of a tensor's array, such as its "gains", or None if it is empty."""

@@ -13,7 +13,7 @@ from laneway_abi.processes.packer import GGUF_CONTEXT, PackedModel
 from laneway_engine.checkpoint.cache import CacheUnusable, ensure_packed
 from laneway_engine.checkpoint.gguf.files import locate_gguf
 from laneway_engine.checkpoint.hub import locate
-from laneway_engine.checkpoint.layout import Layout
+from laneway_engine.checkpoint.layout import MOST_ON_DISK, Layout
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.checkpoint.progress import progress_bar
 from laneway_engine.checkpoint.revisions import RevisionRecord
@@ -52,7 +52,7 @@ class Preparation:
             packed = self._prepare_ollama(name)
         else:
             source, record = self._model.source, self._record
-            parts = locate_gguf(source, self._check_size, record, update=self._update)
+            parts = locate_gguf(source, self._check_file_size, record, update=self._update)
             packed = self._prepare_gguf(parts)
         # This comes last, so that a broken revision leaves the old one in use.
         self._record.save(updating=self._update)
@@ -75,7 +75,7 @@ class Preparation:
         from laneway_engine.checkpoint.ollama.model import locate_ollama
 
         found = locate_ollama(name)
-        self._check_size(_total_bytes(found.weights))
+        self._check_file_size(_total_bytes(found.weights))
         preset = found.preset(gguf := read_gguf(found.weights))
         packed = self._prepare_gguf(found.weights, gguf, lambda: found.check_for_llama_cpp(gguf))
         return replace(packed, preset=preset)
@@ -100,6 +100,7 @@ class Preparation:
                 return replace(self._pack(checkpoint, "Packing the GGUF"), gguf_files=paths)
             except (Unsupported, TooLarge, CacheUnusable) as obstacle:
                 choice = EngineChoice("llama.cpp", f"the native engine cannot run it: {obstacle}")
+        self._check_size(_total_bytes(parts))
         check_for_llama_cpp()
         if self._model.engine == "native":
             raise LoadError(f"{choice.reason}; --engine auto would leave it to llama.cpp")
@@ -117,16 +118,21 @@ class Preparation:
             [str(path.resolve())],
             layout.resident_bytes,
             layout.graph.context,
+            pageable_bytes=layout.resident_bytes - layout.least_bytes,
             text_extents=dict(layout.text_extents),
         )
 
     def _plan(self, checkpoint: Checkpoint) -> None:
         """Raise LoadError if the native engine cannot run a checkpoint, or if it is too large."""
-        self._check_size(Layout.plan(checkpoint, self._model.weights).resident_bytes)
+        self._check_size(Layout.plan(checkpoint, self._model.weights).least_bytes)
 
-    def _check_size(self, weights_bytes: int) -> None:
+    def _check_file_size(self, file_bytes: int) -> None:
+        """Raise TooLarge if a GGUF of this size could not run even if it were all experts."""
+        self._check_size(file_bytes, MOST_ON_DISK)
+
+    def _check_size(self, weights_bytes: int, share_on_disk: float = 0.0) -> None:
         """Raise TooLarge if weights of this size need more memory than the daemon may use."""
-        if 0 < self._memory_bytes < weights_bytes:
+        if 0 < self._memory_bytes < weights_bytes * (1 - share_on_disk):
             raise TooLarge(
                 f"it is too large for memory: its weights take {weights_bytes / 1e6:,.0f} MB, and "
                 f"the daemon may use {self._memory_bytes / 1e6:,.0f} MB; choose a smaller model or "

@@ -29,14 +29,23 @@ class Checkpoint(Protocol):
         """
 
     def read(
-        self, name: str, shape: tuple[int, ...], rows: slice = slice(None)
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice = slice(None),
+        expert: int | None = None,
     ) -> "NDArray[np.float32]":
         """Return a tensor of one of the `FLOAT_TYPES`, or the given `rows` of it, in float32.
+
+        The tensors of a layer's experts count as one, such as `mlp.experts.up_proj.weight`, whose
+        shape starts with their number. `expert` says which to read.
 
         Raise LoadError if it is missing or not of `shape`, or if a value read is not finite.
         """
 
-    def read_blocks(self, name: str, shape: tuple[int, ...], rows: slice) -> "NDArray[np.uint8]":
+    def read_blocks(
+        self, name: str, shape: tuple[int, ...], rows: slice, expert: int | None = None
+    ) -> "NDArray[np.uint8]":
         """Return `rows` of a matrix of one of the `QUANTISED_TYPES`, each as its stored bytes."""
 
     def text_files(self) -> Mapping[str, bytes]:

@@ -1,17 +1,23 @@
 """A safetensors checkpoint's tensors are read a few rows at a time."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from laneway_engine.checkpoint.folder import read_index, read_json, refuse_lfs_pointer, shard_names
+from laneway_engine.checkpoint.stored_experts import StoredRows, find_expert
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.types import FLOAT_TYPES
+from laneway_engine.models import quantisation_of
 
 if TYPE_CHECKING:  # a warm start has no use for NumPy
     import numpy as np
     from numpy.typing import NDArray
+
+# A multimodal checkpoint has this in the names of its text model's tensors.
+_WRAPPER = re.compile(r"^(model\.)?language_model\.")
 
 
 def _open_shard(path: Path) -> Any:
@@ -40,30 +46,51 @@ class SafetensorsCheckpoint:
         self.files = [folder / name for name in shard_names(folder)]
 
     @cached_property
-    def _shard_of(self) -> dict[str, Any]:
-        """Return the open file that holds each tensor, or raise LoadError if a file is unusable."""
+    def _shard_of(self) -> dict[str, tuple[Any, str]]:
+        """Return each tensor's open file and its name there, by its name in a text model.
+
+        Raise LoadError if a file is unusable.
+        """
         shards = {name: _open_shard(self._folder / name) for name in shard_names(self._folder)}
         index = read_index(self._folder)
         return {
-            tensor: shard
+            _WRAPPER.sub(r"\1", tensor): (shard, tensor)
             for name, shard in shards.items()
             for tensor in shard.keys()  # noqa: SIM118  (it is no mapping)
             if not index or index.get(tensor) == name
         }
 
-    def type_to_keep(self, name: str, shape: tuple[int, ...]) -> None:
-        """Return None, since `--weights` chooses the type of every matrix."""
+    def type_to_keep(self, name: str, shape: tuple[int, ...]) -> str | None:
+        """Return MXFP4 for experts of that type. `--weights` chooses every other matrix's type."""
+        return quantisation_of(self.config) if ".experts." in name else None
 
     def text_files(self) -> Mapping[str, bytes]:
         """Return no files, since the folder has its own."""
         return {}
 
-    def read_blocks(self, name: str, shape: tuple[int, ...], rows: slice) -> NoReturn:
-        """Raise LoadError, since no safetensors file has a quantised type."""
-        raise LoadError(f"{name} in {self._folder} is not quantised")
+    def read_blocks(
+        self, name: str, shape: tuple[int, ...], rows: slice, expert: int | None = None
+    ) -> "NDArray[np.uint8]":
+        """Return `rows` of an expert's MXFP4 matrix, in a GGUF's order of bytes.
+
+        Here a byte has two neighbouring codes, and there it has two that are half a block apart.
+        """
+        import numpy as np
+
+        at = self._find(name, shape, expert)
+        blocks = (*at.shape[:-1], at.shape[-1] // 32)
+        pairs = self._read_rows(f"{at.name}_blocks", (*blocks, 16), at, rows, ("U8",))
+        scales = self._read_rows(f"{at.name}_scales", blocks, at, rows, ("U8",))
+        codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*scales.shape, 32)
+        packed = np.concatenate([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], -1)
+        return packed.reshape(len(packed), -1)
 
     def read(
-        self, name: str, shape: tuple[int, ...], rows: slice = slice(None)
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice = slice(None),
+        expert: int | None = None,
     ) -> "NDArray[np.float32]":
         """Return a tensor, or the given `rows` of it, in float32.
 
@@ -72,18 +99,38 @@ class SafetensorsCheckpoint:
         """
         import numpy as np
 
+        at = self._find(name, shape, expert)
+        if at.transposed and len(at.shape) == 3:
+            experts, total, columns = at.shape
+            at = at._replace(shape=(experts, columns, total), leading=(*at.leading, slice(None)))
+        values = self._read_rows(at.name, at.shape, at, rows, FLOAT_TYPES).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise LoadError(f"{at.name} holds NaN or infinity; the checkpoint is damaged")
+        return values
+
+    def _find(self, name: str, shape: tuple[int, ...], expert: int | None) -> StoredRows:
+        """Return where a tensor, or one expert's part of it, should be stored."""
+        if expert is None:
+            return StoredRows(name, shape, (), range(shape[0]))
+        is_gpt_oss = self.config["model_type"] == "gpt_oss"
+        return find_expert(name, shape, expert, self._shard_of, is_gpt_oss=is_gpt_oss)
+
+    def _read_rows(
+        self, name: str, shape: tuple[int, ...], at: StoredRows, rows: slice, types: Sequence[str]
+    ) -> "NDArray[Any]":
+        """Return `rows` of those that `at` picks from a stored tensor, once it is checked."""
         if name not in self._shard_of:
             raise LoadError(f"the checkpoint in {self._folder} has no tensor {name}")
-        tensor = self._shard_of[name].get_slice(name)
+        shard, stored_name = self._shard_of[name]
+        tensor = shard.get_slice(stored_name)
         if tuple(tensor.get_shape()) != shape:
             raise LoadError(
                 f"{name} has the shape {tensor.get_shape()}, but config.json implies {list(shape)}"
             )
-        if tensor.get_dtype() not in FLOAT_TYPES:
-            raise LoadError(
-                f"{name} has the type {tensor.get_dtype()}; F32, F16 and BF16 are supported"
-            )
-        values: NDArray[np.float32] = tensor[rows].astype(np.float32)
-        if not np.isfinite(values).all():
-            raise LoadError(f"{name} holds NaN or infinity; the checkpoint is damaged")
-        return values
+        if tensor.get_dtype() not in types:
+            *others, last = types
+            supported = f"{', '.join(others)} and {last} are" if others else f"only {last} is"
+            raise LoadError(f"{name} has the type {tensor.get_dtype()}; {supported} supported")
+        places = at.rows[rows]
+        values: NDArray[Any] = tensor[(*at.leading, slice(places[0], places[-1] + 1))]
+        return (values.T if len(at.leading) > 1 else values)[:: places.step]

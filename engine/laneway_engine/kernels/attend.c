@@ -5,6 +5,8 @@
  * the same order either way. */
 #include "attend.h"
 
+#include <math.h>
+
 enum { TILES_PER_THREAD = 4 };
 
 /* All the tasks of one attention operation share this context. */
@@ -26,7 +28,7 @@ static int count_stretches(const query_tile *tile) {
 /* Writes each query's output: its weighted sum of values, divided by the total of its weights. */
 static void write_normalised(const query_tile *tile, const partial_attention *result) {
     for (int q = 0; q < tile->count; q++) {
-        const float share = 1 / result->total[q];
+        const float share = 1 / (result->total[q] + expf(tile->sink[q] - result->peak[q]));
         for (int d = 0; d < tile->head_dim; d++)
             tile->out[q][d] = result->sum[q][d] * share;
     }
@@ -68,20 +70,19 @@ static void merge_stretches_task(const void *context, int task) {
 /* Writes tiles, from `tile` on, for those of a span's queries that read one KV head. The span
  * starts at `row`. Returns the end of the tiles written. */
 static query_tile *add_tiles(query_tile *tile, const op *o, const span *s, int row, int kv_head) {
-    const int group = o->heads / o->kv_heads, queries = s->count * group;
-    const int unwanted = o->wanted_only ? (s->count - s->wanted) * group : 0;
-    for (int first = unwanted; first < queries; first += TILE_QUERIES, tile++) {
+    const int group = o->out.pieces / o->kv_heads, queries = s->count * group;
+    for (int first = 0; first < queries; first += TILE_QUERIES, tile++) {
         *tile = (query_tile){.count = MIN(queries - first, TILE_QUERIES),
-                             .head_dim = o->head_dim,
+                             .head_dim = o->out.width,
                              .kv_type = o->kv_type,
-                             .scale = o->scalar,
+                             .scale = o->scale,
                              .head = page_address(o, kv_head, 0),
-                             .pages = s->pages};
+                             .pages = s->pages[o->page_table]};
         for (int q = 0; q < tile->count; q++) {
-            const int token = (first + q) / group,
-                      at = (kv_head * group + (first + q) % group) * o->head_dim;
-            tile->query[q] = row_address(o->in, row + token) + at;
-            tile->out[q] = row_address(o->out, row + token) + at;
+            const int token = (first + q) / group, head = kv_head * group + (first + q) % group;
+            tile->query[q] = piece_address(o->in[0], row + token, head);
+            tile->out[q] = piece_address(o->out, row + token, head);
+            tile->sink[q] = o->vector[0] ? o->vector[0][head] : -INFINITY;
             tile->visible[q] = s->position + token + 1;
             tile->oldest[q] = o->window ? MAX(0, tile->visible[q] - o->window) : 0;
         }
@@ -94,26 +95,26 @@ bool attend_rows(const pass *p) {
     const step *s = p->step;
     runner *r = p->runner;
     const size_t most =
-        (size_t)p->rows * o->heads / TILE_QUERIES + (size_t)s->span_count * o->kv_heads;
+        (size_t)p->rows * o->out.pieces / TILE_QUERIES + (size_t)s->span_count * o->kv_heads;
     query_tile *tiles = reserve_scratch(&r->tiles, most * sizeof *tiles), *end = tiles;
     if (!tiles)
         return false;
     attention_work work = {.family = r->family, .tiles = tiles};
-    for (int i = 0, row = 0; i < s->span_count; row += s->spans[i++].count)
+    for (int i = 0; i < s->span_count; i++)
         for (int kv_head = 0; kv_head < o->kv_heads; kv_head++)
-            end = add_tiles(end, o, &s->spans[i], row, kv_head);
+            end = add_tiles(end, o, &p->spans[i], p->first_rows[i], kv_head);
     for (const query_tile *tile = tiles; tile < end; tile++)
         work.stretches = MAX(work.stretches, count_stretches(tile));
 
     const int count = (int)(end - tiles);
     if (work.stretches <= 1 || s->threads == 1 || count >= TILES_PER_THREAD * s->threads) {
-        pool_run(r->pool, s->threads, count, attend_tile_task, &work);
+        run_on_threads(p, count, attend_tile_task, &work);
         return true;
     }
     if (!(work.partials = reserve_scratch(&r->partials, (size_t)count * work.stretches *
                                                             sizeof(partial_attention))))
         return false;
-    pool_run(r->pool, s->threads, count * work.stretches, attend_stretch_task, &work);
-    pool_run(r->pool, s->threads, count, merge_stretches_task, &work);
+    run_on_threads(p, count * work.stretches, attend_stretch_task, &work);
+    run_on_threads(p, count, merge_stretches_task, &work);
     return true;
 }

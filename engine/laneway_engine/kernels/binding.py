@@ -28,12 +28,21 @@ from laneway_engine.kernels.types import WEIGHT_CODES
 BLOCK = 32
 STRIP = 32
 PAGE_TOKENS = 32
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 HEAD_DIM_MULTIPLE = 16  # the floats in the widest vector
+STATE_COLUMNS = 32
+MAX_STATE_ROWS = 256
+MAX_TAPS = 16
 
 KV_CODES = {"f16": 0, "f32": 1, "q8": 2}
 
-OpKind = IntEnum("OpKind", "EMBED ANGLES NORM ROPE SILU GELU MATMUL ATTENTION SELECT", start=0)
+OpKind = IntEnum(
+    "OpKind",
+    "EMBED ANGLES NORM ROPE ACTIVATE SCALE STORE_KV CHOOSE GATHER COMBINE DELTA_GATES KEEP "
+    "MATMUL ATTENTION SORT CONVOLVE DELTA_RULE SELECT",
+    start=0,
+)
+Activation = IntEnum("Activation", "NONE SILU GELU SIGMOID CLAMPED_SILU SOFT_CAP", start=0)
 ForwardStatus = IntEnum("ForwardStatus", "DONE DROPPED NO_MEMORY", start=0)
 
 
@@ -56,10 +65,16 @@ class CMatrix(Structure):
 class CBuffer(Structure):
     """This mirrors C's `buffer`: a pointer to activations, with a float32 row for each token.
 
-    `width` is the length of a row, and `stride` the distance between rows, both in floats.
+    A row is `pieces` of `width` floats that start `spacing` apart, and rows are `stride` apart.
     """
 
-    _fields_ = (("data", c_void_p), ("width", c_int32), ("stride", c_int32))
+    _fields_ = (
+        ("data", c_void_p),
+        ("width", c_int32),
+        ("stride", c_int32),
+        ("pieces", c_int32),
+        ("spacing", c_int32),
+    )
 
 
 class COp(Structure):
@@ -71,29 +86,45 @@ class COp(Structure):
     _fields_ = (
         ("kind", c_int32),
         ("out", CBuffer),
-        ("input", CBuffer),
+        ("inputs", CBuffer * 4),
         ("weights", CMatrix),
-        ("vector", c_void_p),
-        ("scalar", c_float),
+        ("vectors", c_void_p * 2),
+        ("scale", c_float),
+        ("epsilon", c_float),
+        ("limit", c_float),
         ("accumulate", c_int32),
-        ("heads", c_int32),
-        ("kv_heads", c_int32),
-        ("head_dim", c_int32),
+        ("activation", c_int32),
+        ("routed", c_int32),
+        ("experts", c_int32),
+        ("renormalise", c_int32),
         ("window", c_int32),
-        ("wanted_only", c_int32),
+        ("taps", c_int32),
+        ("tiled", c_int32),
         ("kv_type", c_int32),
+        ("kv_heads", c_int32),
         ("pool_pages", c_int32),
+        ("page_table", c_int32),
         ("kv", c_void_p),
+        ("state_offset", c_int64),
     )
 
 
 class CSpan(Structure):
-    """This mirrors C's `span`: one sequence's new tokens in a step, and its table of KV pages.
+    """This mirrors C's `span`: one sequence's new tokens in a step, its KV pages and its state.
 
     There are `count` tokens from `position` on, and the last `wanted` of them need logits.
     """
 
-    _fields_ = (("pages", c_void_p), ("position", c_int32), ("count", c_int32), ("wanted", c_int32))
+    _fields_ = (
+        ("pages", c_void_p * 2),
+        ("state_before", c_void_p),
+        ("state_after", c_void_p),
+        ("position", c_int32),
+        ("count", c_int32),
+        ("wanted", c_int32),
+        ("settled", c_int32),
+        ("first_kept", c_int32),
+    )
 
 
 class CStep(Structure):

@@ -2,138 +2,137 @@
  *
  * Operations on single rows run back to back, with the per-row work of the operation that follows
  * them, so that a row stays in one core's cache and the threads wait for each other less often. */
-#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "attend.h"
-#include "pass.h"
+#include "experts.h"
+#include "recurrent.h"
+#include "row_ops.h"
 
 enum { STEP_DONE, STEP_DROPPED, STEP_NO_MEMORY };
 enum { ROWS_PER_TASK = 4 };
 
-/* Writes the rope angles of one position: `half` cosines, and then `half` sines, each times
- * `scale`. */
-static void fill_angles(float *cos_sin, const float *frequencies, int half, int position,
-                        float scale) {
-    for (int i = 0; i < half; i++) {
-        const double angle = (float)position * frequencies[i]; /* in float, as models are trained */
-        cos_sin[i] = (float)cos(angle) * scale;
-        cos_sin[half + i] = (float)sin(angle) * scale;
-    }
-}
+/* A group product multiplies one group of rows by its own matrix. A dense layer has one group. */
+typedef struct {
+    matrix weights;
+    product product;
+    int first_row;
+} group_product;
 
-/* Copies one row's keys and values into its sequence's page of the KV cache. */
-static void store_row_kv(const pass *p, int row) {
-    const op *o = p->op;
-    const kv_location at = p->locations[row];
-    const float *key = row_address(o->in, row) + o->heads * o->head_dim;
-    for (int head = 0; head < o->kv_heads; head++, key += o->head_dim)
-        p->runner->family->store_kv(page_address(o, head, at.pages[at.position / PAGE_TOKENS]),
-                                    at.position % PAGE_TOKENS, key, key + o->kv_heads * o->head_dim,
-                                    o->head_dim, o->kv_type);
-}
-
-/* Applies one single-row operation, such as a norm or rope, to one row. */
-static void run_row_op(const pass *p, const op *o, int row) {
-    const family *f = p->runner->family;
-    float *out = row_address(o->out, row);
-    switch (o->kind) {
-    case OP_EMBED:
-        unpack_row(&o->weights, p->step->tokens[row], out);
-        for (int i = 0; i < o->out.width; i++)
-            out[i] *= o->scalar;
-        break;
-    case OP_ANGLES:
-        fill_angles(out, o->vector, o->out.width / 2, p->locations[row].position, o->scalar);
-        break;
-    case OP_NORM:
-        for (int at = 0; at < o->heads * o->head_dim; at += o->head_dim)
-            f->norm(out + at, row_address(o->in, row) + at, o->vector, o->head_dim, o->scalar,
-                    o->accumulate);
-        break;
-    case OP_ROPE:
-        for (int head = 0; head < o->heads + o->kv_heads; head++)
-            f->rotate(out + head * o->head_dim, row_address(o->in, row), o->in.width);
-        break;
-    case OP_SILU:
-    case OP_GELU:
-        f->gate(out, row_address(o->in, row), row_address(o->in, row) + o->out.width, o->out.width,
-                o->kind == OP_GELU);
-        break;
-    }
-}
-
-/* A stage is the single-row operations from `first` up to the pass's current operation, with the
- * per-row preparation that the current one needs: storing KV, or quantising inputs. */
+/* A stage is the single-row operations from `first` up to the pass's current operation. If that is
+ * a matrix product, the stage also quantises its inputs. */
 typedef struct {
     const pass *pass;
     const op *first;
-    bool stores_kv;
-    product product;
+    int rows;
+    group_product *products;
+    bool quantises;
 } stage;
 
-/* Runs a stage's single-row operations and per-row preparation on ROWS_PER_TASK rows. */
+/* Runs a stage's single-row operations and quantising on ROWS_PER_TASK rows. */
 static void row_ops_task(const void *context, int task) {
     const stage *s = context;
     const pass *p = s->pass;
-    for (int row = task * ROWS_PER_TASK; row < MIN((task + 1) * ROWS_PER_TASK, p->rows); row++) {
+    for (int row = task * ROWS_PER_TASK; row < MIN((task + 1) * ROWS_PER_TASK, s->rows); row++) {
         for (const op *o = s->first; o < p->op; o++)
             run_row_op(p, o, row);
-        if (s->stores_kv)
-            store_row_kv(p, row);
-        if (s->product.quantised)
-            p->runner->family->quantise(&s->product, row);
+        if (s->quantises) {
+            const group_product *g = &s->products[p->op->routed ? p->routing.group_of[row] : 0];
+            p->runner->family->quantise(&g->product, row - g->first_row);
+        }
     }
 }
 
 /* Runs a stage's per-row work, if it has any, for all rows on the thread pool. */
 static void run_row_ops(const stage *s) {
-    const pass *p = s->pass;
-    if (s->first < p->op || s->stores_kv || s->product.quantised)
-        pool_run(p->runner->pool, p->step->threads, CEIL_DIV(p->rows, ROWS_PER_TASK), row_ops_task,
-                 s);
+    if (s->first < s->pass->op || s->quantises)
+        run_on_threads(s->pass, CEIL_DIV(s->rows, ROWS_PER_TASK), row_ops_task, s);
 }
 
-/* Computes one strip of the outputs of a stage's matrix product, for all tokens. */
-static void multiply_strip_task(const void *context, int strip) {
+/* Computes one strip of the outputs of one group's product. */
+static void multiply_strip_task(const void *context, int task) {
     const stage *s = context;
-    s->pass->runner->family->multiply(&s->product, strip);
+    const int strips = s->pass->op->weights.rows / STRIP;
+    s->pass->runner->family->multiply(&s->products[task / strips].product, task % strips);
 }
 
-/* Gives a product the memory for its quantised inputs. Returns false if there is none. */
-static bool reserve_inputs(product *to, scratch *from) {
-    const size_t chunks = (size_t)to->tokens * CEIL_DIV(to->weights->columns, CHUNK);
-    const size_t bytes = chunks * (2 * sizeof(input_chunk) + 1) + to->tokens * sizeof(float);
-    if (!(to->quantised = reserve_scratch(from, bytes)))
+/* Describes the product of a group of an op's rows with its expert's matrix. */
+static void describe_product(group_product *g, const op *o, row_group group) {
+    const size_t rows_before = (size_t)group.expert * o->weights.rows;
+    g->first_row = group.first_row;
+    g->weights = o->weights;
+    g->weights.panels +=
+        rows_before / PANEL * panel_bytes(FORMATS[o->weights.type], o->weights.columns);
+    if (g->weights.bias)
+        g->weights.bias += rows_before;
+    g->product = (product){.weights = &g->weights,
+                           .in = row_address(o->in[0], group.first_row),
+                           .out = row_address(o->out, group.first_row),
+                           .in_stride = o->in[0].stride,
+                           .out_stride = o->out.stride,
+                           .tokens = group.rows,
+                           .scale = o->scale,
+                           .accumulate = o->accumulate};
+}
+
+/* Gives a stage's products the memory for their quantised inputs. Returns false if there is none.
+ */
+static bool reserve_inputs(const stage *s, int groups) {
+    const size_t row_chunks = CEIL_DIV(s->pass->op->weights.columns, CHUNK),
+                 chunks = s->rows * row_chunks;
+    input_chunk *first = reserve_scratch(
+        &s->pass->runner->quantised, chunks * (2 * sizeof *first + 1) + s->rows * sizeof(float));
+    if (!first)
         return false;
-    to->second = to->quantised + chunks; /* a last tile may read on into these */
-    to->units = (float *)(to->second + chunks);
-    to->has_second = (bool *)(to->units + to->tokens);
+    input_chunk *second = first + chunks; /* a last tile may read on into these */
+    float *units = (float *)(second + chunks);
+    for (group_product *g = s->products; g < s->products + groups; g++) {
+        g->product.quantised = first + g->first_row * row_chunks;
+        g->product.second = second + g->first_row * row_chunks;
+        g->product.units = units + g->first_row;
+        g->product.has_second = (bool *)(units + s->rows) + g->first_row * row_chunks;
+    }
     return true;
 }
 
-/* Runs a stage that ends in a matrix product. Returns false if scratch memory runs out. */
+/* Runs a stage that ends in a matrix product. Each matrix is read once, and its strips are tasks.
+ * Returns false if scratch memory runs out. */
 static bool run_matmul_stage(stage *s) {
     const pass *p = s->pass;
     const op *o = p->op;
-    s->product = (product){.weights = &o->weights,
-                           .in = o->in.data,
-                           .out = o->out.data,
-                           .in_stride = o->in.stride,
-                           .out_stride = o->out.stride,
-                           .tokens = p->rows,
-                           .accumulate = o->accumulate};
-    if (is_quantised(o->weights.type) && !reserve_inputs(&s->product, &p->runner->quantised))
+    const int groups = o->routed ? p->routing.group_count : 1;
+    s->rows = o->routed ? p->routing.rows : p->rows;
+    if (!(s->products = reserve_scratch(&p->runner->products, groups * sizeof *s->products)))
+        return false;
+    for (int i = 0; i < groups; i++)
+        describe_product(&s->products[i], o,
+                         o->routed ? p->routing.groups[i] : (row_group){.rows = p->rows});
+    if ((s->quantises = is_quantised(o->weights.type)) && !reserve_inputs(s, groups))
         return false;
     run_row_ops(s);
-    pool_run(p->runner->pool, p->step->threads, o->weights.rows / STRIP, multiply_strip_task, s);
+    run_on_threads(p, groups * (o->weights.rows / STRIP), multiply_strip_task, s);
     return true;
 }
 
-/* Moves the rows whose logits are wanted to the top of a buffer, and returns their number. */
-static int keep_wanted_rows(const step *s, buffer b) {
+/* Numbers the pass's rows: those of every token of the step, or only the wanted ones. */
+static void place_rows(pass *p, bool wanted_only) {
+    p->rows = 0;
+    for (int i = 0; i < p->step->span_count; i++) {
+        span *s = memcpy(&p->spans[i], &p->step->spans[i], sizeof *s);
+        if (wanted_only) {
+            s->position += s->count - s->wanted;
+            s->count = s->wanted;
+        }
+        p->first_rows[i] = p->rows;
+        for (int index = 0; index < s->count; index++)
+            p->places[p->rows++] = (row_place){s, index};
+    }
+}
+
+/* Moves the rows whose logits are wanted to the top of a buffer. */
+static void keep_wanted_rows(const step *s, buffer b) {
     int kept = 0, end = 0;
     for (const span *at = s->spans; at < s->spans + s->span_count; at++) {
         end += at->count;
@@ -141,28 +140,39 @@ static int keep_wanted_rows(const step *s, buffer b) {
             if (kept != row)
                 memcpy(row_address(b, kept), row_address(b, row), b.width * sizeof(float));
     }
-    return kept;
 }
 
 /* Runs operations up to and including the next one that needs all rows at once. Returns false if
  * scratch memory runs out. */
 static bool run_stage(pass *p, const op *end) {
-    stage s = {.pass = p, .first = p->op};
+    stage s = {.pass = p, .first = p->op, .rows = p->rows};
     while (p->op < end && p->op->kind < OP_MATMUL)
         p->op++;
-    if (p->op == end) {
+    if (p->op == end || p->op->kind != OP_MATMUL)
         run_row_ops(&s);
+    if (p->op == end)
         return true;
-    }
     bool done = true;
-    if (p->op->kind == OP_MATMUL) {
+    switch (p->op->kind) {
+    case OP_MATMUL:
         done = run_matmul_stage(&s);
-    } else if ((s.stores_kv = p->op->kind == OP_ATTENTION)) {
-        run_row_ops(&s);
+        break;
+    case OP_ATTENTION:
         done = attend_rows(p);
-    } else {
-        run_row_ops(&s);
-        p->rows = keep_wanted_rows(p->step, p->op->out);
+        break;
+    case OP_SORT:
+        done = sort_by_expert(p);
+        break;
+    case OP_CONVOLVE:
+        convolve_rows(p);
+        break;
+    case OP_DELTA_RULE:
+        run_delta_rule(p);
+        break;
+    case OP_SELECT:
+        keep_wanted_rows(p->step, p->op->out);
+        place_rows(p, true);
+        break;
     }
     p->op++;
     return done;
@@ -175,12 +185,12 @@ EXPORT int lw_forward(runner *r, const op *ops, int op_count, const step *s) {
     pool_spare_core(r->pool, s->spare_core_ns);
     for (int i = 0; i < s->span_count; i++)
         p.rows += s->spans[i].count;
-    kv_location *locations = reserve_scratch(&r->locations, p.rows * sizeof *locations);
-    if (!(p.locations = locations))
+    const size_t bytes = s->span_count * (sizeof(span) + sizeof(int)) + p.rows * sizeof(row_place);
+    if (!(p.spans = reserve_scratch(&r->places, bytes)))
         return STEP_NO_MEMORY;
-    for (const span *at = s->spans; at < s->spans + s->span_count; at++)
-        for (int i = 0; i < at->count; i++)
-            *locations++ = (kv_location){at->pages, at->position + i};
+    p.places = (row_place *)(p.spans + s->span_count);
+    p.first_rows = (int *)(p.places + p.rows);
+    place_rows(&p, false);
 
     for (p.op = ops; p.op < ops + op_count && p.rows;) {
         if (s->interrupt && atomic_load_explicit(s->interrupt, memory_order_relaxed))
@@ -205,7 +215,9 @@ EXPORT runner *lw_runner_create(const family *f, int threads) {
 /* Stops a runner's threads, and frees it with its scratch memory. */
 EXPORT void lw_runner_destroy(runner *r) {
     pool_destroy(r->pool);
-    free(r->locations.data);
+    free(r->places.data);
+    free(r->routing.data);
+    free(r->products.data);
     free(r->quantised.data);
     free(r->tiles.data);
     free(r->partials.data);

@@ -15,7 +15,9 @@ enum {
     PAGE_TOKENS = 32, /* positions in a KV page */
     STRETCH = 256,    /* positions under one softmax; boundaries are absolute */
     TILE_QUERIES = 6, /* queries that share each load of a key or value */
-    MAX_HEAD_DIM = 256,
+    MAX_HEAD_DIM = 512,
+    STATE_COLUMNS = 32, /* columns in a block of the delta rule's state */
+    MAX_STATE_ROWS = 256,
 };
 
 /* AVX2 has no 8-bit dot product with a 32-bit sum, and widening every product would halve its
@@ -60,6 +62,7 @@ typedef struct {
     float *out;
     size_t in_stride, out_stride;
     int tokens;
+    float scale; /* of the outputs, bias and all */
     bool accumulate;
 } product;
 
@@ -83,6 +86,7 @@ typedef struct {
     const float *query[TILE_QUERIES];
     float *out[TILE_QUERIES];
     int32_t oldest[TILE_QUERIES], visible[TILE_QUERIES]; /* a query sees [oldest, visible) */
+    float sink[TILE_QUERIES]; /* a score that has no value, or minus infinity */
     int count, head_dim, kv_type;
     float scale;
     const char *head; /* page 0 of this layer's KV head */
@@ -96,19 +100,37 @@ typedef struct {
     _Alignas(64) float sum[TILE_QUERIES][MAX_HEAD_DIM];
 } partial_attention;
 
+typedef enum {
+    ACTIVATION_NONE,
+    ACTIVATION_SILU,
+    ACTIVATION_GELU,
+    ACTIVATION_SIGMOID,
+    ACTIVATION_CLAMPED_SILU,
+    ACTIVATION_SOFT_CAP
+} activation;
+
+/* A delta token is one token's inputs and output, for one block of the delta rule's state. */
+typedef struct {
+    const float *query, *key, *value;
+    float *out;
+    float strength, decay;
+} delta_token;
+
 /* A kernel family is the kernels for one instruction set. The folder family/ defines them. */
 typedef struct {
     void (*quantise)(const product *, int token);
     void (*multiply)(const product *, int strip);
     void (*norm)(float *out, const float *in, const float *weight, int width, float epsilon,
-                 bool accumulate);
-    void (*gate)(float *out, const float *gate, const float *up, int width, bool gelu);
+                 float factor, bool accumulate);
+    void (*activate)(float *out, const float *in, const float *up, int width, int kind, float scale,
+                     float limit);
     void (*rotate)(float *head, const float *cos_sin, int dims);
     void (*store_kv)(char *page, int in_page, const float *key, const float *value, int head_dim,
                      int kv_type);
     void (*attend)(const query_tile *, int stretch, partial_attention *out);
     void (*merge)(const query_tile *, int stretch, partial_attention *into,
                   const partial_attention *next);
+    void (*update_state)(float *to, const float *from, const delta_token *, int key_dim);
     double (*exponentiate)(float *out, const float *in, int count, float scale, float *peak);
 } family;
 

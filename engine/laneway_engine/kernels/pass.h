@@ -6,45 +6,67 @@
 #include "pool.h"
 #include "scratch.h"
 
-/* The kinds before OP_MATMUL work on each row by itself. */
+/* The kinds before OP_MATMUL work on each row by itself. models/builder.py says what each does. */
 typedef enum {
     OP_EMBED,
     OP_ANGLES,
     OP_NORM,
     OP_ROPE,
-    OP_SILU,
-    OP_GELU,
+    OP_ACTIVATE,
+    OP_SCALE,
+    OP_STORE_KV,
+    OP_CHOOSE,
+    OP_GATHER,
+    OP_COMBINE,
+    OP_DELTA_GATES,
+    OP_KEEP,
     OP_MATMUL,
     OP_ATTENTION,
+    OP_SORT,
+    OP_CONVOLVE,
+    OP_DELTA_RULE,
     OP_SELECT
 } op_kind;
 
-/* A buffer holds activations: one row for each token of the step. */
+enum { MAX_INPUTS = 4, MAX_VECTORS = 2, MAX_TAPS = 16 };
+
+/* A buffer is some columns of the activations, which have a row for each token of the step. The
+ * columns are `pieces` of `width` floats, such as heads, which start `spacing` apart. */
 typedef struct {
     float *data;
-    int32_t width, stride;
+    int32_t width, stride, pieces, spacing;
 } buffer;
 
 /* An op is one operation of a model's graph, with the addresses of the memory that it uses. */
 typedef struct {
     int32_t kind;
-    buffer out, in;
-    matrix weights;                    /* embed, matmul */
-    const float *vector;               /* norm: the weight; angles: the frequencies */
-    float scalar;                      /* embed, angles, attention: a factor; norm: epsilon */
-    int32_t accumulate;                /* matmul, norm */
-    int32_t heads, kv_heads, head_dim; /* rope, attention; norm: `heads` pieces of `head_dim` */
-    int32_t window;                    /* attention: the positions that a query sees; 0 for all */
-    int32_t wanted_only;               /* attention: no later operation reads the other rows */
-    int32_t kv_type, pool_pages;       /* attention */
-    char *kv;                          /* attention: this layer's [KV head][page] */
+    buffer out, in[MAX_INPUTS];
+    matrix weights; /* with `routed`, the first of the experts', which follow each other */
+    const float *vector[MAX_VECTORS];
+    float scale, epsilon, limit;
+    int32_t accumulate, activation;
+    int32_t routed;      /* it works on a row for each token and chosen expert */
+    int32_t experts;     /* sort: how many there are to choose from */
+    int32_t renormalise; /* choose: the chosen experts' weights add up to 1 */
+    int32_t window;      /* attention: the positions that a query sees; 0 for all */
+    int32_t taps;        /* convolve: the positions that an output sees */
+    int32_t tiled;       /* delta rule: value head h has key head h % heads, not h / group */
+    int32_t kv_type, kv_heads, pool_pages, page_table;
+    char *kv;             /* this layer's [KV head][page] */
+    int64_t state_offset; /* of this layer's part of a recurrent state, in floats */
 } op;
 
-/* A span is consecutive tokens of one sequence. Its rows follow those of the span before it. */
+/* A span is consecutive tokens of one sequence. Its rows follow those of the span before it.
+ *
+ * Only its first `settled` tokens enter `state_after`, since the others may yet be cut off.
+ * OP_KEEP saves their inputs, from row `first_kept` of its output on. */
 typedef struct {
-    const int32_t *pages;
+    const int32_t *pages[2];   /* a table for whole layers, and one for those that keep a window */
+    const float *state_before; /* NULL at position 0; may be `state_after` if no op has an output */
+    float *state_after;
     int32_t position, count;
     int32_t wanted; /* logits are wanted for this many of its last rows */
+    int32_t settled, first_kept;
 } span;
 
 /* A step is the input of one forward pass: the spans, their tokens, and how to run them. */
@@ -60,28 +82,54 @@ typedef struct {
 typedef struct {
     const family *family;
     pool *pool;
-    scratch locations, quantised, tiles, partials;
+    scratch places, routing, products, quantised, tiles, partials;
 } runner;
 
-/* A row's key and value go to this position of the sequence that has these pages. */
+/* A row's token is the one at `index` in this span. */
 typedef struct {
-    const int32_t *pages;
-    int32_t position;
-} kv_location;
+    const span *span;
+    int32_t index;
+} row_place;
 
-/* A pass is the state of the step in progress, as its current operation sees it. */
+/* A row group is consecutive rows that one expert's matrix multiplies. */
+typedef struct {
+    int32_t expert, first_row, rows;
+} row_group;
+
+/* A routing says where OP_SORT has put the row of each token and chosen expert. */
+typedef struct {
+    int rows, group_count;
+    row_group *groups;
+    int32_t *row_of; /* [token][choice] */
+    int32_t *token_of, *group_of;
+} routing;
+
+/* A pass is the state of the step in progress, as its current operation sees it. After OP_SELECT,
+ * its spans and rows are only the wanted ones. */
 typedef struct {
     runner *runner;
     const step *step;
     const op *op;
-    const kv_location *locations; /* one for each row */
+    span *spans;
+    row_place *places; /* one for each row */
+    int *first_rows;   /* one for each span */
     int rows;
+    routing routing;
 } pass;
 
 static inline float *row_address(buffer b, int row) { return b.data + (size_t)row * b.stride; }
 
-/* Returns the address of one KV head's part of a page, in an attention operation's layer. */
+static inline float *piece_address(buffer b, int row, int piece) {
+    return row_address(b, row) + piece * b.spacing;
+}
+
+/* Returns the address of one KV head's part of a page, in an operation's layer. */
 static inline char *page_address(const op *o, int kv_head, int page) {
-    return o->kv +
-           ((size_t)kv_head * o->pool_pages + page) * 2 * half_page_bytes(o->kv_type, o->head_dim);
+    return o->kv + ((size_t)kv_head * o->pool_pages + page) * 2 *
+                       half_page_bytes(o->kv_type, o->in[0].width);
+}
+
+/* Runs tasks 0 to `tasks` - 1 on the step's threads, and waits for them. */
+static inline void run_on_threads(const pass *p, int tasks, task_function *f, const void *context) {
+    pool_run(p->runner->pool, p->step->threads, tasks, f, context);
 }

@@ -70,7 +70,7 @@ def plan_pool(load: Load, context: int, size: SequenceSize, *, recurrent: bool) 
     lanes = max(1, min(load.lanes, (affordable_states - cached) // 2)) if recurrent else load.lanes
     enough_lanes, token_bytes = min(lanes, _ENOUGH_LANES), max(1, 2 * size.token_bytes)
 
-    if not (tokens := load.model.kv_tokens):
+    if not (tokens := PAGE_TOKENS * (load.pool_pages or 0) or load.model.kv_tokens):
         left_bytes = load.kv_budget_bytes - (2 * lanes + cached) * state_bytes
         affordable = max(_SMALLEST_DEFAULT_TOKENS, left_bytes // token_bytes)
         tokens = enough_lanes * context

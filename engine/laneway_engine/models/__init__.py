@@ -6,19 +6,52 @@ from typing import Any
 import msgspec
 
 from laneway_engine.contract import LoadError
-from laneway_engine.models import gemma3, llama, mistral, phi3, qwen2, qwen3, smollm3
+from laneway_engine.models import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    granitemoe,
+    lfm2,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 from laneway_engine.models.graph import Graph
 
 _BY_MODEL_TYPE: dict[str, tuple[type, Callable[[Any, int | None], Graph]]] = {
-    "gemma3": (gemma3.VisionConfig, gemma3.forward_text_only),
     "gemma3_text": (gemma3.Config, gemma3.forward),
+    "gemma4_text": (gemma4.Config, gemma4.forward),
+    "gpt_oss": (gpt_oss.Config, gpt_oss.forward),
+    "granite": (granite.Config, granite.forward),
+    "granitemoe": (granitemoe.Config, granite.forward),
+    "lfm2": (lfm2.Config, lfm2.forward),
     "llama": (llama.Config, llama.forward),
-    "mistral": (mistral.Config, mistral.forward),
-    "phi3": (phi3.Config, phi3.forward),
-    "qwen2": (qwen2.Config, qwen2.forward),
-    "qwen3": (qwen3.Config, qwen3.forward),
-    "smollm3": (smollm3.Config, smollm3.forward),
+    "mistral": (mistral.Config, llama.forward),
+    "phi3": (phi3.Config, llama.forward),
+    "qwen2": (qwen2.Config, llama.forward),
+    "qwen3": (qwen3.Config, llama.forward),
+    "qwen3_5_moe_text": (qwen3_5_moe.Config, qwen3_5.forward),
+    "qwen3_5_text": (qwen3_5.Config, qwen3_5.forward),
+    "qwen3_moe": (qwen3_moe.Config, llama.forward),
+    "smollm3": (smollm3.Config, llama.forward),
 }
+# These wrap a text model, whose type ends in "_text", beside encoders that are ignored.
+_WRAPPERS = [kind.removesuffix("_text") for kind in _BY_MODEL_TYPE if kind.endswith("_text")]
+
+
+def quantisation_of(config: dict[str, Any]) -> str | None:
+    """Return the name of the method by which a checkpoint is already quantised, if it is."""
+    if not (quantised := config.get("quantization_config")):
+        return None
+    method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+    return str(method or "somehow").upper()
 
 
 def graph_for(
@@ -34,17 +67,20 @@ def graph_for(
     field is invalid.
     """
     kind = str(config.get("model_type"))
-    if kind not in _BY_MODEL_TYPE:
+    if kind not in _BY_MODEL_TYPE and kind not in _WRAPPERS:
         raise LoadError(
             f"the architecture {kind!r} is not supported in safetensors; these are: "
-            f"{', '.join(_BY_MODEL_TYPE)}. A GGUF of it may work"
+            f"{', '.join(sorted([*_BY_MODEL_TYPE, *_WRAPPERS]))}. A GGUF of it may work"
         )
-    if quantised := config.get("quantization_config"):
-        method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+    if (method := quantisation_of(config)) and (kind, method) != ("gpt_oss", "MXFP4"):
         raise LoadError(
-            f"the checkpoint is already quantised ({str(method or 'somehow').upper()}); "
-            "use the original one, or a GGUF"
+            f"the checkpoint is already quantised ({method}); use the original one, or a GGUF"
         )
+    if kind in _WRAPPERS:
+        if not isinstance(text := config.get("text_config"), dict):
+            raise LoadError(f"{source} has no text_config")
+        tie = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
+        kind, config = f"{kind}_text", tie | text
     config_type, forward = _BY_MODEL_TYPE[kind]
     try:
         return forward(msgspec.convert(config, config_type), context)

@@ -1,14 +1,17 @@
-"""The decoder architectures have these config fields and tensor names in common."""
+"""The decoder architectures have these config fields, tensor names and blocks in common."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from msgspec import Meta, Struct
 
 from laneway_engine.contract import LoadError
-from laneway_engine.models.graph import Heads, Matrix
+from laneway_engine.kernels.binding import Activation
+from laneway_engine.models.builder import GraphBuilder
+from laneway_engine.models.operations import Heads, Matrix, Rows
 from laneway_engine.models.rope import MAX_SIZE
 
 Size = Annotated[int, Meta(gt=0, le=MAX_SIZE)]
+Experts = Annotated[int, Meta(gt=0, le=4096)]
 LayerType = Literal["full_attention", "sliding_attention"]
 
 
@@ -29,7 +32,9 @@ class DecoderConfig(Struct, kw_only=True):
     max_position_embeddings: Size = 2048
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
-    layer_types: list[LayerType] | None = None
+    layer_types: list[str] | None = None
+
+    known_layer_types: ClassVar[tuple[str, ...]] = get_args(LayerType)
 
     def __post_init__(self) -> None:
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
@@ -37,6 +42,9 @@ class DecoderConfig(Struct, kw_only=True):
                 f"config.json lists {len(self.layer_types)} layer_types "
                 f"for {self.num_hidden_layers} layers"
             )
+        for kind in self.layer_types or ():
+            if kind not in self.known_layer_types:
+                raise LoadError(f"config.json has the unknown layer type {kind[:80]!r}")
 
     @property
     def heads(self) -> Heads:
@@ -55,20 +63,27 @@ class DecoderConfig(Struct, kw_only=True):
         """
         return self.layer_types[layer] == "sliding_attention" if self.layer_types else unless_listed
 
-    def embedding_and_head(self, prefix: str = "") -> tuple[Matrix, Matrix]:
+    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
         """Return the embedding table and `lm_head`, which are one matrix if they are tied."""
         table, head = (
-            Matrix(((prefix + name, self.vocab_size),), self.hidden_size, sensitive=True)
+            Matrix(((name, self.vocab_size),), self.hidden_size, sensitive=True)
             for name in ("model.embed_tokens", "lm_head")
         )
         return table, table if self.tie_word_embeddings else head
 
-    def qkv_modules(self, attention: str) -> dict[str, int]:
-        """Return the names and output widths of a layer's query, key and value projections."""
-        heads = self.heads
-        counts = {"q": heads.queries, "k": heads.kv, "v": heads.kv}
-        return {f"{attention}.{name}_proj": count * heads.dim for name, count in counts.items()}
 
-    def gate_up_modules(self, mlp: str) -> dict[str, int]:
-        """Return the names and output widths of an MLP's gate and up projections."""
-        return {f"{mlp}.{name}_proj": self.intermediate_size for name in ("gate", "up")}
+def gated_mlp(
+    g: GraphBuilder,
+    x: Rows,
+    module: str,
+    inner: int,
+    activation: Activation = Activation.SILU,
+    *,
+    bias: bool = False,
+    scale: float = 1.0,
+    add_to: Rows | None = None,
+) -> Rows:
+    """Lay out an MLP of `inner` hidden values, from `module`'s gate, up and down projections."""
+    gate, up = g.project(x, {f"{module}.gate_proj": inner, f"{module}.up_proj": inner}, bias=bias)
+    down = {f"{module}.down_proj": x.width}
+    return g.matmul(g.activate(activation, gate, up), down, bias=bias, scale=scale, add_to=add_to)

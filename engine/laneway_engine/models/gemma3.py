@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from laneway_engine.models.decoder import DecoderConfig, LayerType, Size
+from laneway_engine.kernels.binding import Activation
+from laneway_engine.models.builder import GraphBuilder
+from laneway_engine.models.decoder import DecoderConfig, LayerType, Size, gated_mlp
 from laneway_engine.models.graph import Graph
 from laneway_engine.models.rope import Positive, RopeScaling, scale_rope
 
@@ -36,24 +38,10 @@ class Config(DecoderConfig, kw_only=True):
     use_bidirectional_attention: Literal[False] | None = None
 
 
-class VisionConfig(Struct):
-    """This holds a multimodal Gemma 3's config.json, of which only `text_config` is read.
-
-    The larger checkpoints have this form. Their image encoder is ignored.
-    """
-
-    text_config: Config
-
-
-def forward_text_only(c: VisionConfig, context: int | None) -> Graph:
-    """Build the graph of the text model inside a multimodal Gemma 3 checkpoint."""
-    return forward(c.text_config, context, "language_model.")
-
-
-def forward(c: Config, context: int | None, prefix: str = "") -> Graph:
-    """Build the graph of Gemma 3's forward pass. Every tensor's name starts with `prefix`."""
+def forward(c: Config, context: int | None) -> Graph:
+    """Build the graph of Gemma 3's forward pass."""
     width, heads, ropes = c.hidden_size, c.heads, c.rope_parameters or {}
-    table, head = c.embedding_and_head(prefix)
+    table, head = c.embedding_and_head()
     near_rope, far_rope = (
         scale_rope(heads.dim, theta, scaling, longest=c.max_position_embeddings, context=context)
         for theta, scaling in (
@@ -62,28 +50,26 @@ def forward(c: Config, context: int | None, prefix: str = "") -> Graph:
         )
     )
 
-    g = Graph(far_rope.longest_context, norm_epsilon=c.rms_norm_eps, norm_offset=1.0)
+    g = GraphBuilder(norm_epsilon=c.rms_norm_eps, norm_offset=1.0)
     x = g.embed(table, scale=width**0.5)
     near, far = (g.angles(rope.frequencies, rope.scale) for rope in (near_rope, far_rope))
     for index in range(c.num_hidden_layers):
-        layer = f"{prefix}model.layers.{index}"
-        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        layer = f"model.layers.{index}"
+        attn = f"{layer}.self_attn"
         slides = c.has_sliding_window(
             index, unless_listed=(index + 1) % c.sliding_window_pattern > 0
         )
 
-        qkv = g.matmul(
-            g.norm(x, f"{layer}.input_layernorm"), c.qkv_modules(attn), bias=c.attention_bias
-        )
-        g.norm_heads(qkv, heads, f"{attn}.q_norm", f"{attn}.k_norm")
-        g.rope(qkv, near if slides else far, heads)
-        window = c.sliding_window if slides else None
-        h = g.attention(qkv, heads, window=window, scale=c.query_pre_attn_scalar**-0.5)
+        h = g.norm(x, f"{layer}.input_layernorm")
+        q, k, v = heads.split(g.matmul(h, heads.projections(attn), bias=c.attention_bias))
+        q, k = g.norm(q, f"{attn}.q_norm"), g.norm(k, f"{attn}.k_norm")
+        g.rope(near if slides else far, q, k)
+        cache = g.store(k, v, c.sliding_window if slides else None)
+        h = g.attention(q, cache, scale=c.query_pre_attn_scalar**-0.5)
         h = g.matmul(h, {f"{attn}.o_proj": width}, bias=c.attention_bias)
         g.norm(h, f"{layer}.post_attention_layernorm", add_to=x)
 
-        h = g.matmul(g.norm(x, f"{layer}.pre_feedforward_layernorm"), c.gate_up_modules(mlp))
-        h = g.matmul(g.gated_gelu(h), {f"{mlp}.down_proj": width})
+        h = g.norm(x, f"{layer}.pre_feedforward_layernorm")
+        h = gated_mlp(g, h, f"{layer}.mlp", c.intermediate_size, Activation.GELU)
         g.norm(h, f"{layer}.post_feedforward_layernorm", add_to=x)
-    g.logits(g.norm(x, f"{prefix}model.norm"), head)
-    return g
+    return g.logits(g.norm(x, "model.norm"), head, far_rope.longest_context)

@@ -2,7 +2,6 @@
 
 from laneway_engine.models import llama
 from laneway_engine.models.decoder import Size
-from laneway_engine.models.graph import Graph
 
 
 class Config(llama.Config, kw_only=True):
@@ -12,13 +11,6 @@ class Config(llama.Config, kw_only=True):
     max_position_embeddings: Size = 131072
     sliding_window: Size | None = 4096
 
-
-def forward(c: Config, context: int | None) -> Graph:
-    """Build the graph of Mistral's forward pass."""
-    return llama.forward(
-        c,
-        context,
-        window=lambda layer: (
-            c.sliding_window if c.has_sliding_window(layer, unless_listed=True) else None
-        ),
-    )
+    def window(self, layer: int) -> int | None:
+        """Return the size of every layer's sliding window, if there is one."""
+        return self.sliding_window

@@ -4,8 +4,9 @@ Their upper layers may have a sliding window.
 """
 
 from laneway_engine.models import llama
+from laneway_engine.models.builder import GraphBuilder
 from laneway_engine.models.decoder import Size
-from laneway_engine.models.graph import Graph
+from laneway_engine.models.operations import Rows
 
 
 class Config(llama.Config, kw_only=True):
@@ -21,7 +22,6 @@ class Config(llama.Config, kw_only=True):
         slides = self.has_sliding_window(layer, unless_listed=layer >= self.max_window_layers)
         return self.sliding_window if self.use_sliding_window and slides else None
 
-
-def forward(c: Config, context: int | None) -> Graph:
-    """Build the graph of Qwen2's forward pass."""
-    return llama.forward(c, context, window=c.window, qkv_bias=True)
+    def qkv(self, g: GraphBuilder, h: Rows, attention: str) -> list[Rows]:
+        """Lay out the query, key and value heads, whose projections always have biases."""
+        return self.heads.split(g.matmul(h, self.heads.projections(attention), bias=True))

@@ -9,6 +9,7 @@ from laneway_engine.contract import LoadError, Unsupported
 
 MAX_SIZE = 2**24
 Positive = Annotated[float, Meta(ge=1e-9, le=1e18)]  # so that every frequency fits in float32
+Share = Annotated[float, Meta(gt=0, le=1)]
 Length = Annotated[int, Meta(gt=1, le=MAX_SIZE)]
 
 
@@ -21,7 +22,7 @@ class RopeScaling(Struct, frozen=True):
     rope_type: str | None = None
     type: str = "default"
     rope_theta: Positive | None = None
-    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] | None = None  # only Phi-3 reads it
+    partial_rotary_factor: Share | None = None
     factor: Positive | None = None
     original_max_position_embeddings: Length | None = None
     attention_factor: Positive | None = None  # YaRN's and LongRoPE's
@@ -52,6 +53,14 @@ class Rope(NamedTuple):
     longest_context: int
 
 
+def turned_dimensions(head_dim: int, scaling: RopeScaling, default_share: float) -> int:
+    """Return how many of a head's dimensions rope turns, or raise LoadError unless they pair up."""
+    dimensions = int(head_dim * (scaling.partial_rotary_factor or default_share))
+    if dimensions % 2 or not dimensions:
+        raise LoadError(f"rope cannot turn {dimensions} of a head's dimensions in pairs")
+    return dimensions
+
+
 def scale_rope(
     dimensions: int, theta: float, scaling: RopeScaling | None, *, longest: int, context: int | None
 ) -> Rope:
@@ -69,6 +78,10 @@ def scale_rope(
             return Rope(plain, 1.0, longest)
         case "linear":
             return Rope(tuple(frequency / (s.factor or 1.0) for frequency in plain), 1.0, longest)
+        case "proportional":  # the slowest pairs do not turn at all
+            turned = int((s.partial_rotary_factor or 1.0) * len(plain))
+            frequencies = (f / (s.factor or 1.0) * (i < turned) for i, f in enumerate(plain))
+            return Rope(tuple(frequencies), 1.0, longest)
         case "llama3":
             return Rope(tuple(_scale_as_llama3(f, s, original) for f in plain), 1.0, longest)
         case "yarn":
@@ -98,7 +111,7 @@ def scale_rope(
         case kind:
             raise Unsupported(
                 f"rope scaling {kind!r} is not supported; "
-                "default, linear, llama3, yarn and longrope are"
+                "default, linear, proportional, llama3, yarn and longrope are"
             )
 
 

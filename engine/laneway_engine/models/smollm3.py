@@ -3,7 +3,6 @@
 from laneway_engine.contract import LoadError
 from laneway_engine.models import llama
 from laneway_engine.models.decoder import Size
-from laneway_engine.models.graph import Graph
 from laneway_engine.models.rope import Positive
 
 
@@ -38,8 +37,3 @@ class Config(llama.Config, kw_only=True):
         return (
             self.sliding_window if self.has_sliding_window(layer, unless_listed=by_rule) else None
         )
-
-
-def forward(c: Config, context: int | None) -> Graph:
-    """Build the graph of SmolLM3's forward pass."""
-    return llama.forward(c, context, window=c.window, has_rope=c.has_rope)

@@ -3,8 +3,9 @@
 import mmap
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import Array
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,13 +27,17 @@ from laneway_engine.kernels.binding import (
     round_up_to_strips,
 )
 from laneway_engine.kernels.types import WEIGHT_CODES
-from laneway_engine.models.graph import Op, Rows, Vector
+from laneway_engine.models.operations import Buffer, KVLayer, Op, Rows, StateLayer, Vector
 from laneway_engine.native.kv import KVStore
 
-Buffer = NDArray[np.float32]
+Floats = NDArray[np.float32]
+
+# `Op` and `COp` both have these fields.
+_SETTINGS = ["scale", "epsilon", "limit", "accumulate", "activation"]
+_SETTINGS += ["experts", "renormalise", "taps", "tiled"]
 
 
-def _new_buffer(rows: int, width: int) -> Buffer:
+def _new_buffer(rows: int, width: int) -> Floats:
     """Allocate a float32 buffer of activations, with padding after each row.
 
     The memory is mapped, so it is aligned and costs only the rows in use. The padding has room
@@ -44,21 +49,45 @@ def _new_buffer(rows: int, width: int) -> Buffer:
     return np.frombuffer(memory, np.float32).reshape(rows, stride)[:, :width]
 
 
-def _assign_buffers(ops: list[Op], max_rows: int) -> dict[Rows, Buffer]:
-    """Allocate an activation buffer for each operation's output, and return the mapping.
+def _assign_memory(ops: list[Op], max_rows: int) -> dict[Buffer, Floats]:
+    """Allocate the memory of each buffer that the operations use, and return the mapping.
 
-    A buffer that is no longer read is reused, so every layer works in the same few.
+    Memory that is no longer read is reused, so every layer works in the same few arrays. Experts'
+    rows and kept rows are not in the tokens' order, so they never share with tokens' rows: one
+    thread might write a row that another has yet to read.
     """
-    last_use = {rows: index for index, op in enumerate(ops) for rows in (op.input, op.out)}
-    spare: defaultdict[int, list[Buffer]] = defaultdict(list)
-    buffers: dict[Rows, Buffer] = {}
+    last_use = {rows.buffer: index for index, op in enumerate(ops) for rows in op.operands}
+    spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)
+    memory: dict[Buffer, Floats] = {}
     for index, op in enumerate(ops):
-        if op.out not in buffers:
-            width = op.out.width
-            buffers[op.out] = spare[width].pop() if spare[width] else _new_buffer(max_rows, width)
-        if op.input and last_use[op.input] == index:
-            spare[op.input.width].append(buffers[op.input])
-    return buffers
+        if op.out and (new := op.out.buffer) not in memory:
+            free, rows = spare[new.width, new.chosen], max_rows * (new.chosen or 1)
+            reuses = free and op.kind != OpKind.KEEP
+            memory[new] = free.pop() if reuses else _new_buffer(rows, new.width)
+        for buffer in dict.fromkeys(rows.buffer for rows in op.inputs):
+            if last_use[buffer] == index:
+                spare[buffer.width, buffer.chosen].append(memory[buffer])
+    return memory
+
+
+def _add_replay(graph_ops: list[Op]) -> tuple[list[Op], list[Op]]:
+    """Return a graph's operations with KEEPs added, and those that replay the kept rows.
+
+    Each recurrent operation keeps its unsettled tokens' inputs, and its replay has no output.
+    """
+    ops, replay = [], []
+    for op in graph_ops:
+        if isinstance(op.cache, StateLayer):
+            kept = {rows.buffer: Buffer(rows.buffer.width) for rows in op.inputs}
+            for buffer, copy in kept.items():
+                mine = [rows for rows in op.inputs if rows.buffer is buffer]
+                start = min(rows.start for rows in mine)
+                size = max(rows.start + rows.width for rows in mine) - start
+                ops.append(Op(OpKind.KEEP, Rows(copy, start, size), (Rows(buffer, start, size),)))
+            inputs = tuple(replace(rows, buffer=kept[rows.buffer]) for rows in op.inputs)
+            replay.append(replace(op, out=None, inputs=inputs))
+        ops.append(op)
+    return ops, replay
 
 
 class BoundGraph:
@@ -70,77 +99,76 @@ class BoundGraph:
     def __init__(
         self, weights: PackedWeights, kv: KVStore, family: KernelFamily, threads: int, max_rows: int
     ) -> None:
-        ops = weights.layout.graph.ops
+        ops, replay = _add_replay(weights.layout.graph.ops)
         self._weights, self._kv = weights, kv
-        self._buffers = _assign_buffers(ops, max_rows)
-        self._constants: list[Buffer] = []
-        self._layers_bound = 0
-        bound = [each for op in ops for each in self._bind_segments(op)]
-        self._ops: Array[COp] = (COp * len(bound))(*bound)
-        self.logits = self._buffers[ops[-1].out]
+        self._memory = _assign_memory([*ops, *replay], max_rows)
+        self._constants: list[Floats] = []
+        self._ops, self._replay_ops = self._bind_all(ops), self._bind_all(replay)
+        assert ops[-1].out
+        self.logits = self._memory[ops[-1].out.buffer]
         self._runner = library().lw_runner_create(family.address, threads)
         if not self._runner:
             raise LoadError(f"cannot start {threads} threads; lower --threads")
         weakref.finalize(self, library().lw_runner_destroy, self._runner)
 
-    def run(self, step: CStep) -> bool:
+    def run(self, step: CStep, *, replay: bool = False) -> bool:
         """Run one forward pass into `logits`, and return True, or False if it was interrupted.
 
-        Raise MemoryError if C cannot allocate its scratch space.
+        With `replay`, only add the latest pass's kept rows to the recurrent states. Raise
+        MemoryError if C cannot allocate its scratch space.
         """
-        outcome: int = library().lw_forward(self._runner, self._ops, len(self._ops), step)
+        ops = self._replay_ops if replay else self._ops
+        outcome: int = library().lw_forward(self._runner, ops, len(ops), step)
         if outcome == ForwardStatus.NO_MEMORY:
             raise MemoryError("no memory for a step's scratch space")
         return outcome == ForwardStatus.DONE
+
+    def _bind_all(self, ops: Iterable[Op]) -> "Array[COp]":
+        """Return the array of C operations that carries out `ops`."""
+        bound = [each for op in ops for each in self._bind_segments(op)]
+        return (COp * len(bound))(*bound)
 
     def _bind_segments(self, op: Op) -> Iterator[COp]:
         """Yield the C operations that carry out `op`: one for each segment of its matrix, if any.
 
         A segment's padding spills into the next one's outputs, which that one then writes over.
         """
-        if not op.matrix:
+        if not (op.matrix and op.out):
             yield self._bind_op(op)
             return
         for segment in self._weights.layout.segments[op.matrix]:
             bound = self._bind_op(op)
-            bound.out = self._bind_buffer(op.out, segment.first_row)
-            bound.weights = self._bind_matrix(segment)
+            bound.out.data += 4 * segment.first_row
+            bound.weights, bound.routed = self._bind_matrix(segment), bool(op.matrix.experts)
             yield bound
 
     def _bind_op(self, op: Op) -> COp:
-        """Convert an operation to its C structure, with the addresses of all but its matrix.
-
-        Operations must be bound in order, because each attention takes the KV store's next layer.
-        """
-        first_column = op.columns.start if op.columns else 0
-        bound = COp(
-            op.kind,
-            self._bind_buffer(op.out, first_column),
-            scalar=op.scalar,
-            accumulate=op.accumulate,
-        )
-        if op.input:
-            bound.input = self._bind_buffer(op.input, first_column)
-        if isinstance(op.vector, Vector):
-            bound.vector = self._weights.address(op.vector.name, "values")
-        elif op.vector:
-            self._constants.append(np.array(op.vector, np.float32))
-            bound.vector = self._constants[-1].ctypes.data
-        if op.columns:
-            bound.heads, bound.head_dim = len(op.columns), op.columns.step
-        if heads := op.heads:
-            bound.heads, bound.kv_heads, bound.head_dim = heads.queries, heads.kv, heads.dim
-        if op.kind == OpKind.ATTENTION:
-            bound.window, bound.wanted_only = op.window or 0, op.wanted_only
-            bound.kv_type, bound.pool_pages = KV_CODES[self._kv.type], self._kv.pages
-            bound.kv = self._kv.layer_address(self._layers_bound)
-            self._layers_bound += 1
+        """Convert an operation to its C structure, with the addresses of all but its matrix."""
+        bound = COp(op.kind, **{name: getattr(op, name) for name in _SETTINGS})
+        if op.out:
+            bound.out = self._bind_rows(op.out)
+        for index, rows in enumerate(op.inputs):
+            bound.inputs[index] = self._bind_rows(rows)
+        for index, vector in enumerate(op.vectors):
+            if isinstance(vector, Vector):
+                bound.vectors[index] = self._weights.address(vector.name, "values")
+            else:
+                self._constants.append(np.array(vector, np.float32))
+                bound.vectors[index] = self._constants[-1].ctypes.data
+        if isinstance(layer := op.cache, KVLayer):
+            table, bound.kv = self._kv.locate(layer)
+            bound.page_table, bound.pool_pages = table, self._kv.tables[table].slots
+            bound.kv_type = KV_CODES[self._kv.shape.types[layer]]
+            bound.kv_heads, bound.window = layer.heads, layer.window or 0
+        elif layer:
+            bound.state_offset = layer.offset
         return bound
 
-    def _bind_buffer(self, rows: Rows, first_column: int) -> CBuffer:
-        """Return a `CBuffer` that points to the activations `rows`, from `first_column` on."""
-        buffer = self._buffers[rows][:, first_column:]
-        return CBuffer(buffer.ctypes.data, buffer.shape[1], buffer.strides[0] // buffer.itemsize)
+    def _bind_rows(self, rows: Rows) -> CBuffer:
+        """Return a `CBuffer` that points to some columns of activations."""
+        memory = self._memory[rows.buffer]
+        address, stride = memory.ctypes.data + 4 * rows.start, memory.strides[0] // 4
+        return CBuffer(address, rows.size, stride, rows.pieces, rows.spacing)
 
     def _bind_matrix(self, segment: Segment) -> CMatrix:
         """Return the C structure that points to the packed weights of a matrix's segment."""

@@ -8,10 +8,17 @@ from collections.abc import Collection, Sequence
 from laneway_abi.processes.plans import EngineInfo
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import Logits, Span
-from laneway_engine.kernels.binding import PAGE_TOKENS, CSpan, CStep, KernelFamily, build_digest
+from laneway_engine.kernels.binding import (
+    PAGE_TOKENS,
+    CSpan,
+    CStep,
+    KernelFamily,
+    OpKind,
+    build_digest,
+)
 from laneway_engine.native.bound_graph import BoundGraph
 from laneway_engine.native.kv import KVStore
-from laneway_engine.native.pages import PagePool
+from laneway_engine.native.sequences import Sequences
 
 _CACHED_SEQUENCES = 256  # beyond the lanes' own; the daemon searches them all for each request
 _ATTENTION_SLOWDOWN = 3  # a float multiply-add costs about this many 8-bit ones
@@ -20,8 +27,8 @@ _ATTENTION_SLOWDOWN = 3  # a float multiply-add costs about this many 8-bit ones
 class NativeEngine:
     """This implements `Engine` on Laneway's own C kernels, with one call of C for each step.
 
-    It runs a `BoundGraph` over packed weights, and gives sequences their KV pages from a
-    `PagePool`. `native.loading.load_engine` builds it.
+    It runs a `BoundGraph` over packed weights, and keeps its sequences' pages and states in
+    `Sequences`. `native.loading.load_engine` builds it.
     """
 
     def __init__(
@@ -40,16 +47,18 @@ class NativeEngine:
         self._threads, self._decode_threads = threads, decode_threads
         self._max_rows, self._cpus = max_rows, len(os.sched_getaffinity(0))
         self._bound_graph = BoundGraph(weights, kv, family, max(threads, decode_threads), max_rows)
-        self._pool = PagePool(kv.pages, PAGE_TOKENS, kv.copy_page)
-        self.length, self.audit = self._pool.length, self._pool.audit
-        self.fork, self.cut, self.drop = self._pool.fork, self._pool.cut, self._pool.drop
+        self._sequences = sequences = Sequences(kv, self._replay)
+        self.length, self.audit = sequences.length, sequences.audit
+        self.fork, self.cut, self.drop = sequences.fork, sequences.cut, sequences.drop
 
-        multiplied = graph.multiplied_matrices
-        self.bytes_per_token = sum(map(weights.layout.matrix_bytes, multiplied))
-        layer_products = sum(matrix.rows * matrix.columns for matrix in multiplied[:-1])
-        position_products = sum(2 * heads.queries * heads.dim for heads in graph.attention_layers)
+        used = graph.multiplied_matrices
+        self.bytes_per_token = sum(weights.layout.matrix_bytes(m) * n for m, n in used.items())
+        layer_products = sum(m.rows * m.columns * n for m, n in used.items() if m != graph.head)
+        attentions = (op for op in graph.ops if op.kind == OpKind.ATTENTION)
+        position_products = sum(2 * op.inputs[0].width for op in attentions)
 
-        identity = f"{weights.digest} {graph.digest()} {build_digest()} {family.name} {kv.type}"
+        kernels = f"{build_digest()} {family.name} {kv.shape.kv_type}"
+        identity = f"{weights.digest} {graph.digest()} {kernels}"
         self.info = EngineInfo(
             fingerprint=hashlib.sha256(identity.encode()).hexdigest(),
             kernels=family.name,
@@ -62,15 +71,18 @@ class NativeEngine:
             max_sequences=lanes + _CACHED_SEQUENCES,
             kv_bytes=kv.size,
             attention_parity=layer_products / position_products / _ATTENTION_SLOWDOWN,
+            can_cut=not kv.shape.cost,
+            state=kv.shape.cost,
         )
 
     @property
     def pages_used(self) -> int:
-        """Return the number of KV pages that sequences hold."""
-        return self._pool.used
+        """Return the number of KV pages that sequences hold, with the cost of their states."""
+        return self._sequences.pages_used
 
     def focus(self, sequences: Collection[int]) -> None:
-        """Do nothing: a step reads only its own sequences' pages, so no other is in the way."""
+        """Only keep memory within its budget, since no sequence is in the way of another's step."""
+        self._sequences.return_spare_memory()
 
     def step(
         self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0
@@ -87,20 +99,17 @@ class NativeEngine:
         if len(tokens) > self._max_rows or max(tokens) >= self.info.vocabulary:  # C trusts these
             raise ValueError(f"a step of {len(tokens)} tokens is too long, or has an unknown token")
 
-        c_spans = (CSpan * len(spans))()
-        for index, span in enumerate(spans):
-            count = len(span.tokens)
-            table = self._pool.extend(span.sequence, count)
-            c_spans[index] = CSpan(
-                table.pages.buffer_info()[0], table.length - count, count, span.logit_rows
-            )
+        c_spans = (CSpan * len(spans))(*self._sequences.begin_step(spans))
         threads = self._decode_threads if len(tokens) == len(spans) else self._threads
         spare_ns = int(spare_core_s * 1e9) if threads >= self._cpus else 0
         step = CStep(
             c_spans, tokens.buffer_info()[0], len(spans), threads, interrupt_address, spare_ns
         )
-        if self._bound_graph.run(step):
-            return self._bound_graph.logits[:wanted]
-        for span, c_span in zip(spans, c_spans, strict=True):
-            self._pool.cut(span.sequence, c_span.position)
-        return None
+        finished = self._bound_graph.run(step)
+        self._sequences.end_step(finished=finished)
+        return self._bound_graph.logits[:wanted] if finished else None
+
+    def _replay(self, spans: list[CSpan]) -> None:
+        """Add the latest step's accepted tokens to their sequences' recurrent states."""
+        step = CStep((CSpan * len(spans))(*spans), None, len(spans), self._decode_threads)
+        self._bound_graph.run(step, replay=True)

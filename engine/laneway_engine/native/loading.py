@@ -1,18 +1,20 @@
 """A worker builds its native engine here, from the daemon's `Load` message."""
 
 import logging
+from math import ceil
 
 from laneway_abi.processes.plans import Load
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.contract import LoadError, check_context
 from laneway_engine.kernels.binding import KV_CODES, PAGE_TOKENS, KernelFamily
-from laneway_engine.models.graph import Graph
+from laneway_engine.native.cache_shape import CacheShape
 from laneway_engine.native.engine import NativeEngine
-from laneway_engine.native.kv import KVStore, kv_bytes_per_token
+from laneway_engine.native.kv import KVStore
 
 log = logging.getLogger(__name__)
 
 _SMALLEST_DEFAULT_PAGES = 16
+_CHECKPOINTS = 8  # for each lane, in the default pool
 
 
 def load_engine(
@@ -23,11 +25,11 @@ def load_engine(
         raise LoadError(
             f"--kv {load.model.kv} is for GGUF models; this one takes {', '.join(KV_CODES)}"
         )
-    weights.advise()
+    weights.advise(experts_fit=load.experts_fit)
     graph = weights.layout.graph
     check_context(load.model.context, graph.context)
     context = load.model.context or graph.context
-    kv = _reserve_kv(graph, load, context)
+    kv = _reserve_kv(CacheShape(weights, load.model.kv, context), load, context)
     engine = NativeEngine(
         weights,
         kv,
@@ -38,31 +40,38 @@ def load_engine(
         max_rows=load.max_rows,
         context=context,
     )
+    state = kv.shape.cost.at_rest(-(-context // PAGE_TOKENS)) * PAGE_TOKENS
     return engine, (
-        f"{len(graph.attention_layers)} layers, {weights.layout.weight_type} weights, "
+        f"{len(graph.kv_layers)} layers of KV, {weights.layout.weight_type} weights, "
         f"{engine.bytes_per_token / 1e6:.1f} MB read per token, {family.name} kernels, "
         f"{load.threads} threads ({load.decode_threads} for decode), "
-        f"{kv.type} KV pool of {kv.pages * PAGE_TOKENS:,} tokens"
+        f"{load.model.kv} KV pool of {kv.pages * PAGE_TOKENS:,} tokens"
+        + (f", of which a state takes {state:,}" if state else "")
     )
 
 
-def _reserve_kv(graph: Graph, load: Load, context: int) -> KVStore:
+def _reserve_kv(shape: CacheShape, load: Load, context: int) -> KVStore:
     """Map the memory of the KV pool and return it, or raise LoadError if it does not fit.
 
-    A size set by --kv-tokens is never reduced. The default is a whole context for every lane, cut
-    to the memory budget and then halved until it can be mapped, but not cut below
-    `_SMALLEST_DEFAULT_PAGES`.
+    A size set by --kv-tokens is never reduced. It counts tokens in every layer, and each lane's
+    recurrent states come on top. The default is a whole context for every lane, cut to the memory
+    budget and then halved until it can be mapped, but not below `_SMALLEST_DEFAULT_PAGES` for one.
     """
-    page_bytes = PAGE_TOKENS * kv_bytes_per_token(graph, load.model.kv)
-    if load.model.kv_tokens is not None:
-        wanted = least = pages = -(-load.model.kv_tokens // PAGE_TOKENS)
+    page_bytes, cost = shape.page_bytes, shape.cost
+    if load.pool_pages:
+        wanted = least = pages = load.pool_pages
+    elif load.model.kv_tokens is not None:
+        pages = -(-load.model.kv_tokens // PAGE_TOKENS)
+        pages += ceil(pages * cost.window_weight) + 2 * load.lanes * cost.recurrent
+        wanted = least = pages
     else:
-        wanted = load.lanes * -(-context // PAGE_TOKENS)
-        least = min(wanted, _SMALLEST_DEFAULT_PAGES)
+        each = -(-context // PAGE_TOKENS)
+        wanted = load.lanes * (each + cost.running(each) + _CHECKPOINTS * cost.at_rest(each))
+        least = min(wanted, _SMALLEST_DEFAULT_PAGES + cost.running(_SMALLEST_DEFAULT_PAGES))
         pages = max(least, min(wanted, load.kv_budget_bytes // page_bytes))
     while True:
         try:
-            kv = KVStore(graph, pages, load.model.kv)
+            kv = KVStore(shape, pages, lanes=load.lanes, max_rows=load.max_rows)
             break
         except (OSError, OverflowError) as error:
             if pages == least:
@@ -71,7 +80,7 @@ def _reserve_kv(graph: Graph, load: Load, context: int) -> KVStore:
                     f"({pages * page_bytes / 1e6:,.0f} MB): {error}; lower --kv-tokens"
                 ) from None
             pages = max(least, pages // 2)
-    if pages < wanted:
+    if pages < wanted and not load.pool_pages:
         log.warning(
             "memory allows a KV pool of %d tokens, not the %d that would give every lane its "
             "whole context; requests take turns when it is full",

@@ -1,16 +1,10 @@
 """The page pool tracks which KV pages belong to which sequence. It holds no keys or values."""
 
 from array import array
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-
-class PoolExhausted(Exception):
-    """`PagePool` raises this when a sequence needs a KV page and none is free.
-
-    The daemon counts pages before it sends a plan, so this means that its count is wrong.
-    """
+from laneway_engine.native.slots import Slots
 
 
 @dataclass
@@ -22,6 +16,7 @@ class PageTable:
 
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     length: int = 0
+    first: int = 0  # the pages before this one have left a window, and are no longer held
 
 
 class PagePool:
@@ -32,17 +27,15 @@ class PagePool:
     """
 
     def __init__(self, pages: int, page_tokens: int, copy_page: Callable[[int, int], None]) -> None:
-        self._capacity = pages
+        self.slots = Slots(pages)
         self._page_tokens = page_tokens
         self._copy_page = copy_page
         self._tables: dict[int, PageTable] = {}
-        self._owners: list[int] = []  # for each page touched so far, how many tables hold it
-        self._free: list[int] = []  # reused before an untouched page, to keep memory low
 
     @property
     def used(self) -> int:
         """Return the number of pages that at least one sequence holds."""
-        return len(self._owners) - len(self._free)
+        return self.slots.used
 
     def length(self, sequence: int) -> int:
         """Return the number of tokens in a sequence, or 0 if it does not exist."""
@@ -55,7 +48,7 @@ class PagePool:
         """
         table = self._tables.setdefault(sequence, PageTable())
         while len(table.pages) * self._page_tokens < table.length + tokens:
-            table.pages.append(self._allocate_page())
+            table.pages.append(self.slots.allocate())
         table.length += tokens
         return table
 
@@ -68,9 +61,10 @@ class PagePool:
         if target in self._tables or length > self.length(source):
             raise ValueError(f"cannot fork {length} tokens of sequence {source} into {target}")
         pages = self._tables[source].pages[: -(-length // self._page_tokens)]
-        for page in pages:
-            self._owners[page] += 1
-        self._tables[target] = PageTable(pages, length)
+        first = self._tables[source].first
+        for page in pages[first:]:
+            self.slots.share(page)
+        self._tables[target] = PageTable(pages, length, first)
         self._unshare_last_page(self._tables[target])
 
     def cut(self, sequence: int, length: int) -> None:
@@ -78,10 +72,23 @@ class PagePool:
         table = self._tables[sequence]
         if length > table.length:
             raise ValueError(f"cannot cut sequence {sequence} of {table.length} tokens to {length}")
-        while len(table.pages) > -(-length // self._page_tokens):
-            self._release_page(table.pages.pop())
+        kept = -(-length // self._page_tokens)
+        for page in reversed(table.pages[max(kept, table.first) :]):
+            self.slots.release(page)
+        del table.pages[kept:]
         table.length = length
         self._unshare_last_page(table)
+
+    def keep_window(self, sequence: int, window: int) -> None:
+        """Release the pages that lie wholly before the `window` of a sequence's next token."""
+        table = self._tables[sequence]
+        while table.first < (table.length + 1 - window) // self._page_tokens:
+            self.slots.release(table.pages[table.first])
+            table.first += 1
+
+    def page_counts(self) -> Iterator[int]:
+        """Yield the number of pages that each sequence's tokens fill."""
+        return (len(table.pages) for table in self._tables.values())
 
     def drop(self, sequence: int) -> None:
         """Delete a sequence, if it exists, and release its pages."""
@@ -94,35 +101,18 @@ class PagePool:
 
         Each page is checked, since totals can be right while owners are wrong.
         """
-        held = Counter(page for table in self._tables.values() for page in table.pages)
-        if held != {page: owners for page, owners in enumerate(self._owners) if owners}:
-            raise AssertionError("the KV pages' owner counts differ from the page tables")
-        if sorted([*self._free, *held]) != list(range(len(self._owners))):
-            raise AssertionError("a KV page is lost, or both free and in use")
-        for sequence, table in self._tables.items():
-            if table.length % self._page_tokens and held[table.pages[-1]] > 1:
-                raise AssertionError(f"sequence {sequence} shares the page that it appends to")
+        tables = self._tables.values()
+        self.slots.audit(page for table in tables for page in table.pages[table.first :])
+        if any(map(self._shares_last_page, tables)):
+            raise AssertionError("a sequence shares the page that it appends to")
+
+    def _shares_last_page(self, table: PageTable) -> bool:
+        """Return whether a sequence's last page is shared, though it is not full."""
+        return table.length % self._page_tokens > 0 and self.slots.is_shared(table.pages[-1])
 
     def _unshare_last_page(self, table: PageTable) -> None:
         """Replace a sequence's last page with a private copy, if it is shared and not full."""
-        if table.length % self._page_tokens and self._owners[table.pages[-1]] > 1:
-            shared, table.pages[-1] = table.pages[-1], self._allocate_page()
+        if self._shares_last_page(table):
+            shared, table.pages[-1] = table.pages[-1], self.slots.allocate()
             self._copy_page(shared, table.pages[-1])
-            self._release_page(shared)
-
-    def _allocate_page(self) -> int:
-        """Return a free page, with one owner. Raise PoolExhausted if there is none."""
-        if not self._free:
-            if len(self._owners) == self._capacity:
-                raise PoolExhausted(f"all {self._capacity} KV pages are in use")
-            self._free.append(len(self._owners))
-            self._owners.append(0)
-        page = self._free.pop()
-        self._owners[page] = 1
-        return page
-
-    def _release_page(self, page: int) -> None:
-        """Remove one owner from a page, and free the page if that was its last."""
-        self._owners[page] -= 1
-        if not self._owners[page]:
-            self._free.append(page)
+            self.slots.release(shared)

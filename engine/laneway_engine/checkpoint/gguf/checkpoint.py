@@ -1,6 +1,7 @@
 """A GGUF is offered to the packer as the checkpoint that it was converted from."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,7 +47,11 @@ class GgufCheckpoint:
         return tensor.type if tensor else "F32"
 
     def read(
-        self, name: str, shape: tuple[int, ...], rows: slice = slice(None)
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice = slice(None),
+        expert: int | None = None,
     ) -> "NDArray[np.float32]":
         """Return a tensor of floats, or the given `rows` of it, in float32.
 
@@ -56,22 +61,27 @@ class GgufCheckpoint:
         import numpy as np
 
         stored = self._find(name, shape)
+        shape = shape if expert is None else shape[1:]
         if stored.tensor is None:
             return np.zeros(shape, np.float32)[rows]
         dtype = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}[
             stored.tensor.type
         ]
-        data = self._read_rows(stored, stored.tensor, rows).view(dtype)
+        data = self._read_rows(stored, stored.tensor, rows, expert).view(dtype)
         values: NDArray[np.float32] = data.astype(np.float32, copy=False).reshape(-1, *shape[1:])
         if not np.isfinite(values).all():
             raise LoadError(f"{stored.name} holds NaN or infinity; {stored.tensor.path} is damaged")
+        if stored.name.endswith(".ssm_a"):  # the converter stores minus its exponential
+            values = np.log(np.maximum(-values, np.finfo(np.float32).tiny))
         return values - np.float32(stored.added) if stored.added else values
 
-    def read_blocks(self, name: str, shape: tuple[int, ...], rows: slice) -> "NDArray[np.uint8]":
+    def read_blocks(
+        self, name: str, shape: tuple[int, ...], rows: slice, expert: int | None = None
+    ) -> "NDArray[np.uint8]":
         """Return `rows` of a quantised matrix as stored, or raise LoadError if the file changed."""
         stored = self._find(name, shape)
         assert stored.tensor, "only a bias may be absent"
-        return self._read_rows(stored, stored.tensor, rows)
+        return self._read_rows(stored, stored.tensor, rows, expert)
 
     def text_files(self) -> Mapping[str, bytes]:
         """Return the tokenizer's and template's files, built from the metadata."""
@@ -84,18 +94,20 @@ class GgufCheckpoint:
         return self._stored[name]
 
     def _read_rows(
-        self, stored: StoredTensor, tensor: TensorInfo, rows: slice
+        self, stored: StoredTensor, tensor: TensorInfo, rows: slice, expert: int | None
     ) -> "NDArray[np.uint8]":
         """Return the bytes of `rows`, in transformers' order. A vector has a row for each value."""
         import numpy as np
 
-        block, columns = BLOCK_SIZES[tensor.type], (*stored.shape, 1)[1]
-        row_bytes = columns // block.weights * block.bytes
-        places = np.arange(*rows.indices(stored.shape[0]))
+        block, shape = BLOCK_SIZES[tensor.type], stored.shape[expert is not None :]
+        row_bytes = prod(shape[1:]) // block.weights * block.bytes
+        places = np.arange(*rows.indices(shape[0]))
         if (size := stored.interleaved_rows) > 1:
             half, within = np.divmod(places % size, size // 2)
             places = places // size * size + 2 * within + half
         first, stop = (int(places.min()), int(places.max()) + 1) if len(places) else (0, 0)
-        start = (stored.first_row + first) * row_bytes
+        start = (expert or 0) * tensor.size // stored.shape[0] + (
+            stored.first_row + first
+        ) * row_bytes
         data = np.frombuffer(self._gguf.read(tensor, start, (stop - first) * row_bytes), np.uint8)
         return data.reshape(-1, row_bytes)[places - first]

@@ -5,11 +5,8 @@ from typing import Any
 
 from laneway_engine.checkpoint.gguf.container import GgufFile
 from laneway_engine.checkpoint.gguf.header import quoted
-from laneway_engine.checkpoint.gguf.hyperparameters import (
-    Gemma3Hyperparameters,
-    Hyperparameters,
-    read_hyperparameters,
-)
+from laneway_engine.checkpoint.gguf.hyperparameters import Hyperparameters, read_hyperparameters
+from laneway_engine.checkpoint.gguf.own_fields import own_fields
 from laneway_engine.contract import LoadError, Unsupported
 from laneway_engine.kernels.binding import MAX_HEAD_DIM
 from laneway_engine.models.rope import yarn_scale
@@ -18,7 +15,8 @@ EMBEDDING = "token_embd.weight"
 # Each of these tensors divides rope's frequencies one by one. The first is how a GGUF states
 # Llama 3's scaling, and the others are LongRoPE's.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-_GEMMA3_27B_LAYERS = 62
+_PARTIAL_ROPES = ("phi3", "qwen35", "qwen35moe")
+_LARGEST_DIVISOR = 1e18  # Gemma 4 has 1e30, for the pairs that do not turn
 
 
 def read_config(gguf: GgufFile, architecture: str) -> dict[str, Any]:
@@ -34,7 +32,7 @@ def read_config(gguf: GgufFile, architecture: str) -> dict[str, Any]:
     if (value_length := h.value_length or h.width // h.heads) != h.head_dim:
         raise Unsupported(f"keys of {h.head_dim} with values of {value_length} are not supported")
     turned = h.rope_dimensions or h.head_dim
-    if turned > h.head_dim or (turned < h.head_dim and architecture != "phi3"):
+    if turned > h.head_dim or (turned < h.head_dim and architecture not in _PARTIAL_ROPES):
         raise Unsupported(f"rope on {turned} of a head's {h.head_dim} dimensions is not supported")
     biases = [name for name in gguf.tensors if name.endswith(".bias") and name.startswith("blk.")]
     config = {
@@ -57,39 +55,7 @@ def read_config(gguf: GgufFile, architecture: str) -> dict[str, Any]:
         "rope_theta": h.rope_base,
         "rope_scaling": _rope_scaling(gguf, h, turned // 2),
     }
-    if isinstance(h, Gemma3Hyperparameters):
-        return config | _gemma3_fields(h)
-    if architecture == "phi3":
-        if h.scaling == "yarn":
-            raise Unsupported("YaRN is not supported in a GGUF of Phi-3")
-        return config | {
-            "original_max_position_embeddings": h.original_context or h.context,
-            # The product with a head's size is rounded down, so leave it room for error.
-            "partial_rotary_factor": min((turned + 0.5) / (h.head_dim or 1), 1.0),
-        }
-    return config
-
-
-def _gemma3_fields(h: Gemma3Hyperparameters) -> dict[str, Any]:
-    """Return the config's fields that only Gemma 3 has."""
-    if h.attention_factor != 1:
-        raise Unsupported("rope.scaling.attn_factor is not supported in a GGUF of Gemma 3")
-    if isinstance(h.pattern, list):
-        slides = h.pattern
-    else:
-        slides = [not h.pattern or (layer + 1) % h.pattern > 0 for layer in range(h.layers)]
-    if len(slides) != h.layers:
-        raise LoadError(f"the GGUF's window pattern has {len(slides)} of its {h.layers} layers")
-    return {
-        "model_type": "gemma3_text",
-        "layer_types": [f"{'sliding' if h.window and s else 'full'}_attention" for s in slides],
-        "sliding_window": h.window or h.context,
-        "rope_local_base_freq": h.window_rope_base,
-        # No key holds this. llama.cpp too knows the one size that differs by its depth.
-        "query_pre_attn_scalar": (
-            h.width // h.heads if h.layers == _GEMMA3_27B_LAYERS else h.head_dim
-        ),
-    }
+    return config | own_fields(h, config, gguf.tensors)
 
 
 def _rope_scaling(gguf: GgufFile, h: Hyperparameters, pairs: int) -> dict[str, Any]:
@@ -138,4 +104,5 @@ def _read_divisors(gguf: GgufFile, name: str, pairs: int) -> tuple[float, ...]:
             f"{name} is {tensor.type} of the shape {list(tensor.shape)}, "
             f"but the GGUF's metadata implies F32 of [{pairs}]"
         )
-    return struct.unpack(f"<{pairs}f", gguf.read(tensor, 0, tensor.size))
+    divisors = struct.unpack(f"<{pairs}f", gguf.read(tensor, 0, tensor.size))
+    return tuple(min(divisor, _LARGEST_DIVISOR) for divisor in divisors)

@@ -5,14 +5,14 @@ not known here is refused, unless its value is zero.
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct, field
 
 from laneway_engine.checkpoint.gguf.header import quoted
 from laneway_engine.contract import LoadError, Unsupported
-from laneway_engine.models.decoder import Size
+from laneway_engine.models.decoder import Experts, Size
 from laneway_engine.models.rope import MAX_SIZE, Positive
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_SIZE)]  # 0 means that there is none
@@ -65,11 +65,22 @@ class Hyperparameters(Struct, kw_only=True):
     old_factor: _Factor = field(name="rope.scale_linear", default=0.0)
     original_context: _Count = field(name="rope.scaling.original_context_length", default=0)
     attention_factor: Positive = field(name="rope.scaling.attn_factor", default=1.0)
+    # The values of any `varying` keys that are lists. Their own fields get the largest.
+    by_layer: dict[str, list[_Count]] = {}
+
+    varying: ClassVar[tuple[str, ...]] = ()
 
     @property
     def head_dim(self) -> int:
         """Return the size of a query or key head."""
         return self.key_length or self.width // self.heads
+
+    def of_each_layer(self, key: str, usual: int) -> list[int]:
+        """Return each layer's value of a `varying` key, which is `usual` unless listed."""
+        values = self.by_layer.get(key, [usual] * self.layers)
+        if len(values) != self.layers:
+            raise LoadError(f"the GGUF's {key} has {len(values)} of its {self.layers} layers")
+        return values
 
 
 class Phi3Hyperparameters(Hyperparameters, kw_only=True):
@@ -87,12 +98,92 @@ class Gemma3Hyperparameters(Hyperparameters, kw_only=True):
     window_rope_base: Positive = field(name="rope.freq_base_swa", default=1e4)
 
 
+class Gemma4Hyperparameters(Hyperparameters, kw_only=True):
+    """This adds Gemma 4's keys. Those without "swa" in their names are for its full layers."""
+
+    window: Size = field(name="attention.sliding_window")
+    pattern: list[bool | int] = field(name="attention.sliding_window_pattern")
+    window_rope_base: Positive = field(name="rope.freq_base_swa", default=1e4)
+    window_key_length: Size = field(name="attention.key_length_swa")
+    window_value_length: Size = field(name="attention.value_length_swa")
+    window_rope_dimensions: Size | None = field(name="rope.dimension_count_swa", default=None)
+    shared_kv_layers: _Count = field(name="attention.shared_kv_layers", default=0)
+    layer_input_width: _Count = field(name="embedding_length_per_layer_input")
+    logit_cap: _Factor = field(name="final_logit_softcapping", default=30.0)
+    experts: _Count = field(name="expert_count", default=0)
+    chosen: _Count = field(name="expert_used_count", default=0)
+    expert_width: _Count = field(name="expert_feed_forward_length", default=0)
+
+    varying: ClassVar[tuple[str, ...]] = ("feed_forward_length", "attention.head_count_kv")
+
+
+class GraniteHyperparameters(Hyperparameters, kw_only=True):
+    """This adds Granite's multipliers, of which 0 means that there is none, and any experts."""
+
+    logit_scale: Positive
+    residual_scale: _Factor = 0.0
+    embedding_scale: _Factor = 0.0
+    score_scale: _Factor = field(name="attention.scale", default=0.0)
+    has_rope: bool = field(name="rope.scaling.finetuned", default=True)
+    experts: _Count = field(name="expert_count", default=0)
+    chosen: _Count = field(name="expert_used_count", default=0)
+
+
+class SparseHyperparameters(Hyperparameters, kw_only=True):
+    """This adds the experts of an architecture that has them in every layer."""
+
+    experts: Experts = field(name="expert_count")
+    chosen: Experts = field(name="expert_used_count")
+    expert_width: _Count = field(name="expert_feed_forward_length", default=0)
+
+
+class GptOssHyperparameters(SparseHyperparameters, kw_only=True):
+    """This adds the window that every other layer of gpt-oss has."""
+
+    window: Size = field(name="attention.sliding_window")
+
+
+class Lfm2Hyperparameters(Hyperparameters, kw_only=True):
+    """This adds LFM2's convolution, which the layers without KV heads have."""
+
+    taps: Size = field(name="shortconv.l_cache")
+
+    varying: ClassVar[tuple[str, ...]] = ("attention.head_count_kv",)
+
+
+class Qwen35Hyperparameters(Hyperparameters, kw_only=True):
+    """This adds Qwen3.5's delta rule, any experts, and the draft layers that end its file."""
+
+    mlp_width: Size = field(name="feed_forward_length", default=1)  # a sparse one has none
+    taps: Size = field(name="ssm.conv_kernel")
+    state_size: Size = field(name="ssm.state_size")
+    key_heads: Size = field(name="ssm.group_count")
+    value_heads: Size = field(name="ssm.time_step_rank")
+    value_width: Size = field(name="ssm.inner_size")
+    interval: Size = field(name="full_attention_interval", default=4)
+    recurrent: list[bool | int] | None = field(name="attention.recurrent_layers", default=None)
+    rope_sections: list[int] = field(name="rope.dimension_sections")  # all alike for text
+    draft_layers: _Count = field(name="nextn_predict_layers", default=0)
+    experts: _Count = field(name="expert_count", default=0)
+    chosen: _Count = field(name="expert_used_count", default=0)
+    expert_width: _Count = field(name="expert_feed_forward_length", default=0)
+    shared_width: _Count = field(name="expert_shared_feed_forward_length", default=0)
+
+
 _BY_ARCHITECTURE: dict[str, type[Hyperparameters]] = {
     "gemma3": Gemma3Hyperparameters,
+    "gemma4": Gemma4Hyperparameters,
+    "gpt-oss": GptOssHyperparameters,
+    "granite": GraniteHyperparameters,
+    "granitemoe": GraniteHyperparameters,
+    "lfm2": Lfm2Hyperparameters,
     "llama": Hyperparameters,  # Mistral's files say so too
     "phi3": Phi3Hyperparameters,
     "qwen2": Hyperparameters,
     "qwen3": Hyperparameters,
+    "qwen35": Qwen35Hyperparameters,
+    "qwen35moe": Qwen35Hyperparameters,
+    "qwen3moe": SparseHyperparameters,
     "smollm3": Hyperparameters,
 }
 
@@ -128,8 +219,11 @@ def read_hyperparameters(metadata: Mapping[str, Any], architecture: str) -> Hype
     prefix, struct = f"{architecture}.", _BY_ARCHITECTURE[architecture]
     own = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
     known = {*struct.__struct_encode_fields__, *_IGNORED_KEYS}
+    by_layer = {}
     for key, value in own.items():
-        if key in _PER_LAYER_KEYS and isinstance(value, list):
+        if key in struct.varying and isinstance(value, list):
+            by_layer[key], own[key] = value, max(value, default=0)
+        elif key in _PER_LAYER_KEYS and isinstance(value, list):
             if len(set(value)) != 1:
                 raise Unsupported(f"layers that differ in {prefix}{key} are not supported")
             own[key] = value[0]
@@ -141,6 +235,6 @@ def read_hyperparameters(metadata: Mapping[str, Any], architecture: str) -> Hype
                 f"({quoted(prefix + key)} is {quoted(value)})"
             )
     try:
-        return msgspec.convert(own, struct)
+        return msgspec.convert(own | {"by_layer": by_layer}, struct)
     except msgspec.ValidationError as error:
         raise LoadError(f"the GGUF's {architecture} metadata is invalid: {error}") from None

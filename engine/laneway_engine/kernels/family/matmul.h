@@ -151,17 +151,18 @@ static void add_strip(const product *p, int strip, int first, int tokens, float 
 static void store_strip(const product *p, int strip, int first, int tokens, const float *sums) {
     const matrix *m = p->weights;
     const bool accumulate = p->accumulate;
+    const float scale = p->scale;
     const float *bias = m->bias ? m->bias + strip * STRIP : NULL;
     const size_t stride = p->out_stride;
     float *out = p->out + first * stride + strip * STRIP;
     for (int t = 0; t < tokens; t++, sums += STRIP, out += stride) {
-        const float unit = p->quantised ? p->units[first + t] : 1;
+        const float unit = (p->quantised ? p->units[first + t] : 1) * scale;
         UNROLL for (int row = 0; row < STRIP; row += LANES) {
             vf sum = vf_load(sums + row) * unit;
             if (row % PANEL == 0 && t + OUTPUTS_AHEAD < tokens)
                 __builtin_prefetch(out + OUTPUTS_AHEAD * stride + row, 1);
             if (bias)
-                sum += vf_load(bias + row);
+                sum += vf_load(bias + row) * scale;
             vf_store(out + row, accumulate ? vf_load(out + row) + sum : sum);
         }
     }

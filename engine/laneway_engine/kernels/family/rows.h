@@ -3,27 +3,55 @@
 
 #include "vector.h"
 
-/* Computes the RMS norm of `in` times `weight`, and writes it or adds it to `out`. */
+/* Computes the RMS norm of `in`, times `factor` and any `weight`, and writes or adds it to `out`.
+ */
 static void norm(float *out, const float *in, const float *weight, int width, float epsilon,
-                 bool accumulate) {
+                 float factor, bool accumulate) {
     vf squares = {0};
     for (int i = 0; i < width; i += LANES)
         squares = vf_fma(vf_load(in + i), vf_load(in + i), squares);
-    const float scale = 1 / sqrtf(vf_sum_lanes(squares) / (float)width + epsilon);
+    const float scale = factor / sqrtf(vf_sum_lanes(squares) / (float)width + epsilon);
     for (int i = 0; i < width; i += LANES) {
-        const vf normed = vf_load(in + i) * scale * vf_load(weight + i);
+        vf normed = vf_load(in + i) * scale;
+        if (weight)
+            normed *= vf_load(weight + i);
         vf_store(out + i, accumulate ? vf_load(out + i) + normed : normed);
     }
 }
 
-/* Computes a gated activation, x * sigmoid(z) * up, where x is the gate. For SiLU z is x; for GELU,
- * as approximated by tanh, it is a cubic of x. */
-static void gate(float *out, const float *gate, const float *up, int width, bool gelu) {
-    for (int i = 0; i < width; i += LANES) {
-        const vf x = vf_load(gate + i), z = gelu ? x * (x * x * 0.0713548163f + 1.59576912f) : x;
-        const vf decay = vf_exp(-vf_abs(z));
-        vf_store(out + i, vf_select(x < 0, x * decay, x) / (decay + 1) * vf_load(up + i));
+/* Returns x * sigmoid(z). */
+INLINE vf times_sigmoid(vf x, vf z) {
+    const vf decay = vf_exp(-vf_abs(z));
+    return vf_select(z < 0, x * decay, x) / (decay + 1);
+}
+
+/* Returns an activation of `x`, times `up`. GELU is as tanh approximates it. */
+INLINE vf activated(vf x, vf up, const int kind, float scale, float limit) {
+    const vf most = vf_splat(limit);
+    switch (kind) {
+    case ACTIVATION_SILU:
+        return times_sigmoid(x, x) * up;
+    case ACTIVATION_GELU:
+        return times_sigmoid(x, x * (x * x * 0.0713548163f + 1.59576912f)) * up;
+    case ACTIVATION_SIGMOID:
+        return times_sigmoid(up, x);
+    case ACTIVATION_CLAMPED_SILU:
+        x = vf_select(x > most, most, x);
+        up = vf_select(up > most, most, vf_select(up < -most, -most, up));
+        return times_sigmoid(x, x * scale) * (up + 1);
+    case ACTIVATION_SOFT_CAP:
+        return (times_sigmoid(2 * most, x * (2 / limit)) - most) * up;
     }
+    return x * up;
+}
+
+/* Computes an activation of `in`, times any `up`. It may write up to a vector past `width`. */
+static void activate(float *out, const float *in, const float *up, int width, int kind, float scale,
+                     float limit) {
+    UNROLL for (int each = ACTIVATION_NONE; each <= ACTIVATION_SOFT_CAP; each++) /* a loop each */
+        for (int i = 0; each == kind && i < width; i += LANES)
+            vf_store(out + i, activated(vf_load(in + i), up ? vf_load(up + i) : vf_splat(1), each,
+                                        scale, limit));
 }
 
 /* Applies rope in place to the first `dims` of a head: dimension i turns with dimension
