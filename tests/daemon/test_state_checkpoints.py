@@ -69,7 +69,7 @@ def test_a_turn_that_changes_the_end_of_a_long_reply_does_not_compute_all_of_it_
 
 
 def test_checkpoints_are_thinned_out_before_a_sequence_is_lost():
-    world = World(state="large state", pages=2 * 69 + 35, page_tokens=32, kept=64)
+    world = World(state="large state", pages=2 * 69 + 46, page_tokens=32, kept=64)
     a, b = ([first, *world.words(2199)] for first in (1, 2))
     for prompt in (a, b):
         computed_for(world, prompt)

@@ -52,6 +52,8 @@ class TextFiles:
         try:
             defaults = read_sampling_defaults(generation)
             eos_tokens = read_token_ids(model, "eos_token_id")
+            if isinstance(text_model := model.get("text_config"), dict):
+                eos_tokens |= read_token_ids(text_model, "eos_token_id")
             eos_tokens |= read_token_ids(generation, "eos_token_id")
             suppressed = read_token_ids(generation, "suppress_tokens")
             # The packer writes these two for a GGUF.
