@@ -6,6 +6,7 @@ import pytest
 
 from laneway_abi.errors import Unavailable
 from laneway_abi.model_spec import SamplingDefaults
+from laneway_abi.preset import Preset
 from laneway_abi.protocol.options import MAX_STAGES, Options
 from laneway_abi.protocol.requests import Message, Ticket
 from laneway_daemon.serving.admission import lane_settings
@@ -133,7 +134,7 @@ def test_a_suppressed_token_is_never_drawn(daemons, tmp_path):
 
 def test_a_model_that_suppresses_nothing_gets_no_stage_for_it():
     model = SimpleNamespace(sampling=SamplingDefaults(), suppressed_tokens=[], eos_tokens=[])
-    model.vocabulary_size, ticket = 9, Ticket("", [1], 1, 0, 1)
+    model.vocabulary_size, model.preset, ticket = 9, Preset(), Ticket("", [1], 1, 0, 1)
     for options in (Options(temperature=1), Options(samplers=[])):
         assert lane_settings(ticket, options, model, None).chain == []
 

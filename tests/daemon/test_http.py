@@ -15,6 +15,7 @@ import pytest
 from laneway_abi.processes.children import EXIT_BAD_SETTINGS
 from laneway_daemon.doors.keys import find_key, read_keys
 from laneway_daemon.settings import SettingsError
+from tests.support import tiny
 from tests.support.daemons import ANY_PORT, ENDLESS, until
 
 NO_DRAFTS = {"repetition_penalty": 100}  # so a step is one token for each lane
@@ -235,19 +236,19 @@ def test_a_client_that_stops_reading_pauses_its_lanes(daemons, tiny_model):
         )
 
 
-def test_a_long_wait_is_filled_with_comments_and_health_tells_the_truth(
-    daemons, tiny_model, tmp_path
-):
-    daemon = daemons.start(model=tiny_model, http=ANY_PORT, sse_keepalive=0.01, cache_dir=tmp_path)
+def test_a_long_wait_is_filled_with_comments_and_health_tells_the_truth(daemons, tmp_path):
+    model = tiny.write_checkpoint(tmp_path / "model")
+    daemon = daemons.start(model=model, http=ANY_PORT, sse_keepalive=0.01, cache_dir=tmp_path)
     worker = daemon.signal_worker(signal.SIGSTOP)
     with request_in_flight(daemon, SHORT | {"stream": True}) as lines:
         assert next(line for line in lines if line.startswith((b":", b"data"))) == b": waiting\n"
         os.truncate(next(tmp_path.glob("*.weights")), 10)
+        os.truncate(model / "model.safetensors", 10)  # or the next request would pack it again
         os.kill(worker, signal.SIGKILL)
         last = next(line for line in lines if line.startswith(b"data"))
     assert json.loads(last.removeprefix(b"data: "))["error"]["code"] == "worker_failed"
+    assert daemon.http("/v1/completions", SHORT)[0] == 503
     assert daemon.http("/health")[::2] == (503, {"status": "unavailable"})
-    assert daemon.http("/v1/completions", SHORT | {"stream": True})[0] == 503
 
 
 def test_a_request_that_outlasts_the_drain_is_told_so(daemons, tiny_model):

@@ -86,7 +86,7 @@ def copy_with_long_context(name, folder):
     return folder
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", pytest.param("gemma4", marks=pytest.mark.long)])
 def test_each_turn_of_an_agent_computes_only_what_is_new_and_equals_a_cold_reply(
     daemons, tmp_path, name
 ):

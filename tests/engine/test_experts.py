@@ -92,6 +92,7 @@ def test_a_gguf_may_give_its_experts_gates_and_ups_different_types(tmp_path, log
     assert 0 < np.abs(mixed - plain).mean() < 0.05
 
 
+@pytest.mark.long
 def test_a_sparse_model_that_is_somewhat_too_large_leaves_experts_on_disk(daemons, tmp_path):
     config = tiny.config(model_type="qwen3_moe", hidden_size=256, head_dim=32, num_experts=64)
     folder = tiny.write_text_files(random_weights.write(config, tmp_path / "model"))
