@@ -256,7 +256,8 @@ def test_sampling_defaults_come_from_the_model(daemons, tmp_path):
 
 
 def test_the_load_is_one_line_in_the_daemons_log(real_daemon):
-    line = r"INFO worker 0: loaded 30 layers of KV, q8 weights, 143\.3 MB read .* kernels.* in [\d.]+ s"
+    line = r"INFO worker 0: loaded 30 layers of KV, q8 weights, 143\.3 MB read "
+    line += r".* kernels.* in [\d.]+ s"
     assert len(until(lambda: re.findall(line, real_daemon.log))) == 1
 
 
