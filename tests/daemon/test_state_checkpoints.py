@@ -78,6 +78,18 @@ def test_checkpoints_are_thinned_out_before_a_sequence_is_lost():
     world.check()
 
 
+@pytest.mark.parametrize(("spare", "most_lost"), [(-2, 520), (0, 520), (60, 0)])
+def test_a_preempted_request_loses_little_to_a_chat_or_to_its_checkpoints(spare, most_lost):
+    world = World(state="large state", lanes=1, pages=79 + 49 + spare, page_tokens=32, kept=64)
+    batch = world.submit(world.words(2200), 50, "background")
+    world.run(until=lambda: batch.generated > 3)
+    world.submit(world.words(1060), 1, "interactive")
+    world.run()
+    world.check()
+    assert world.totals.preemptions == 1
+    assert world.totals.computed_tokens <= 2249 + 1060 + most_lost
+
+
 def copy_with_long_context(name, folder):
     folder = tiny.write_text_files(tiny.copy_architecture(name, folder), TEMPLATE, ["<think>"])
     config = json.loads((folder / "config.json").read_text())

@@ -178,6 +178,18 @@ def test_a_rope_whose_fields_conflict_is_refused(changes, cause):
         graph_for(config_of("phi3") | changes)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_wrapper_decides_whether_its_text_models_head_is_tied(tied):
+    config = config_of("qwen3_5") | {"tie_word_embeddings": tied}
+    config["text_config"]["tie_word_embeddings"] = not tied
+    assert graph_for(config).head.name == ("model.embed_tokens" if tied else "lm_head")
+
+
+def test_an_mlp_without_hidden_values_is_refused():
+    with pytest.raises(LoadError, match="each MLP 0 hidden values"):
+        graph_for(config_of("lfm2") | {"intermediate_size": 1})
+
+
 def test_yarn_stretches_a_context_that_the_config_leaves_at_its_original_length():
     config = config_of("qwen3-yarn")
     assert graph_for(config | {"max_position_embeddings": 256}).context == 1024

@@ -208,6 +208,8 @@ LACKING = [
     ("qwen3", put("blk.2.attn_norm.weight", ONES), "tensor 'blk.2.attn_norm.weight'"),
     ("qwen3-yarn", {"keys": {"rope.scaling.yarn_beta_fast": 64.0}}, "yarn_beta_fast"),
     ("gemma3", {"keys": {"final_logit_softcapping": 30.0}}, "soft-capping"),
+    ("gemma4", {"edit": lambda t: t.pop("blk.1.layer_output_scale.weight")}, "without its scales"),
+    ("gemma4", put("blk.3.attn_qkv.weight", ONES), "fused projections"),
     ("gemma3", put("dense.0.weight", ONES), "tensor 'dense.0.weight'"),
     ("qwen2", put("output_norm.weight", (np.ones(34, "u1"), "Q8_0")), "type Q8_0 of the tensor"),
     (
@@ -257,6 +259,19 @@ def test_keys_that_change_nothing_are_accepted(write):
     keys = {"expert_count": 0, "attention.causal": True, "attention.head_count_kv": [1, 1]}
     keys |= {"vocab_size": 301, "rope.scaling.finetuned": True, "pooling_type": 0}
     assert checkpoint(write("llama", keys=keys)).config == checkpoint(write("llama")).config
+
+
+@pytest.mark.parametrize("width", [None, 0])
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe", "qwen3_5_moe"])
+def test_a_sparse_model_needs_no_dense_width(write, logits, name, width):
+    without = checkpoint(write(name, keys={"feed_forward_length": width}))
+    np.testing.assert_array_equal(logits(without), logits(checkpoint(write(name))))
+
+
+def test_qwen_3_5s_draft_layers_are_left_out(write, logits):
+    keys = {"block_count": 4, "nextn_predict_layers": 1, "attention.recurrent_layers": [1, 0, 1, 0]}
+    drafting = checkpoint(write("qwen3_5", keys=keys, **put("blk.3.nextn.enorm.weight", ONES)))
+    np.testing.assert_array_equal(logits(drafting), logits(checkpoint(write("qwen3_5"))))
 
 
 def test_yarn_in_a_gguf_stretches_the_context(write):

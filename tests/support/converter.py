@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 ARCHITECTURES = {  # where model_type differs, besides any "_text" at its end
     "mistral": "llama",
+    "gemma4_unified": "gemma4",
     "gpt_oss": "gpt-oss",
     "qwen3_moe": "qwen3moe",
     "qwen3_5": "qwen35",
@@ -72,6 +73,7 @@ def convert(folder):
     if architecture == "gemma4":
         keys |= {f"attention.{n}_length_swa": dim for n in ("key", "value")}
         keys["rope.dimension_count_swa"] = dim
+        keys.setdefault("embedding_length_per_layer_input", 0)
         layers = [c["per_layer_config"].get(str(n), {}) for n in range(keys["block_count"])]
         dim = layers[-1]["head_dim"]
         keys |= {f"attention.{n}_length": dim for n in ("key", "value")}

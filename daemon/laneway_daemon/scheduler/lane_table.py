@@ -54,7 +54,7 @@ class LaneTable:
         self.lanes: dict[Job, Lane] = {}
         self.lanes_held: Counter[Hashable] = Counter()  # by client
         self._info = info
-        self._preempted: dict[Job, KVSequence] = {}  # what each left, while it waits to go on
+        self._preempted: dict[Job, list[KVSequence]] = {}  # what each left, while it waits to go on
         self._unopened: list[Lane] = []
         self._closed: list[Close] = []
 
@@ -94,7 +94,7 @@ class LaneTable:
     def leave_checkpoint(self, lane: Lane) -> None:
         """Put a fork of a lane's sequence in the prefix cache, if the lane is at a checkpoint.
 
-        It is left out if the lanes leave no room for it.
+        It is left out if there is no room for it.
         """
         if not lane.checkpoints or lane.computed < lane.checkpoints[0].length:
             return
@@ -104,7 +104,7 @@ class LaneTable:
             lane.checkpoints.append(next_reply_checkpoint(job, lane.computed))
             if lane.reply_checkpoint and cache.is_idle(lane.reply_checkpoint):
                 self._drop(lane.reply_checkpoint)
-        if self._make_room_for_fork(lane.sequence, lane.computed) and self._make_place(None):
+        if self._make_room_for_checkpoint(lane, chance):
             checkpoint = self.pages.create(lane.sequence.tokens, lane.sequence)
             for twin in cache.add_checkpoint(checkpoint, lane.sequence, job, chance):
                 self._drop(twin)
@@ -113,7 +113,7 @@ class LaneTable:
     def release(self, job: Job, *, preempted: bool = False) -> None:
         """Take a job's lane away, and leave what it computed in the prefix cache.
 
-        With `preempted`, that sequence is among the last to be evicted while the job waits.
+        With `preempted`, that sequence and its checkpoints are evicted last while the job waits.
         """
         lane = self.lanes.pop(job)
         self.lanes_held -= Counter([job.client])
@@ -122,7 +122,7 @@ class LaneTable:
         else:
             self._closed.append(Close(lane.number))
         if preempted:
-            self._preempted[job] = lane.sequence
+            self._preempted[job] = list(self.prefix_cache.with_bases(lane.sequence))
         for sequence in self.prefix_cache.release(lane.sequence, job.priority):
             self._drop(sequence)
         if not lane.computed:
@@ -190,7 +190,8 @@ class LaneTable:
             return source
         if not self._make_room_for_fork(source, shared):
             shared = len(pages.shared_by_fork(source, shared)) * pages.page_tokens * info.can_cut
-        self._make_place(source)
+        if len(cache) >= info.max_sequences:
+            self._drop(next(self._eviction_order(source, per_page=False)))
         sequence = pages.create(job.tokens[:shared], source)
         cache.add(sequence, job.cache_domain)
         if source and shared and info.state:
@@ -202,23 +203,38 @@ class LaneTable:
         shared = len(self.pages.shared_by_fork(source, length))
         return self.make_room(self.pages.held(length) - shared, spare=source)
 
-    def _make_place(self, spare: KVSequence | None) -> bool:
-        """Evict a sequence if the worker has its most, and return whether one more may be made."""
-        if len(self.prefix_cache) < self._info.max_sequences:
-            return True
-        if victim := next(self._eviction_order(spare, per_page=False), None):
+    def _make_room_for_checkpoint(self, lane: Lane, chance: float) -> bool:
+        """Evict only what is worth less than a lane's checkpoint, and return whether that fits."""
+        cache, pages, of = self.prefix_cache, self.pages, lane.sequence
+        needed = pages.held(lane.computed) - len(pages.shared_by_fork(of, lane.computed))
+        awaited, per_page = self._awaited(), pages.free < needed
+        victims = cache.eviction_order(awaited, per_page=per_page)
+        while pages.free < needed or len(cache) >= self._info.max_sequences:
+            if (victim := next(victims, None)) is None or victim in awaited:
+                return False
+            if not cache.worth_less_than_checkpoint(
+                victim, of, lane.job, chance, per_page=per_page
+            ):
+                return False
             self._drop(victim)
-        return victim is not None
+        return True
+
+    def _awaited(self) -> set[KVSequence]:
+        """Return what preempted jobs have left, but not blocked ones, which may wait for ever."""
+        return {each for job, left in self._preempted.items() if not job.blocked for each in left}
 
     def _eviction_order(self, spare: KVSequence | None, *, per_page: bool) -> Iterator[KVSequence]:
         """Yield the cached sequences but `spare`, in the order in which they should be evicted.
 
-        A preempted job's sequence comes last, unless the job is blocked, which may last for ever.
+        What a preempted job has left goes from its end, so that it can resume at a checkpoint.
         """
-        awaited = {sequence for job, sequence in self._preempted.items() if not job.blocked}
-        for sequence in self.prefix_cache.eviction_order(awaited, per_page=per_page):
-            if sequence is not spare:
-                yield sequence
+        cache, awaited = self.prefix_cache, self._awaited()
+        for cheapest in cache.eviction_order(awaited, per_page=per_page):
+            lists = self._preempted.values() if cheapest in awaited else ()
+            left = next((left for left in lists if cheapest in left), [cheapest])
+            for sequence in left[: left.index(cheapest) + 1]:
+                if sequence is not spare and cache.is_idle(sequence):
+                    yield sequence
 
     def _cut(self, sequence: KVSequence, length: int) -> None:
         """Shorten a sequence, in both the page accounts and the prefix cache."""

@@ -84,6 +84,21 @@ class PrefixCache:
         self._entries[sequence].base = base if source in self._idle else base.base
         base.released_at, base.chance = self._clock, 1.0
 
+    def with_bases(self, sequence: KVSequence) -> Iterator[KVSequence]:
+        """Yield a sequence, and all the checkpoints from which it goes on."""
+        entry: _Entry | None = self._entries[sequence]
+        while entry:
+            yield entry.sequence
+            entry = entry.base
+
+    def worth_less_than_checkpoint(
+        self, sequence: KVSequence, of: KVSequence, job: Job, chance: float, *, per_page: bool
+    ) -> bool:
+        """Return whether an idle sequence is worth less than what `add_checkpoint` would add."""
+        weight, base = _PRIORITY_WEIGHTS[job.priority], self._entries[of].base
+        checkpoint = _Entry(of, [], len(of.pages), weight, self._clock, base, chance)
+        return self._worth(self._entries[sequence], per_page) < self._worth(checkpoint, per_page)
+
     def add_checkpoint(
         self, checkpoint: KVSequence, of: KVSequence, job: Job, chance: float
     ) -> list[KVSequence]:

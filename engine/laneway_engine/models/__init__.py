@@ -28,6 +28,7 @@ from laneway_engine.models.graph import Graph
 _BY_MODEL_TYPE: dict[str, tuple[type, Callable[[Any, int | None], Graph]]] = {
     "gemma3_text": (gemma3.Config, gemma3.forward),
     "gemma4_text": (gemma4.Config, gemma4.forward),
+    "gemma4_unified_text": (gemma4.UnifiedConfig, gemma4.forward),
     "gpt_oss": (gpt_oss.Config, gpt_oss.forward),
     "granite": (granite.Config, granite.forward),
     "granitemoe": (granitemoe.Config, granite.forward),
@@ -80,7 +81,7 @@ def graph_for(
         if not isinstance(text := config.get("text_config"), dict):
             raise LoadError(f"{source} has no text_config")
         tie = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
-        kind, config = f"{kind}_text", tie | text
+        kind, config = f"{kind}_text", text | tie
     config_type, forward = _BY_MODEL_TYPE[kind]
     try:
         return forward(msgspec.convert(config, config_type), context)

@@ -79,6 +79,14 @@ class Config(DecoderConfig, kw_only=True):
         return scale_rope(dim, 1e4, scaling, longest=self.max_position_embeddings, context=context)
 
 
+class UnifiedConfig(Config, kw_only=True):
+    """This holds the config.json of Gemma 4 12B's text model, which has some other defaults."""
+
+    max_position_embeddings: Size = 262144
+    sliding_window: Size = 1024
+    hidden_size_per_layer_input: _Count | None = None
+
+
 def forward(c: Config, context: int | None) -> Graph:
     """Build the graph of Gemma 4's forward pass."""
     width, (table, head) = c.hidden_size, c.embedding_and_head()

@@ -2,12 +2,13 @@
 
 from typing import ClassVar, Literal
 
+from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import Activation
 from laneway_engine.models import llama
 from laneway_engine.models.builder import GraphBuilder
 from laneway_engine.models.decoder import Size
 from laneway_engine.models.graph import Graph
-from laneway_engine.models.rope import Positive
+from laneway_engine.models.rope import MAX_SIZE, Positive
 
 
 class Config(llama.Config, kw_only=True):
@@ -35,6 +36,8 @@ class Config(llama.Config, kw_only=True):
         super().__post_init__()
         if self.tie_embedding is not None:
             self.tie_word_embeddings = self.tie_embedding
+        if not 0 < self.mlp_width <= MAX_SIZE:
+            raise LoadError(f"config.json gives each MLP {self.mlp_width} hidden values")
 
     def attends(self, layer: int) -> bool:
         """Return whether a layer has attention, and not a convolution."""

@@ -132,6 +132,7 @@ class GraniteHyperparameters(Hyperparameters, kw_only=True):
 class SparseHyperparameters(Hyperparameters, kw_only=True):
     """This adds the experts of an architecture that has them in every layer."""
 
+    mlp_width: _Count = field(name="feed_forward_length", default=0)
     experts: Experts = field(name="expert_count")
     chosen: Experts = field(name="expert_used_count")
     expert_width: _Count = field(name="expert_feed_forward_length", default=0)
@@ -154,7 +155,7 @@ class Lfm2Hyperparameters(Hyperparameters, kw_only=True):
 class Qwen35Hyperparameters(Hyperparameters, kw_only=True):
     """This adds Qwen3.5's delta rule, any experts, and the draft layers that end its file."""
 
-    mlp_width: Size = field(name="feed_forward_length", default=1)  # a sparse one has none
+    mlp_width: _Count = field(name="feed_forward_length", default=0)  # a sparse one has none
     taps: Size = field(name="ssm.conv_kernel")
     state_size: Size = field(name="ssm.state_size")
     key_heads: Size = field(name="ssm.group_count")

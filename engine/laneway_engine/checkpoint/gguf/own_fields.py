@@ -85,6 +85,12 @@ def _gemma4(h: Gemma4Hyperparameters, common: Fields, tensors: Container[str]) -
         raise Unsupported("this shape of sliding layers is not supported in a GGUF of Gemma 4")
     if "rope_freqs.weight" not in tensors or h.attention_factor != 1:
         raise Unsupported("this rope is not supported in a GGUF of Gemma 4")
+    for layer in range(h.layers):
+        scales = ["layer_output_scale.weight", *["ffn_down_exps.scale"] * bool(h.experts)]
+        if any(f"blk.{layer}.{name}" not in tensors for name in scales):
+            raise Unsupported("a layer without its scales is not supported in a GGUF of Gemma 4")
+    if h.shared_kv_layers and f"blk.{h.layers - 1}.attn_qkv.weight" in tensors:
+        raise Unsupported("fused projections in a layer that reuses KV are not supported")
     first_full = f"blk.{types.index('full_attention')}"
     return {
         "model_type": "gemma4_text",
@@ -177,7 +183,8 @@ def _qwen35(h: Qwen35Hyperparameters) -> Fields:
         "num_experts": h.experts,
         "num_experts_per_tok": h.chosen,
         "moe_intermediate_size": h.expert_width,
-        "shared_expert_intermediate_size": h.shared_width,
+        "shared_expert_intermediate_size": h.shared_width or h.mlp_width,
+        "intermediate_size": h.mlp_width or h.expert_width,
     }
 
 
@@ -187,5 +194,6 @@ def _qwen3_moe(h: SparseHyperparameters) -> Fields:
         "num_experts": h.experts,
         "num_experts_per_tok": h.chosen,
         "moe_intermediate_size": h.expert_width or h.mlp_width // h.chosen,
+        "intermediate_size": h.mlp_width or h.expert_width,
         "norm_topk_prob": True,
     }
