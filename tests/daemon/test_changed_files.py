@@ -3,7 +3,7 @@
 import os
 import shutil
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -136,9 +136,11 @@ def test_damage_to_packed_weights_fails_an_open_stream_and_is_then_mended(
         stream = client.generate("hello", **HELD)
         tokens = list(next(stream).tokens)
         (packed,) = tmp_path.glob("cache/*.weights")
+        worker = daemon.signal_worker(signal.SIGSTOP) if kill else None  # so no step shows it first
         damage(packed)
-        if kill:
-            os.kill(client.status().workers[0].pid, signal.SIGKILL)
+        if worker:
+            with suppress(ProcessLookupError):  # a step that it had sent may have ended it
+                os.kill(worker, signal.SIGKILL)
         with pytest.raises(laneway.WorkerFailed, match=f"{packed} was overwritten"):
             tokens.extend(token for delta in stream for token in delta.tokens)
         assert tokens == reply[: len(tokens)]

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import signal
 from pathlib import Path
 
@@ -71,30 +72,24 @@ def test_a_request_that_keeps_killing_its_worker_fails_and_the_daemon_goes_on(da
 
 
 @pytest.mark.long
-def test_when_no_worker_can_start_requests_fail_with_the_reason(daemons, tiny_model, tmp_path):
-    daemon = daemons.start(model=tiny_model, cache_dir=tmp_path)
-    (weights,) = tmp_path.glob("*.weights")
-
-    def overwrite(magic):
-        with weights.open("r+b") as file:
-            file.write(magic)
-
+def test_when_no_worker_can_start_requests_fail_with_the_reason(daemons, tiny_model):
+    daemon = daemons.start(model=tiny_model, kv_tokens=10**7)  # 2.6 GB, nearly all untouched
+    limits = resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA)
     with daemon.connect() as client:
         stream = client.generate("hello", **PACED)
         next(stream)
-        overwrite(b"DAMAGED!")
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (2 * 10**9, limits[1]))
         daemon.signal_worker()
         for failing in (lambda: stream, lambda: client.generate("hello")):
             with pytest.raises(
-                laneway.WorkerFailed, match=r"no worker can start: .*not in format 1"
+                laneway.WorkerFailed, match=r"no worker can start: .*cannot map a KV pool"
             ):
                 failing().result()
         assert (client.status().ready, client.status().detail[:19]) == (
             False,
             "no worker can start",
         )
-        overwrite(b"LANEWAYW")
-        weights.unlink()  # the daemon holds it open
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, limits)
         until(lambda: client.status().ready)
         assert client.generate("hello", **OPTIONS).result().tokens
 
