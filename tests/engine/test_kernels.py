@@ -1,5 +1,7 @@
 """Each operation of each kernel family, against NumPy."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -132,3 +134,14 @@ def test_a_whole_pass(family, rng, tmp_path, weight_type, most, changes):
     )
     wanted = oracle.llama(config, tiny.random_tensors(config), tokens)
     assert relative_error(engine.step([Span(1, tokens, 70)]), wanted) < most
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gpt_oss", "lfm2", "qwen3_5_moe"])
+def test_the_operations_of_sparse_and_hybrid_models_match_transformers(family, cache_dir, name):
+    reference = json.loads((tiny.ARCHITECTURES / name / "reference.json").read_text())
+    *given, _ = tokens = reference["tokens"][:80]
+    engine = tiny.load_engine(tiny.ARCHITECTURES / name, cache_dir, family, "bf16", kv="f32")
+    chunks = (given[at : at + 17] for at in range(0, len(given), 17))
+    rows = np.vstack([engine.step([Span(1, chunk, len(chunk))]).copy() for chunk in chunks])
+    logprobs = oracle.log_softmax(rows)[range(79), tokens[1:]]
+    np.testing.assert_allclose(logprobs, reference["logprobs"][:79], atol=3e-4)
