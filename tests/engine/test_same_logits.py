@@ -10,6 +10,7 @@ import pytest
 from laneway_engine.contract import Span
 from tests.support import tiny
 
+EVERY_KV = ("llama", "mistral", "qwen3", "gemma4")  # the others' rarer KV types are long tests
 SHAPES = [
     {},
     {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 48},
@@ -40,8 +41,14 @@ def test_batch_mates_chunks_threads_and_forks_change_nothing(family, tmp_path, w
     check_same_logits(partial(tiny.load_engine, folder, tmp_path, family, weights), seed)
 
 
-@pytest.mark.parametrize("kv", ["f32", "f16", "q8"])
-@pytest.mark.parametrize("name", tiny.ARCHITECTURE_NAMES)
+@pytest.mark.parametrize(
+    ("name", "kv"),
+    [
+        pytest.param(name, kv, marks=[pytest.mark.long] * (kv != "f16" and name not in EVERY_KV))
+        for name in tiny.ARCHITECTURE_NAMES
+        for kv in ("f32", "f16", "q8")
+    ],
+)
 def test_that_holds_for_every_architecture_and_kv_type(family, cache_dir, name, kv):
     load = partial(tiny.load_engine, tiny.ARCHITECTURES / name, cache_dir, family, kv=kv)
     check_same_logits(load, f"{name} {kv}")
