@@ -200,13 +200,12 @@ class LaneTable:
 
     def _make_room_for_fork(self, source: KVSequence | None, length: int) -> bool:
         """Evict for what a fork of `length` tokens would not share, and return whether it fits."""
-        shared = len(self.pages.shared_by_fork(source, length))
-        return self.make_room(self.pages.held(length) - shared, spare=source)
+        return self.make_room(self.pages.fork_cost(source, length), spare=source)
 
     def _make_room_for_checkpoint(self, lane: Lane, chance: float) -> bool:
         """Evict only what is worth less than a lane's checkpoint, and return whether that fits."""
         cache, pages, of = self.prefix_cache, self.pages, lane.sequence
-        needed = pages.held(lane.computed) - len(pages.shared_by_fork(of, lane.computed))
+        needed = pages.fork_cost(of, lane.computed)
         awaited, per_page = self._awaited(), pages.free < needed
         victims = cache.eviction_order(awaited, per_page=per_page)
         while pages.free < needed or len(cache) >= self._info.max_sequences:

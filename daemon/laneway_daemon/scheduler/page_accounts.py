@@ -70,6 +70,10 @@ class PageAccounts:
         """
         return source.pages[: length // self.page_tokens] if source and self._forks_share else []
 
+    def fork_cost(self, source: KVSequence | None, length: int) -> int:
+        """Return the pages that a fork of `length` tokens would not share, with its state."""
+        return self.held(length) - len(self.shared_by_fork(source, length))
+
     def create(self, tokens: Tokens, source: KVSequence | None) -> KVSequence:
         """Return a new sequence of `tokens`, which must be empty or a prefix of `source`.
 

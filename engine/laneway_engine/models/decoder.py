@@ -11,6 +11,7 @@ from laneway_engine.models.operations import Heads, Matrix, Rows
 from laneway_engine.models.rope import MAX_SIZE
 
 Size = Annotated[int, Meta(gt=0, le=MAX_SIZE)]
+Count = Annotated[int, Meta(ge=0, le=MAX_SIZE)]  # 0 means that there is none
 Experts = Annotated[int, Meta(gt=0, le=4096)]
 LayerType = Literal["full_attention", "sliding_attention"]
 

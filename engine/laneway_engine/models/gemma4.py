@@ -3,19 +3,18 @@
 The small models add an embedding for each layer, and the sparse one has experts beside each MLP.
 """
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import Activation
 from laneway_engine.models.builder import GraphBuilder
-from laneway_engine.models.decoder import DecoderConfig, Experts, LayerType, Size, gated_mlp
+from laneway_engine.models.decoder import Count, DecoderConfig, Experts, LayerType, Size, gated_mlp
 from laneway_engine.models.graph import Graph
 from laneway_engine.models.operations import Heads, KVLayer, Matrix, Rows, Vector
-from laneway_engine.models.rope import MAX_SIZE, Positive, Rope, RopeScaling, scale_rope
+from laneway_engine.models.rope import Positive, Rope, RopeScaling, scale_rope
 
-_Count = Annotated[int, Meta(ge=0, le=MAX_SIZE)]
 _ROPES: dict[LayerType, RopeScaling] = {
     "sliding_attention": RopeScaling(rope_theta=1e4),
     "full_attention": RopeScaling("proportional", rope_theta=1e6, partial_rotary_factor=0.25),
@@ -44,8 +43,8 @@ class Config(DecoderConfig, kw_only=True):
     rope_parameters: dict[LayerType, RopeScaling] | None = None
     final_logit_softcapping: Positive | None = None
     vocab_size_per_layer_input: Size = 262144
-    hidden_size_per_layer_input: _Count | None = 256
-    num_kv_shared_layers: _Count = 0
+    hidden_size_per_layer_input: Count | None = 256
+    num_kv_shared_layers: Count = 0
     use_double_wide_mlp: bool = False
     enable_moe_block: bool = False
     num_experts: Experts | None = None
@@ -84,7 +83,7 @@ class UnifiedConfig(Config, kw_only=True):
 
     max_position_embeddings: Size = 262144
     sliding_window: Size = 1024
-    hidden_size_per_layer_input: _Count | None = None
+    hidden_size_per_layer_input: Count | None = None
 
 
 def forward(c: Config, context: int | None) -> Graph:
@@ -94,7 +93,9 @@ def forward(c: Config, context: int | None) -> Graph:
     g = GraphBuilder(norm_epsilon=c.rms_norm_eps)
     x = g.embed(table, scale=width**0.5)
     layer_inputs = _embed_for_each_layer(c, g, x)
-    ropes = {(kind, heads): c.rope(kind, heads.dim, context) for kind, heads in layers}
+    ropes = {
+        (kind, heads): c.rope(kind, heads.dim, context) for kind, heads in dict.fromkeys(layers)
+    }
     angles = {shape: g.angles(rope.frequencies, rope.scale) for shape, rope in ropes.items()}
     latest: dict[tuple[LayerType, Heads], KVLayer] = {}
     for index, shape in enumerate(layers):

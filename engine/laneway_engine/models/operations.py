@@ -21,7 +21,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Rows:
-    """This is some columns of a `Buffer`, which is what `Graph`'s methods take and return.
+    """This is some columns of a `Buffer`, which is what a `GraphBuilder` takes and returns.
 
     The columns are `pieces` of `size` floats, such as heads, which start `spacing` apart.
     """

@@ -15,8 +15,12 @@ class _Stepped:
     """This is a sequence's part in the latest step, whose tokens from `settled` on may be cut."""
 
     span: CSpan
-    settled: int  # the sequence's length in its new state
-    state: int | None  # the slot of that state
+    state: int | None  # the slot of its new state
+
+    @property
+    def settled(self) -> int:
+        """Return the sequence's length in its new state."""
+        return int(self.span.position + self.span.settled)
 
 
 class Sequences:
@@ -87,23 +91,25 @@ class Sequences:
                 )
                 if position:
                     c_span.state_before = self._kv.states.address(0, self._states[span.sequence])
-            self._latest[span.sequence] = _Stepped(c_span, position + c_span.settled, state)
+            self._latest[span.sequence] = _Stepped(c_span, state)
             c_spans.append(c_span)
         return c_spans
 
     def end_step(self, *, finished: bool) -> None:
         """Make the step's new states current, or else put every sequence back as it was."""
-        for sequence, latest in self._latest.items():
-            if not finished:
-                for pool in self._pools:
-                    pool.cut(sequence, latest.span.position)
-            if latest.state is not None:
-                if (spare := self._states.get(sequence) if finished else latest.state) is not None:
-                    self._state_slots.release(spare)
-                if finished:
+        if finished:
+            for sequence, latest in self._latest.items():
+                if sequence in self._states:
+                    self._state_slots.release(self._states[sequence])
+                if latest.state is not None:
                     self._states[sequence] = latest.state
-        if not finished:
-            self._latest.clear()
+            return
+        for sequence, latest in self._latest.items():
+            for pool in self._pools:
+                pool.cut(sequence, latest.span.position)
+            if latest.state is not None:
+                self._state_slots.release(latest.state)
+        self._latest.clear()
 
     def return_spare_memory(self) -> None:
         """Give free slots' memory back to Linux, if the three pools together are over budget."""

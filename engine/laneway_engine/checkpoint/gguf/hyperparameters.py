@@ -12,10 +12,9 @@ from msgspec import Meta, Struct, field
 
 from laneway_engine.checkpoint.gguf.header import quoted
 from laneway_engine.contract import LoadError, Unsupported
-from laneway_engine.models.decoder import Experts, Size
-from laneway_engine.models.rope import MAX_SIZE, Positive
+from laneway_engine.models.decoder import Count, Experts, Size
+from laneway_engine.models.rope import Positive
 
-_Count = Annotated[int, Meta(ge=0, le=MAX_SIZE)]  # 0 means that there is none
 _Factor = Annotated[float, Meta(ge=0, le=1e9)]  # 0 means that there is none
 
 # These change nothing in a text model's logits.
@@ -63,10 +62,10 @@ class Hyperparameters(Struct, kw_only=True):
     scaling: str = field(name="rope.scaling.type", default="linear")
     factor: _Factor | None = field(name="rope.scaling.factor", default=None)
     old_factor: _Factor = field(name="rope.scale_linear", default=0.0)
-    original_context: _Count = field(name="rope.scaling.original_context_length", default=0)
+    original_context: Count = field(name="rope.scaling.original_context_length", default=0)
     attention_factor: Positive = field(name="rope.scaling.attn_factor", default=1.0)
     # The values of any `varying` keys that are lists. Their own fields get the largest.
-    by_layer: dict[str, list[_Count]] = {}
+    by_layer: dict[str, list[Count]] = {}
 
     varying: ClassVar[tuple[str, ...]] = ()
 
@@ -86,15 +85,15 @@ class Hyperparameters(Struct, kw_only=True):
 class Phi3Hyperparameters(Hyperparameters, kw_only=True):
     """This adds the window that a Phi-3 file states. llama.cpp reads it, and then applies none."""
 
-    window: _Count = field(name="attention.sliding_window", default=0)
+    window: Count = field(name="attention.sliding_window", default=0)
 
 
 class Gemma3Hyperparameters(Hyperparameters, kw_only=True):
     """This adds Gemma 3's sliding window: its size, the layers that have it, and their rope."""
 
-    window: _Count = field(name="attention.sliding_window", default=0)
+    window: Count = field(name="attention.sliding_window", default=0)
     # Either every nth layer has no window, or each layer says whether it has one.
-    pattern: _Count | list[bool | int] = field(name="attention.sliding_window_pattern", default=6)
+    pattern: Count | list[bool | int] = field(name="attention.sliding_window_pattern", default=6)
     window_rope_base: Positive = field(name="rope.freq_base_swa", default=1e4)
 
 
@@ -107,12 +106,12 @@ class Gemma4Hyperparameters(Hyperparameters, kw_only=True):
     window_key_length: Size = field(name="attention.key_length_swa")
     window_value_length: Size = field(name="attention.value_length_swa")
     window_rope_dimensions: Size | None = field(name="rope.dimension_count_swa", default=None)
-    shared_kv_layers: _Count = field(name="attention.shared_kv_layers", default=0)
-    layer_input_width: _Count = field(name="embedding_length_per_layer_input")
+    shared_kv_layers: Count = field(name="attention.shared_kv_layers", default=0)
+    layer_input_width: Count = field(name="embedding_length_per_layer_input")
     logit_cap: _Factor = field(name="final_logit_softcapping", default=30.0)
-    experts: _Count = field(name="expert_count", default=0)
-    chosen: _Count = field(name="expert_used_count", default=0)
-    expert_width: _Count = field(name="expert_feed_forward_length", default=0)
+    experts: Count = field(name="expert_count", default=0)
+    chosen: Count = field(name="expert_used_count", default=0)
+    expert_width: Count = field(name="expert_feed_forward_length", default=0)
 
     varying: ClassVar[tuple[str, ...]] = ("feed_forward_length", "attention.head_count_kv")
 
@@ -125,17 +124,17 @@ class GraniteHyperparameters(Hyperparameters, kw_only=True):
     embedding_scale: _Factor = 0.0
     score_scale: _Factor = field(name="attention.scale", default=0.0)
     has_rope: bool = field(name="rope.scaling.finetuned", default=True)
-    experts: _Count = field(name="expert_count", default=0)
-    chosen: _Count = field(name="expert_used_count", default=0)
+    experts: Count = field(name="expert_count", default=0)
+    chosen: Count = field(name="expert_used_count", default=0)
 
 
 class SparseHyperparameters(Hyperparameters, kw_only=True):
     """This adds the experts of an architecture that has them in every layer."""
 
-    mlp_width: _Count = field(name="feed_forward_length", default=0)
+    mlp_width: Count = field(name="feed_forward_length", default=0)
     experts: Experts = field(name="expert_count")
     chosen: Experts = field(name="expert_used_count")
-    expert_width: _Count = field(name="expert_feed_forward_length", default=0)
+    expert_width: Count = field(name="expert_feed_forward_length", default=0)
 
 
 class GptOssHyperparameters(SparseHyperparameters, kw_only=True):
@@ -155,7 +154,7 @@ class Lfm2Hyperparameters(Hyperparameters, kw_only=True):
 class Qwen35Hyperparameters(Hyperparameters, kw_only=True):
     """This adds Qwen3.5's delta rule, any experts, and the draft layers that end its file."""
 
-    mlp_width: _Count = field(name="feed_forward_length", default=0)  # a sparse one has none
+    mlp_width: Count = field(name="feed_forward_length", default=0)  # a sparse one has none
     taps: Size = field(name="ssm.conv_kernel")
     state_size: Size = field(name="ssm.state_size")
     key_heads: Size = field(name="ssm.group_count")
@@ -164,11 +163,11 @@ class Qwen35Hyperparameters(Hyperparameters, kw_only=True):
     interval: Size = field(name="full_attention_interval", default=4)
     recurrent: list[bool | int] | None = field(name="attention.recurrent_layers", default=None)
     rope_sections: list[int] = field(name="rope.dimension_sections")  # all alike for text
-    draft_layers: _Count = field(name="nextn_predict_layers", default=0)
-    experts: _Count = field(name="expert_count", default=0)
-    chosen: _Count = field(name="expert_used_count", default=0)
-    expert_width: _Count = field(name="expert_feed_forward_length", default=0)
-    shared_width: _Count = field(name="expert_shared_feed_forward_length", default=0)
+    draft_layers: Count = field(name="nextn_predict_layers", default=0)
+    experts: Count = field(name="expert_count", default=0)
+    chosen: Count = field(name="expert_used_count", default=0)
+    expert_width: Count = field(name="expert_feed_forward_length", default=0)
+    shared_width: Count = field(name="expert_shared_feed_forward_length", default=0)
 
 
 _BY_ARCHITECTURE: dict[str, type[Hyperparameters]] = {
