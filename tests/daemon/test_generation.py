@@ -261,6 +261,16 @@ def test_the_load_is_one_line_in_the_daemons_log(real_daemon):
     assert len(until(lambda: re.findall(line, real_daemon.log))) == 1
 
 
+def test_a_prompts_last_token_is_prefill_even_in_a_step_of_its_own(daemons, tmp_path):
+    daemon = daemons.start(speculate="off", trace=tmp_path / "trace")
+    with daemon.connect() as client:
+        client.generate([5], max_tokens=3, ignore_eos=True).result()
+    daemon.process.terminate()
+    daemon.process.wait()
+    steps = re.findall(r'"(prefill|decode)"', (tmp_path / "trace").read_text())
+    assert steps == ["prefill", "decode", "decode"]
+
+
 def test_speculation_saves_steps_and_changes_nothing(daemons, reference, tmp_path):
     prompt = reference["tokens"][:40] * 2 + reference["tokens"][:5]
     deltas, steps = [], []

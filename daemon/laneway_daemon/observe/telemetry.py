@@ -40,14 +40,13 @@ class Telemetry:
         """
         self._metrics.timeline.record_step(event, step, lane)
         if self._trace:
-            name, tokens = "decode" if lane.decoding else "prefill", step.computed - lane.computed
             self._trace.span(
-                name,
+                lane.work,
                 self._worker,
                 lane.number,
                 event.began_s,
                 event.ended_s,
-                tokens=tokens,
+                tokens=step.computed - lane.computed,
                 depth=lane.computed,
             )
 

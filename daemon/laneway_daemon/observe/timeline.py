@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from laneway_abi.errors import Overloaded, ShuttingDown
 from laneway_abi.processes.plans import LaneStep, Stepped
-from laneway_daemon.observe.updates import Stay, Steps, TimelineEntry, Update, Work, WorkerLanes
+from laneway_daemon.observe.updates import Stay, Steps, TimelineEntry, Update, WorkerLanes
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.lane_table import Lane
 from laneway_daemon.scheduler.scheduler import Scheduler
@@ -103,7 +103,7 @@ class Timeline:
         """
         if not (track := self._tracks.get(lane.job)):
             return
-        kind: Work = "decode" if lane.decoding else "prefill"
+        kind = lane.work
         began_ms, ended_ms = self._to_ms(event.began_s), self._to_ms(event.ended_s)
         steps = track.stays[-1].steps
         if not steps or steps[-1].kind != kind or began_ms - steps[-1].ended_ms > _SEAMLESS_MS:

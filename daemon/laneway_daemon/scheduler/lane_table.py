@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 from laneway_abi.processes.plans import Close, Cut, Drop, EngineInfo, Fork
 from laneway_daemon.scheduler.checkpoints import Checkpoint, next_reply_checkpoint, plan_checkpoints
@@ -40,6 +41,11 @@ class Lane:
     def decoding(self) -> bool:
         """Return whether the prefill is done, so that only the newest token is left to compute."""
         return self.computed >= self.job.length - 1
+
+    @property
+    def work(self) -> Literal["prefill", "decode"]:
+        """Return what the lane's next step is called. A prompt's last token alone is prefill."""
+        return "decode" if self.decoding and self.job.generated else "prefill"
 
 
 class LaneTable:

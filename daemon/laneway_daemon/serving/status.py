@@ -107,7 +107,7 @@ def _lane_status(worker: int, lane: Lane) -> LaneStatus:
     return LaneStatus(
         worker=worker,
         priority=lane.job.priority,
-        state="paused" if lane.job.blocked else "decode" if lane.decoding else "prefill",
+        state="paused" if lane.job.blocked else lane.work,
         prompt_tokens=lane.job.settings.prompt_tokens,
         computed_tokens=lane.computed,
         generated_tokens=lane.job.generated,
