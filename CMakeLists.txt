@@ -16,7 +16,8 @@ set(kernels engine/laneway_engine/kernels)
 add_library(laneway_kernels MODULE
   ${kernels}/attend.c ${kernels}/experts.c ${kernels}/families.c ${kernels}/forward.c
   ${kernels}/pack.c ${kernels}/pool.c ${kernels}/recurrent.c ${kernels}/repack.c
-  ${kernels}/round.c ${kernels}/row_ops.c ${kernels}/sample.c ${kernels}/scratch.c)
+  ${kernels}/round.c ${kernels}/row_ops.c ${kernels}/sample.c ${kernels}/scratch.c
+  ${kernels}/select.c)
 target_link_libraries(laneway_kernels PRIVATE Threads::Threads m)
 install(TARGETS laneway_kernels DESTINATION laneway_engine/kernels)
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 _SOCKET_NAME = "laneway.sock"
 SYSTEM_SOCKET = Path("/run/laneway") / _SOCKET_NAME

@@ -30,8 +30,10 @@ if TYPE_CHECKING:
     from laneway._replies import Delta, Result
     from laneway._sync import Client, Conversation, Stream, connect
     from laneway_abi.protocol.records import (
+        Hit,
         LaneStatus,
         ModelStatus,
+        ModelSummary,
         Resources,
         Status,
         StorageWrite,
@@ -75,10 +77,12 @@ __all__ = [
     "Conversation",
     "Delta",
     "Error",
+    "Hit",
     "InvalidRequest",
     "LaneStatus",
     "ModelNotFound",
     "ModelStatus",
+    "ModelSummary",
     "Overloaded",
     "Resources",
     "Result",

@@ -1,18 +1,19 @@
 """The asyncio client is one of two thin interfaces to a `Connection`."""
 
 import asyncio
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
 from laneway._connection import DEFAULT_RECONNECT_S, Connection
 from laneway._dial import SocketPath
+from laneway._inputs import FloatArray, embed_requests, join_hits, join_vectors, rerank_requests
 from laneway._replies import Delta, PendingRequest, PendingStream, Result, as_dicts
 from laneway._requests import Messages, Options, Prompt, Upload, build_request, unique_id
 from laneway_abi.errors import Error
 from laneway_abi.protocol import requests as r
 from laneway_abi.protocol.options import Priority
-from laneway_abi.protocol.records import Status
+from laneway_abi.protocol.records import Hit, ModelSummary, Status
 
 
 class _PendingClient:
@@ -208,7 +209,8 @@ class AsyncClient:
     """An asyncio client sends requests to a daemon. Get one from `laneway.connect_async`.
 
     It carries many streams at once, and may be shared between tasks, but not across a fork. Where
-    the daemon serves several models, a request names one with `model`.
+    the daemon serves several models, a request names one with `model`, or else goes to the only one
+    of its kind.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -241,6 +243,59 @@ class AsyncClient:
         """Return the log-probability of each of the prompt's tokens after the first."""
         request = build_request(r.Score, prompt=prompt, model=model, priority=priority)
         return list((await _send_and_wait(self._connection, request)).logprobs)
+
+    async def embed(
+        self,
+        texts: Iterable[Prompt],
+        *,
+        model: str | None = None,
+        priority: Priority = "normal",
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        normalize: bool | None = None,
+    ) -> FloatArray:
+        """Return a float32 array with the vector of each text, from an embedding model.
+
+        `prompt` names one of the model's own prompts, such as "query", to put before each text.
+        `dimensions` keeps only that many. `normalize` gives each vector a length of 1, and by
+        default does as the model's checkpoint says. A text over the model's length raises
+        `ContextExceeded`, unless `truncate` is set.
+        """
+        requests = embed_requests(
+            texts,
+            model=model,
+            priority=priority,
+            prompt=prompt,
+            dimensions=dimensions,
+            truncate=truncate,
+            normalize=normalize,
+        )
+        return join_vectors([await _send_and_wait(self._connection, each) for each in requests])
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        model: str | None = None,
+        priority: Priority = "normal",
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> list[Hit]:
+        """Score each document against a query with a reranker, and return the best first.
+
+        `top_n` keeps only that many. A query and a document that together are over the model's
+        length raise `ContextExceeded`, unless `truncate` is set.
+        """
+        requests = rerank_requests(
+            documents, query=query, model=model, priority=priority, top_n=top_n, truncate=truncate
+        )
+        return join_hits([await _send_and_wait(self._connection, each) for each in requests], top_n)
+
+    async def models(self) -> list[ModelSummary]:
+        """Return the name and the kind of each model that the daemon serves."""
+        return list((await _send_and_wait(self._connection, build_request(r.ListModels))).models)
 
     async def tokenize(self, text: str, *, model: str | None = None) -> list[int]:
         """Return the token ids that `generate` would make of this text."""

@@ -1,10 +1,13 @@
 """The settings give a spec for each model that a daemon serves, and requests find it by name."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from laneway_abi.errors import ModelNotFound
 from laneway_abi.model_spec import OLLAMA_PREFIX, ModelSpec
+from laneway_abi.protocol.records import ModelKind, ModelSummary
 from laneway_daemon.settings import Settings
+
+KIND_NAMES = {"chat": "a chat model", "embedding": "an embedding model", "rerank": "a reranker"}
 
 
 def model_specs(settings: Settings) -> list[ModelSpec]:
@@ -43,6 +46,31 @@ def find_model(models: Sequence[ModelSpec], name: object, *, loosely: bool = Fal
     names = ", ".join(repr(model.name) for model in models)
     advice = "name one of them" if len(models) > 1 else "name that, or none"
     raise ModelNotFound.of_field("model", f"this daemon serves {names}; {advice}")
+
+
+async def choose_model(
+    models: Sequence[ModelSpec],
+    name: object,
+    kind: ModelKind,
+    summaries: Callable[[], Awaitable[list[ModelSummary]]],
+    *,
+    loosely: bool = False,
+) -> ModelSpec:
+    """Do as `find_model` does, where the only model of a request's `kind` counts as the only one.
+
+    `summaries` gives each model's kind, and is called only if the name does not settle the choice.
+    """
+    try:
+        return find_model(models, name, loosely=loosely)
+    except ModelNotFound:
+        if name is not None and not loosely:
+            raise
+    names = {summary.name for summary in await summaries() if summary.kind == kind}
+    if not (of_kind := [model for model in models if model.name in names]):
+        raise ModelNotFound.of_field(
+            "model", f"none of this daemon's models is {KIND_NAMES[kind]}; add one with --model"
+        )
+    return find_model(of_kind, name, loosely=loosely)
 
 
 def _untagged(name: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
-from laneway_abi.processes.plans import EngineInfo
+from laneway_abi.processes.plans import EngineInfo, InputMarks
 
 if TYPE_CHECKING:  # the packer imports this, and a warm start has no use for NumPy
     import numpy as np
@@ -35,12 +35,14 @@ def check_context(asked: int | None, trained: int) -> None:
 class Span(NamedTuple):
     """A span is one sequence's input to `Engine.step`: the tokens to append to that sequence.
 
-    `logit_rows` says how many of the last tokens need logits. A new sequence is created.
+    `logit_rows` says how many of the last tokens need logits. A new sequence is created. A model
+    that pools gives its one row for an input in place of the last token's logits.
     """
 
     sequence: int
     tokens: Sequence[int]
     logit_rows: int  # logits are wanted after this many of the last tokens
+    marks: InputMarks | None = None  # of an input that is pooled
 
 
 class Engine(Protocol):
@@ -82,14 +84,19 @@ class Engine(Protocol):
         """Raise AssertionError if the engine's records of its sequences and KV are inconsistent."""
 
     def step(
-        self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0
+        self,
+        spans: Sequence[Span],
+        interrupt_address: int | None = None,
+        spare_core_s: float = 0.0,
+        resting: int = 0,
     ) -> "Logits | None":
         """Run one forward pass that appends each span to its sequence, and return the logits.
 
         Each span gets its `logit_rows` rows, in the spans' order. They are valid until the next
         step.
 
-        If the 64-bit word at `interrupt_address` stops being 0, the engine may give up and return
-        None, with every sequence as it was. For the first `spare_core_s` seconds, another process
-        will need a core.
+        If the 64-bit word at `interrupt_address` stops being `resting`, the engine may give up and
+        return None, with every sequence as it was. With `info.whole_inputs` no work is lost, since
+        a later step of the same inputs goes on from there. For the first `spare_core_s` seconds,
+        another process will need a core.
         """

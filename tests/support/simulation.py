@@ -96,7 +96,7 @@ class FakeEngine:
     def pages_used(self):
         return self.pool.used + sum(map(self.info.state.at_rest, self.pool.page_counts()))
 
-    def step(self, spans, interrupt_address=None, spare_core_s=0):
+    def step(self, spans, interrupt_address=None, spare_core_s=0, resting=0):
         world, size, rows = self._world, self._world.page_tokens, []
         self._settled = {
             span.sequence: self.length(span.sequence) + len(span.tokens) - span.logit_rows + 1

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from laneway_abi.errors import Unavailable
 from laneway_abi.model_spec import EngineChoice, ModelSpec
+from laneway_abi.pooling import Pooling
 from laneway_abi.preset import Preset
 from laneway_abi.processes.children import describe_exit, module_command
 
@@ -21,6 +22,7 @@ TEXT_FILES = (
 )
 GGUF_CONTEXT = 32768  # the longest default window on llama.cpp, which takes its pool at once
 UPDATE = "--update"  # the packer's argument, to fetch the newest revision of a downloaded model
+KIND = "--kind"  # the packer's argument, to print only the model's kind, and pack nothing
 
 
 class PackedModel(Struct, frozen=True):
@@ -39,24 +41,31 @@ class PackedModel(Struct, frozen=True):
     # The offset and size of each of a GGUF's TEXT_FILES, within its packed weights.
     text_extents: dict[str, tuple[int, int]] = {}
     preset: Preset = Preset()
+    pooling: Pooling | None = None  # of an embedding model or a reranker
+    pooled_width: int = 0  # the floats that such a model gives for each input
 
 
 def packer_command(
-    model: ModelSpec, cache_dir: Path, memory_bytes: int = 0, *, update: bool = False
+    model: ModelSpec, cache_dir: Path, memory_bytes: int = 0, *flags: str
 ) -> list[str]:
     """Return the command line of the packer process, which downloads and converts a model.
 
-    The packer refuses a model that needs more than `memory_bytes`, unless that is 0. With `update`,
-    a downloaded model moves to its newest revision, if Hugging Face answers.
+    The packer refuses a model that needs more than `memory_bytes`, unless that is 0. The `flags`
+    may be UPDATE or KIND.
     """
     arguments = [json.dumps(msgspec.to_builtins(model)), str(cache_dir), str(memory_bytes)]
-    return module_command("laneway_engine.checkpoint", *arguments, *[UPDATE] * update)
+    return module_command("laneway_engine.checkpoint", *arguments, *flags)
 
 
 def read_packer_output(status: int, output: bytes) -> PackedModel:
     """Return the `PackedModel` that the packer printed, or raise `Unavailable` if it failed."""
+    return msgspec.json.decode(checked_output(status, output), type=PackedModel)
+
+
+def checked_output(status: int, output: bytes) -> bytes:
+    """Return what the packer printed, or raise `Unavailable` with that if it failed."""
     if status:
         raise Unavailable(
             output.decode(errors="replace").strip() or f"the packer {describe_exit(status)}"
         )
-    return msgspec.json.decode(output, type=PackedModel)
+    return output

@@ -97,6 +97,7 @@ class EngineInfo(Struct, frozen=True):
     forks_share: bool = True  # or a fork takes pages of its own
     reproducible: bool = True  # logits are equal bit for bit, whatever else is in a step
     state: StateCost = StateCost()  # counts against `pages`
+    whole_inputs: bool = False  # a step must have all of a sequence's tokens, or none
 
     @property
     def longest(self) -> int:
@@ -128,6 +129,13 @@ class Drop(Struct, frozen=True, tag="drop"):
     sequence: int
 
 
+class InputMarks(Struct, frozen=True, array_like=True):
+    """These are the places in an embedding model's or reranker's input at which its parts start."""
+
+    second_text: int = 0  # of a pair, if the model tells the two apart
+    first_pooled: int = 0
+
+
 class LaneSettings(Struct, frozen=True):
     """These settings tell a worker how to sample, constrain and end the reply in one lane.
 
@@ -144,6 +152,7 @@ class LaneSettings(Struct, frozen=True):
     logprobs: int | None = None
     grammar: str | None = None  # in llguidance's JSON form
     external_masks: bool = False  # each draw waits for an AllowDraw
+    marks: InputMarks | None = None  # if given, the reply is one pooled row in place of a token
 
 
 class Open(Struct, frozen=True, tag="open"):
@@ -247,10 +256,14 @@ class LaneStep(Struct, array_like=True):
     logits: list[RingRef] = []
     end: LaneEnd | None = None
     failure: str = ""
+    pooled: RingRef | None = None  # a slot of the token-out ring, with a vector or a score
 
 
 class Stepped(Struct, frozen=True, tag="stepped"):
-    """A worker sends this after each step, with its times and a `LaneStep` for each lane in it."""
+    """A worker sends this after each step, with its times and a `LaneStep` for each lane in it.
+
+    A step that has paused has no lanes.
+    """
 
     lanes: list[LaneStep]
     began_s: float  # on the monotonic clock, which all processes share

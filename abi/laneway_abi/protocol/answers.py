@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from laneway_abi.errors import Error, error_for
 from laneway_abi.protocol.records import (
     FinishReason,
+    Hit,
+    ModelSummary,
     Resources,
     Status,
     StorageWrite,
@@ -147,6 +149,27 @@ class Scores(Answer, tag="scores"):
     logprobs: list[float]
 
 
+class Vectors(Answer, tag="vectors"):
+    """This answer to `Embed` gives the inputs' vectors in order, as little-endian float32."""
+
+    values: bytes
+    width: int
+    prompt_tokens: int  # of all the inputs
+
+
+class Hits(Answer, tag="hits"):
+    """This answer to `Rerank` gives the documents' scores, the best first."""
+
+    hits: list[Hit]
+    prompt_tokens: int  # of all the pairs
+
+
+class Models(Answer, tag="models"):
+    """This answer to `ListModels` describes the daemon's models, in the operator's order."""
+
+    models: list[ModelSummary]
+
+
 class Tokens(Answer, tag="tokens"):
     """This answer to `Tokenize` gives the text's token ids."""
 
@@ -206,6 +229,9 @@ AnyAnswer = (
     | Finished
     | Failed
     | Scores
+    | Vectors
+    | Hits
+    | Models
     | Tokens
     | TokenCount
     | Text

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from laneway_abi.protocol.options import Priority
 
 EngineName = Literal["native", "llama.cpp"]
+ModelKind = Literal["chat", "embedding", "rerank"]
 ModelState = Literal["unloaded", "loading", "ready", "failed"]
 FinishReason = Literal["eos", "length", "stop_token", "stop_string", "cancelled"]
 
@@ -127,6 +128,24 @@ class ModelStatus(Struct, frozen=True):
     memory_bytes: int = 0  # with a full KV pool
     engine_reason: str = ""  # why it has that engine
     format: str = ""  # "gguf" or "safetensors"
+    kind: ModelKind | None = None  # None until its files have been read
+
+
+class ModelSummary(Struct, frozen=True):
+    """This names a model that a daemon serves, and says which kind of request it takes."""
+
+    name: str
+    kind: ModelKind
+
+
+class Hit(Struct, frozen=True):
+    """This gives one document's place in the list that was reranked, and its score.
+
+    The score is the model's logit, and is higher for a document that suits the query better.
+    """
+
+    index: int
+    score: float
 
 
 class Totals(Struct):

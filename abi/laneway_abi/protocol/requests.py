@@ -11,6 +11,8 @@ from laneway_abi.protocol.options import ControllerId, Count, Options, Priority,
 MAX_TOKENS = 2**20  # in a list; with these, no frame holds up the daemon's loop for long
 MAX_MESSAGES = 4096
 MAX_PARTS = 256
+MAX_INPUTS = 2048  # to embed or to rerank
+MAX_QUERY_CHARACTERS = 2**15  # a query is tokenized again with each document
 
 TokenList = Annotated[list[TokenId], Meta(max_length=MAX_TOKENS)]
 Prompt = str | TokenList
@@ -175,6 +177,36 @@ class Score(Request, tag="score"):
     priority: Priority = "normal"
 
 
+class InputsRequest(Request, kw_only=True):
+    """This is the base of `Embed` and `Rerank`, which give one result for each of many inputs."""
+
+    model: str | None = None
+    priority: Priority = "normal"
+    truncate: bool = False  # an input over the model's length is cut, and not refused
+    first_index: Count = 0  # of its first input, in a list that takes several requests
+
+
+class Embed(InputsRequest, tag="embed"):
+    """This request asks for the vector of each input, which is a text or its tokens."""
+
+    inputs: Annotated[list[Prompt], Meta(max_length=MAX_INPUTS)]
+    prompt: Label | None = None  # the name of one of the model's own, to put before each text
+    dimensions: Annotated[int, Meta(ge=1)] | None = None  # keep only this many
+    normalize: bool | None = None  # None does as the model's checkpoint says
+
+
+class Rerank(InputsRequest, tag="rerank"):
+    """This request asks how well each document suits a query."""
+
+    query: Annotated[str, Meta(max_length=MAX_QUERY_CHARACTERS)]
+    documents: Annotated[list[str], Meta(max_length=MAX_INPUTS)]
+    top_n: Count | None = None
+
+
+class ListModels(Request, tag="list_models"):
+    """This request asks for the name and the kind of every model, and loads none."""
+
+
 class Tokenize(Request, tag="tokenize"):
     """This request asks for the tokens of a raw prompt."""
 
@@ -265,5 +297,5 @@ StoreRequest = (
     | DeleteConversation
 )
 ModelCall = Score | Tokenize | CountTokens | Detokenize | GetVocabulary
-Call = ModelCall | GetStatus | UploadController | StoreRequest
+Call = ModelCall | Embed | Rerank | ListModels | GetStatus | UploadController | StoreRequest
 AnyRequest = Generate | Chat | Turn | Cancel | ReleaseRows | Call

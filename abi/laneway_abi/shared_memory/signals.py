@@ -10,12 +10,12 @@ class Signals:
     """Through these two words of shared memory, the daemon can interrupt a busy worker.
 
     `yield_requested` ends the worker's tick, and `latency_wanted` asks for short steps. The worker
-    reads both between steps, and its kernels read the second during one, at `latency_address`.
+    reads both between steps, and its kernels read one of them during a step, by its address.
     """
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        self._yield_address = region.address
+        self.yield_address = region.address
         self.latency_address = region.address + 8
 
     @property
@@ -25,11 +25,11 @@ class Signals:
         The worker ends its tick once this differs from `Plan.yield_requested`. It is a counter and
         not a flag, so that there is no reset to race with.
         """
-        return int(atomics.load(self._yield_address))
+        return int(atomics.load(self.yield_address))
 
     def request_yield(self) -> None:
         """Ask the worker to end its tick at the next step boundary."""
-        atomics.store(self._yield_address, self.yield_requested + 1)
+        atomics.store(self.yield_address, self.yield_requested + 1)
 
     @property
     def latency_wanted(self) -> bool:

@@ -1,10 +1,12 @@
 """The `laneway` command's subcommands and flags are defined here."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +23,8 @@ from laneway._requests import Options
 from laneway_abi import defaults
 from laneway_abi.model_spec import EngineSetting, ModelSpec, WeightType
 from laneway_abi.processes.children import child_environment
-from laneway_abi.processes.packer import packer_command, read_packer_output
+from laneway_abi.processes.packer import UPDATE, packer_command, read_packer_output
+from laneway_abi.protocol.options import Priority
 
 app = typer.Typer(
     add_completion=False,
@@ -55,6 +58,12 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _exit_cleanly_on_signals() -> None:
+    """Make SIGTERM and SIGHUP end the command as an exit does, which stops a private daemon."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
 @app.callback()
 def _root(
     version: Annotated[
@@ -76,7 +85,8 @@ def run(
             "--model",
             metavar="MODEL",
             envvar="LANEWAY_MODEL",
-            help=f"{_MODEL_HELP} By default the daemon's first, or else {defaults.DEFAULT_MODEL}.",
+            help=f"{_MODEL_HELP} By default the daemon's first chat model, or else "
+            f"{defaults.DEFAULT_MODEL}.",
         ),
     ] = None,
     engine: Engine = None,
@@ -113,8 +123,7 @@ def run(
     socket: Socket = None,
 ) -> None:
     """Answer a prompt, on the running daemon or else on a private one."""
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that a private daemon is cleared away
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    _exit_cleanly_on_signals()
     if raw and system is not None:
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
     prompt = " ".join(words) if words else None
@@ -138,6 +147,62 @@ def run(
             chat_on_terminal(chat)
         else:
             chat.ask(prompt)
+
+
+@app.command()
+def embed(
+    file: Annotated[
+        Path | None,
+        Argument(metavar="FILE", help="One text on each line. Without one: standard input."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            "--model",
+            metavar="MODEL",
+            help=f"{_MODEL_HELP} By default the daemon's first embedding model, or else "
+            f"{defaults.DEFAULT_EMBEDDING_MODEL}.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", dir_okay=False, help="Write JSON lines here, or an array if .npy."),
+    ] = None,
+    prompt: Annotated[
+        str | None, Option(metavar="NAME", help="One of the model's own prompts, such as query.")
+    ] = None,
+    dimensions: Annotated[int | None, Option(metavar="N", min=1, help="Keep this many.")] = None,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut a line that is too long, and do not refuse it.")
+    ] = False,
+    priority: Annotated[Priority, Option(help="Its place beside other work.")] = "background",
+    socket: Socket = None,
+) -> None:
+    """Write the vector of each line that is not blank, as JSON lines or a NumPy array."""
+    from laneway._cli.embed import embed_lines, read_lines, write_vectors  # NumPy is slow to import
+
+    _exit_cleanly_on_signals()
+    if out and not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise laneway.InvalidRequest(f"cannot write {out}: no such folder, or no permission")
+    lines = read_lines(None if str(file) == "-" else file)
+    with connect_or_start_daemon(socket, model, None, kind="embedding") as (client, served):
+        embed_texts = partial(
+            client.embed,
+            model=served,
+            priority=priority,
+            prompt=prompt,
+            dimensions=dimensions,
+            truncate=truncate,
+        )
+        vectors = embed_lines(lines, embed_texts)
+    if not out:
+        write_vectors(lines, vectors, sys.stdout.buffer, npy=False)
+        return
+    try:
+        with out.open("wb") as written:
+            write_vectors(lines, vectors, written, npy=out.suffix.lower() == ".npy")
+    except OSError as error:
+        raise laneway.InvalidRequest(f"cannot write {out}: {error.strerror}") from None
 
 
 @app.command(add_help_option=False, context_settings=_ANY_FLAGS)
@@ -199,7 +264,7 @@ def pull(
 ) -> None:
     """Download a model, or its newest revision, and pack its weights ahead of time."""
     cache = cache_dir.expanduser() if cache_dir else defaults.cache_dir()
-    command = packer_command(ModelSpec(model, model, engine or "auto", weights), cache, update=True)
+    command = packer_command(ModelSpec(model, model, engine or "auto", weights), cache, 0, UPDATE)
     packer = subprocess.run(
         command, stdout=subprocess.PIPE, env=child_environment(), start_new_session=True
     )

@@ -1,4 +1,4 @@
-"""`laneway run` uses the running daemon if it can, or else a private one that ends with it."""
+"""A command uses the running daemon if it can, or else a private one that ends with it."""
 
 import shutil
 import subprocess
@@ -11,18 +11,25 @@ from pathlib import Path
 import laneway
 from laneway._cli.ready import connect_when_ready
 from laneway._dial import NoDaemon
+from laneway_abi import defaults
 from laneway_abi.model_spec import EngineSetting, local_path, ollama_name
 from laneway_abi.processes.children import child_environment, module_command
+from laneway_abi.protocol.records import ModelKind
 
 
 @contextmanager
 def connect_or_start_daemon(
-    socket: Path | None, model: str | None, engine: EngineSetting | None, *, controllers: bool
+    socket: Path | None,
+    model: str | None,
+    engine: EngineSetting | None,
+    *,
+    controllers: bool = False,
+    kind: ModelKind = "chat",
 ) -> Iterator[tuple[laneway.Client, str]]:
     """Yield a client of a daemon that serves `model`, and that daemon's name for the model.
 
-    With no model given, it is the daemon's first. If no running daemon serves it on `engine`, a
-    private one is started, which allows controllers if `controllers` is set.
+    With no model given, it is the daemon's first of this `kind`. If no running daemon serves it on
+    `engine`, a private one is started, which allows controllers if `controllers` is set.
     """
     with ExitStack() as stack:
         client = None
@@ -30,8 +37,8 @@ def connect_or_start_daemon(
             client = stack.enter_context(laneway.connect(socket))
         if client:
             served = client.status().models
-            model = model or served[0].name
-            found = next((each for each in served if _is_same_model(each.name, model)), None)
+            model = model or _first_of_kind(client, served, kind)
+            found = next((m for m in served if model and _is_same_model(m.name, model)), None)
             if found and _has_engine(client, found, engine):
                 yield client, found.name
                 return
@@ -40,8 +47,23 @@ def connect_or_start_daemon(
             print(f"The running daemon serves {offer}; starting a private one.", file=sys.stderr)
         elif socket:
             print(f"No daemon is listening at {socket}; starting a private one.", file=sys.stderr)
-        client = stack.enter_context(_start_private_daemon(model, engine, controllers))
+        usual = None if kind == "chat" else defaults.DEFAULT_EMBEDDING_MODEL
+        lanes = 1 if kind == "chat" and not controllers else 16
+        client = stack.enter_context(
+            _start_private_daemon(model or usual, engine, lanes, controllers)
+        )
         yield client, client.status().model
+
+
+def _first_of_kind(
+    client: laneway.Client, served: list[laneway.ModelStatus], kind: ModelKind
+) -> str | None:
+    """Return the name of the first of a daemon's models that is of this kind, if there is one."""
+    try:
+        models = client.models()
+    except laneway.InvalidRequest:  # an older daemon, whose models all chat
+        return served[0].name if kind == "chat" else None
+    return next((model.name for model in models if model.kind == kind), None)
 
 
 def _is_same_model(a: str, b: str) -> bool:
@@ -69,7 +91,7 @@ def _has_engine(
 
 @contextmanager
 def _start_private_daemon(
-    model: str | None, engine: EngineSetting | None, controllers: bool
+    model: str | None, engine: EngineSetting | None, lanes: int, controllers: bool
 ) -> Iterator[laneway.Client]:
     """Start a daemon for this command alone, yield a client of it, and stop it afterwards.
 
@@ -79,7 +101,8 @@ def _start_private_daemon(
         socket = Path(folder, "socket")
         flags = [
             f"--socket={socket}",
-            *(["--lanes=16", "--allow-controllers"] if controllers else ["--lanes=1"]),
+            f"--lanes={lanes}",
+            *["--allow-controllers"] * controllers,
             "--log-level=warning",
             "--drain-timeout=0",
             "--http=",

@@ -54,6 +54,7 @@ class Job:
     masks: MaskRing | None = None  # if another process gives the mask for each draw
     draw: AllowedDraw | None = None  # the next draw, once its mask has come
     message_ends: Sequence[int] = ()  # the tokens with which the model's template closes a message
+    indivisible: bool = False  # its tokens are computed in one step, and share no prefix
 
     length: int = 0
     furthest: int = 0  # the most tokens that any worker has computed for it
@@ -111,7 +112,7 @@ class Job:
 
         That leaves out the last token, and any whose logits are still needed to score the prompt.
         """
-        return self._tokens[: (self.score_from or self.length) - 1]
+        return self._tokens[: 0 if self.indivisible else (self.score_from or self.length) - 1]
 
     def record_scored(self, count: int) -> None:
         """Record that the log-probabilities of `count` more prompt tokens have been computed."""

@@ -119,7 +119,8 @@ class LaneTable:
     def release(self, job: Job, *, preempted: bool = False) -> None:
         """Take a job's lane away, and leave what it computed in the prefix cache.
 
-        With `preempted`, that sequence and its checkpoints are evicted last while the job waits.
+        With `preempted`, that sequence and its checkpoints are evicted last while the job waits. A
+        pooled input that is not preempted leaves nothing, since no later request will extend it.
         """
         lane = self.lanes.pop(job)
         self.lanes_held -= Counter([job.client])
@@ -131,7 +132,7 @@ class LaneTable:
             self._preempted[job] = list(self.prefix_cache.with_bases(lane.sequence))
         for sequence in self.prefix_cache.release(lane.sequence, job.priority):
             self._drop(sequence)
-        if not lane.computed:
+        if not lane.computed or (job.settings.marks and not preempted):
             self._drop(lane.sequence)
 
     def stop_awaiting(self, job: Job) -> None:

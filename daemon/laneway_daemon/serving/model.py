@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from laneway_abi.model_spec import EngineChoice, ModelSpec, SamplingDefaults
+from laneway_abi.pooling import Pooling
 from laneway_abi.preset import Preset
 from laneway_abi.processes.plans import EngineInfo, Spellings
+from laneway_abi.protocol.records import ModelKind
 from laneway_daemon.text.messages import TextInfo
 from laneway_daemon.text.service import TextService
 from laneway_daemon.workers.pool import WorkerPool
@@ -30,6 +32,13 @@ class LoadedModel:
     text_info: TextInfo
     workers: WorkerPool
     text: TextService
+    pooling: Pooling | None = None  # of an embedding model or a reranker
+    pooled_width: int = 0
+
+    @property
+    def kind(self) -> ModelKind:
+        """Return which kind of request the model takes."""
+        return self.pooling.kind if self.pooling else "chat"
 
     @property
     def vocabulary_size(self) -> int:

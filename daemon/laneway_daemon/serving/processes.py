@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from laneway_abi.model_spec import ModelSpec
+from laneway_abi.pooling import Pooling
 from laneway_abi.preset import Preset
 from laneway_abi.processes.packer import PackedModel
 from laneway_abi.processes.plans import EngineInfo
@@ -102,12 +103,14 @@ class ModelProcesses:
             choice=packed.choice,
             is_gguf=bool(packed.gguf_files),
             preset=preset,
-            fingerprint=_fingerprint(engines[0], text, preset),
+            fingerprint=_fingerprint(engines[0], text, preset, packed.pooling),
             context=_usable_context(spec, engines),
             engine_info=engines[0],
             text_info=text,
             workers=self.workers,
             text=self._text,
+            pooling=packed.pooling,
+            pooled_width=packed.pooled_width,
         )
         self.workers.spellings = model.spellings
         return model
@@ -120,13 +123,28 @@ class ModelProcesses:
 
 
 def _settled_spec(spec: ModelSpec, packed: PackedModel) -> ModelSpec:
-    """Return a model's spec with the packer's choice of engine, and its preset's context."""
-    return replace(spec, engine=packed.choice.engine, context=spec.context or packed.preset.context)
+    """Return a model's spec with the packer's choice of engine, and its preset's context.
+
+    All models share `--context` and `--kv`, which suit a chat model. So for a model that pools,
+    the first is only an upper bound, and the second does not apply.
+    """
+    spec = replace(spec, engine=packed.choice.engine, context=spec.context or packed.preset.context)
+    if packed.pooling:
+        return replace(spec, context=min(spec.context or packed.context, packed.context), kv="f16")
+    return spec
 
 
-def _fingerprint(engine: EngineInfo, text: TextInfo, preset: Preset) -> str:
+def _fingerprint(
+    engine: EngineInfo, text: TextInfo, preset: Preset, pooling: Pooling | None
+) -> str:
     """Return a hash of all that decides a model's replies, besides the request."""
-    identity = [RELEASE, engine.fingerprint, text.fingerprint, replace(preset, warnings=())]
+    identity = [
+        RELEASE,
+        engine.fingerprint,
+        text.fingerprint,
+        replace(preset, warnings=()),
+        pooling,
+    ]
     return hashlib.sha256(msgspec.msgpack.encode(identity)).hexdigest()[:32]
 
 

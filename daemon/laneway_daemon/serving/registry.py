@@ -4,14 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from laneway_abi.errors import Error, Overloaded, Unavailable, error_for
 from laneway_abi.model_spec import EngineChoice, ModelSpec
+from laneway_abi.protocol.records import ModelKind, ModelSummary
 from laneway_daemon.backend import reportable
 from laneway_daemon.machine import Machine
-from laneway_daemon.packer import Packer
+from laneway_daemon.packer import Packer, read_kind
 from laneway_daemon.restarts import ChildDied
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.serving.processes import ModelProcesses
@@ -42,6 +43,8 @@ class RegistryEntry:
     used_s: float = 0.0
     failure: str = ""  # why its last load failed
     choice: EngineChoice | None = None  # of its last load
+    kind: ModelKind | None = None  # once its files have been read
+    reading_kind: asyncio.Task[None] | None = None
 
 
 class ModelRegistry:
@@ -87,6 +90,24 @@ class ModelRegistry:
             self._retire_if_overwritten(entry)
             self._mark_used(entry)
 
+    async def summaries(self) -> list[ModelSummary]:
+        """Return every model's name and kind, having a packer read the kinds that are unknown.
+
+        A model that cannot be read counts as a chat model, whose load then says what is wrong.
+        """
+        for entry in self.entries.values():
+            if not (entry.kind or entry.reading_kind):
+                entry.reading_kind = asyncio.create_task(self._read_kind(entry))
+        if reads := [entry.reading_kind for entry in self.entries.values() if entry.reading_kind]:
+            await asyncio.wait(reads)
+        return [ModelSummary(name, entry.kind or "chat") for name, entry in self.entries.items()]
+
+    async def _read_kind(self, entry: RegistryEntry) -> None:
+        """Record a model's kind in its entry, if its files can be read."""
+        with suppress(Unavailable, OSError):
+            entry.kind = await read_kind(self._settings, entry.spec)
+        entry.reading_kind = None
+
     def begin_load(
         self, spec: ModelSpec, packer: Packer | None = None
     ) -> asyncio.Task[LoadedModel | Error]:
@@ -101,7 +122,8 @@ class ModelRegistry:
 
     async def stop(self) -> None:
         """Abandon the loads that are under way, and unload every model."""
-        loads = [entry.loading for entry in self.entries.values() if entry.loading]
+        tasks = (task for e in self.entries.values() for task in (e.loading, e.reading_kind))
+        loads = [task for task in tasks if task]
         for load in loads:
             load.cancel()
         await asyncio.gather(*loads, return_exceptions=True)
@@ -136,6 +158,7 @@ class ModelRegistry:
             *model.choice,
         )
         entry.model, entry.choice, entry.failure = model, model.choice, ""
+        entry.kind = model.kind
         self._mark_used(entry)
         return model
 

@@ -2,23 +2,25 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from laneway_abi.errors import Error, ShuttingDown, Unavailable
+from laneway_abi.errors import Error, ShuttingDown, Unavailable, Unsupported
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.protocol import requests as r
-from laneway_abi.protocol.answers import Answer, Failed, Finished, StatusReport
-from laneway_abi.protocol.records import Status
+from laneway_abi.protocol.answers import Answer, Failed, Finished, Models, StatusReport
+from laneway_abi.protocol.records import ModelKind, Status
 from laneway_daemon.backend import Caller, Handle, Sink
 from laneway_daemon.machine import Machine
-from laneway_daemon.models import find_model
+from laneway_daemon.models import KIND_NAMES, choose_model, find_model
 from laneway_daemon.observe.trace import Trace
 from laneway_daemon.observe.updates import Update
 from laneway_daemon.packer import Packer
 from laneway_daemon.serving.budgets import LogitsBudget, Queue, QueueBudget
+from laneway_daemon.serving.inputs import answer_embed, answer_rerank
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.serving.registry import ModelRegistry
 from laneway_daemon.serving.request import RequestHandle
@@ -29,6 +31,9 @@ from laneway_daemon.settings import Settings, SettingsError
 from laneway_daemon.store.database import Database
 from laneway_daemon.store.requests import answer_store_request
 from laneway_daemon.workers.shared import SharedResources
+
+_KINDS: dict[type, ModelKind] = {r.Embed: "embedding", r.Rerank: "rerank"}  # the rest are for chat
+_ANY_KIND = r.Tokenize | r.Detokenize | r.GetVocabulary
 
 
 class Plugin(Protocol):
@@ -124,7 +129,7 @@ class Service:
             caller,
             sink,
             self._cache_domain(caller),
-            lambda: self._registry.use(self._model_of(request)),
+            partial(self._use_model, request),
             self._logits,
         )
         work = partial(self._answer, request, handle)
@@ -171,8 +176,8 @@ class Service:
             raise ShuttingDown(
                 "the daemon is shutting down; send the request again once it is back"
             )
-        if isinstance(request, r.StreamRequest | r.ModelCall):
-            self._model_of(request)
+        if (name := _model_named(request)) is not None:
+            find_model(self.models, name)
         queue = _queue_of(request)
         try:
             self._queue.take(queue, resumed=resumed)
@@ -184,14 +189,20 @@ class Service:
     async def _answer(self, request: r.StreamRequest | r.Call, handle: RequestHandle) -> Answer:
         """Route a request by its type, and return its last answer.
 
-        Plugins are asked first. The rest go to the status, the conversation store, `answer_turn` or
-        `RequestHandle.answer`.
+        Plugins are asked first. The rest go to the status, the conversation store, `answer_turn`,
+        `answer_embed`, `answer_rerank` or `RequestHandle.answer`.
         """
         for plugin in self._plugins:
             if plugin.claims(request):
                 return await plugin.answer(request, handle)
         if isinstance(request, r.GetStatus):
             return StatusReport(request.id, await self.status())
+        if isinstance(request, r.ListModels):
+            return Models(request.id, await self._registry.summaries())
+        if isinstance(request, r.Embed):
+            return await answer_embed(request, handle)
+        if isinstance(request, r.Rerank):
+            return await answer_rerank(request, handle)
         if isinstance(request, r.StoreRequest):
             return await answer_store_request(request, handle.caller.owner, self._database)
         if isinstance(request, r.Turn):
@@ -199,12 +210,22 @@ class Service:
         assert isinstance(request, r.Generate | r.Chat | r.ModelCall)
         return await handle.answer(request)
 
-    def _model_of(self, request: r.StreamRequest | r.Call) -> ModelSpec:
-        """Return the model that a request names, or raise ModelNotFound."""
-        if isinstance(request, r.StreamRequest | r.CountTokens):
-            return find_model(self.models, request.options.model)
-        assert isinstance(request, r.ModelCall)
-        return find_model(self.models, request.model)
+    @asynccontextmanager
+    async def _use_model(self, request: r.StreamRequest | r.Call) -> AsyncIterator[LoadedModel]:
+        """Yield the model that a request names, or the only one of its kind, and keep it loaded.
+
+        Raise Unsupported if the model is of another kind, or else as `ModelRegistry.use` does.
+        """
+        kind, registry = _KINDS.get(type(request), "chat"), self._registry
+        spec = await choose_model(self.models, _model_named(request), kind, registry.summaries)
+        async with registry.use(spec) as model:
+            if model.kind != kind and not isinstance(request, _ANY_KIND):
+                raise Unsupported.of_field(
+                    "model",
+                    f"{spec.name} is {KIND_NAMES[model.kind]}, and this request needs "
+                    f"{KIND_NAMES[kind]}",
+                )
+            yield model
 
     def _cache_domain(self, caller: Caller) -> str:
         """Return the key that requests must have in common to share cached prefixes.
@@ -217,11 +238,18 @@ class Service:
         return f"{caller.owner} {caller.tenant}" if self._settings.share_prefixes == "user" else ""
 
 
+def _model_named(request: r.StreamRequest | r.Call) -> str | None:
+    """Return the name of the model that a request asks for, if it names one."""
+    if isinstance(request, r.StreamRequest | r.CountTokens):
+        return request.options.model
+    return request.model if isinstance(request, r.ModelCall | r.InputsRequest) else None
+
+
 def _queue_of(request: r.StreamRequest | r.Call) -> Queue:
     """Return the request's priority if it needs a lane, or else "laneless", to name its queue."""
     if isinstance(request, r.StreamRequest):
         return request.options.priority
-    return request.priority if isinstance(request, r.Score) else "laneless"
+    return request.priority if isinstance(request, r.Score | r.InputsRequest) else "laneless"
 
 
 def _open_trace(path: str) -> Trace:

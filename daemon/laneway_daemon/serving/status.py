@@ -84,6 +84,7 @@ def _model_status(entry: RegistryEntry) -> ModelStatus:
             engine,
             engine_reason=reason,
             format=_FORMATS[entry.spec.is_gguf],
+            kind=entry.kind,
         )
     running = any(supervisor.ready for supervisor in model.workers.supervisors)
     return ModelStatus(
@@ -99,6 +100,7 @@ def _model_status(entry: RegistryEntry) -> ModelStatus:
         processes.memory_bytes,
         model.choice.reason,
         _FORMATS[model.is_gguf],
+        model.kind,
     )
 
 

@@ -5,6 +5,8 @@ import datetime
 from msgspec import Struct
 
 from laneway_abi.model_spec import SamplingDefaults
+from laneway_abi.pooling import Pooling
+from laneway_abi.processes.plans import InputMarks
 from laneway_abi.protocol.options import Options, Tool
 from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.notations import ParameterTypes
@@ -61,6 +63,23 @@ class EncodeChat(Struct, tag=True):
     tools: list[Tool] = []
 
 
+class EncodeInputs(Struct, tag=True):
+    """This asks a text process to tokenize an embedder's or a reranker's inputs.
+
+    It is answered with `EncodedInputs`, or refused for the first input that is not usable.
+    """
+
+    inputs: list[str | list[int]]
+    field: str  # with `first_index`, it names an input in an error
+    first_index: int
+    limit: int
+    vocabulary: int
+    truncate: bool
+    pooling: Pooling
+    prefix: str = ""  # goes before each text
+    query: str | None = None  # the first text of each pair
+
+
 class BuildGrammar(Struct, tag=True):
     """This asks a text process for the grammar that enforces a request's format and tools.
 
@@ -108,6 +127,13 @@ class Encoded(Struct, tag=True):
     characters: int
 
 
+class EncodedInputs(Struct, tag=True):
+    """A text process answers `EncodeInputs` with this: each input's tokens and its marks."""
+
+    tokens: list[bytes]  # as 32-bit words, which cost the daemon's loop nothing to decode
+    marks: list[InputMarks]
+
+
 class BuiltGrammar(Struct, tag=True):
     """A text process answers `BuildGrammar` with this llguidance grammar, checked to compile.
 
@@ -133,5 +159,5 @@ class Refusal(Struct, tag=True):
     field: str | None = None
 
 
-Task = EncodeText | EncodeFragment | EncodeChat | Decode | BuildGrammar
-Outcome = TextInfo | Encoded | Decoded | BuiltGrammar | Refusal
+Task = EncodeText | EncodeFragment | EncodeChat | EncodeInputs | Decode | BuildGrammar
+Outcome = TextInfo | Encoded | EncodedInputs | Decoded | BuiltGrammar | Refusal

@@ -20,12 +20,12 @@ def decoder_steps(tokenizer: Tokenizer) -> set[str]:
 def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes]:
     """Return the bytes of each token of a tokenizer.json by id, empty for a control token.
 
-    Raise Unavailable if the tokenizer is neither byte-level nor SentencePiece.
+    Raise Unavailable if the tokenizer is not byte-level, SentencePiece or WordPiece.
     """
     steps = decoder_steps(tokenizer)
-    if not steps & {"ByteLevel", "ByteFallback", "Metaspace", "Replace"}:
+    if not steps & {"ByteLevel", "ByteFallback", "Metaspace", "Replace", "WordPiece"}:
         raise Unavailable(
-            "tokenizer.json is neither byte-level nor SentencePiece, so it is not supported"
+            "tokenizer.json is not byte-level, SentencePiece or WordPiece, so it is not supported"
         )
     alphabet = {ord(character): byte for byte, character in enumerate(BYTE_LEVEL_ALPHABET)}
 
@@ -33,6 +33,8 @@ def token_bytes(tokenizer: Tokenizer, compiled: CompiledTokenizer) -> list[bytes
         """Return the bytes that an entry of the vocabulary stands for."""
         if "ByteLevel" in steps:
             return piece.translate(alphabet).encode("latin-1", "replace")
+        if "WordPiece" in steps:
+            return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
         if "ByteFallback" in steps and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()

@@ -13,6 +13,7 @@ from laneway_daemon.text.messages import (
     BuiltGrammar,
     Decoded,
     Encoded,
+    EncodedInputs,
     Outcome,
     Refusal,
     Setup,
@@ -23,7 +24,7 @@ from laneway_daemon.text.messages import (
 _read_outcome = typed_reader(Outcome)
 _SETUP_TIMEOUT_S = 120.0
 
-T = TypeVar("T", Encoded, Decoded, BuiltGrammar)
+T = TypeVar("T", Encoded, EncodedInputs, Decoded, BuiltGrammar)
 _Done = asyncio.Future[Outcome | Exception]
 
 

@@ -17,6 +17,7 @@ from laneway_abi.protocol.wire import Wire
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.fragments import FragmentEncoder
+from laneway_daemon.text.inputs import encode_inputs
 from laneway_daemon.text.messages import (
     BuildGrammar,
     BuiltGrammar,
@@ -24,7 +25,9 @@ from laneway_daemon.text.messages import (
     Decoded,
     EncodeChat,
     Encoded,
+    EncodedInputs,
     EncodeFragment,
+    EncodeInputs,
     EncodeText,
     Refusal,
     Setup,
@@ -35,14 +38,17 @@ from laneway_daemon.text.vocabulary import Vocabulary
 
 
 def _perform_task(
-    codec: Codec, fragments: FragmentEncoder, task: Task
-) -> Encoded | Decoded | BuiltGrammar:
+    vocabulary: Vocabulary, codec: Codec, fragments: FragmentEncoder, task: Task
+) -> Encoded | EncodedInputs | Decoded | BuiltGrammar:
     """Tokenize, decode or build a grammar as `task` asks, and return the message to send back."""
     match task:
         case Decode(tokens):
             return Decoded(codec.decode(tokens))
         case BuildGrammar(options, phase):
             return codec.build_grammar(options, phase)
+        case EncodeInputs():
+            assert isinstance(vocabulary, TokenizerJsonVocabulary), "only the native engine pools"
+            return encode_inputs(vocabulary.compiled, task)
         case EncodeFragment(text):
             tokens = fragments.encode(text)
             return Encoded(tokens, len(tokens), len(text))
@@ -90,7 +96,7 @@ def serve(fd: int, confined: bool) -> None:
         codec.encode_chat([Message("user", "Hello")])
     for fields in frames:
         try:
-            wire.send(_perform_task(codec, fragments, msgspec.convert(fields, Task)))
+            wire.send(_perform_task(vocabulary, codec, fragments, msgspec.convert(fields, Task)))
         except Error as error:
             wire.send(Refusal(error.code, str(error), error.field))
         except (RecursionError, MemoryError):

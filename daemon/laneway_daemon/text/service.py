@@ -13,14 +13,14 @@ from laneway_daemon.text.messages import BuildGrammar, Setup, Task, TextFile, Te
 from laneway_daemon.text.process import T, TextProcess
 from laneway_daemon.weight_files import WeightFiles
 
-_HUGE_BYTES = 2**16  # tokenizing less takes milliseconds
+HUGE_BYTES = 2**16  # tokenizing less takes milliseconds
 
 
 class TextService:
     """The daemon tokenizes, decodes and builds grammars for one model through this.
 
     It routes each task to one of three text processes: for ordinary tasks, for grammars, and for
-    those over `_HUGE_BYTES`. It keeps the tokenizer's files open, since a confined process cannot
+    those over `HUGE_BYTES`. It keeps the tokenizer's files open, since a confined process cannot
     open them.
     """
 
@@ -61,7 +61,7 @@ class TextService:
         `kind` is the result's type, such as `Encoded`.
         """
         process = self._grammars if isinstance(task, BuildGrammar) else self._ordinary
-        if len(msgspec.msgpack.encode(task)) > _HUGE_BYTES:
+        if len(msgspec.msgpack.encode(task)) > HUGE_BYTES:
             process = self._huge
         return await process.perform(task, priority, kind)
 

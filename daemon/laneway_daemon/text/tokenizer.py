@@ -26,14 +26,14 @@ class TokenizerJsonVocabulary:
         try:
             self._tokenizer = Tokenizer.from_str(files.tokenizer_json)
             self._tokenizer.padding = self._tokenizer.truncation = None  # never cut silently
-            self._compiled = self._tokenizer.compile()
+            self.compiled = self._tokenizer.compile()
         except ValueError as error:
             raise Unavailable(f"tokenizer.json cannot be loaded: {error}") from None
-        added = self._compiled.added_tokens.items()
+        added = self.compiled.added_tokens.items()
         self.controls: Mapping[str, int] = {a.content: token for token, a in added if a.special}
         self.added: Mapping[str, int] = {a.content: token for token, a in added if not a.special}
         stated = files.conventions
-        named = self._compiled.token_to_id(stated.special_tokens.get("eos_token", ""))
+        named = self.compiled.token_to_id(stated.special_tokens.get("eos_token", ""))
         self.conventions = (
             stated if named is None else replace(stated, eos_tokens={*stated.eos_tokens, named})
         )
@@ -46,7 +46,7 @@ class TokenizerJsonVocabulary:
 
     def token_bytes(self) -> list[bytes]:
         """Return the bytes of each token, which are empty for a control or unused token."""
-        table = token_bytes(self._tokenizer, self._compiled)
+        table = token_bytes(self._tokenizer, self.compiled)
         for token in self._unused:
             if token < len(table):
                 table[token] = b""
@@ -57,7 +57,7 @@ class TokenizerJsonVocabulary:
 
         With `add_special`, the tokenizer also adds its usual tokens, such as beginning-of-sequence.
         """
-        return self._compiled.encode(text, add_special_tokens=add_special).ids
+        return self.compiled.encode(text, add_special_tokens=add_special).ids
 
     def encode_parts(self, parts: Sequence[str | int], markers: Mapping[str, int]) -> list[int]:
         """Tokenize strings mixed with the ids of special tokens, and return all the token ids.
@@ -87,7 +87,7 @@ class TokenizerJsonVocabulary:
         return "".join(
             "".join(self._verbatim[token] for token in run)
             if verbatim
-            else self._compiled.decode(list(run), skip_special_tokens=False)
+            else self.compiled.decode(list(run), skip_special_tokens=False)
             for verbatim, run in groupby(used, self._verbatim.__contains__)
         )
 
@@ -101,7 +101,7 @@ class TokenizerJsonVocabulary:
         Those tokens are also all made special, so that `encode_parts` can treat their text as
         plain.
         """
-        added = self._compiled.added_tokens
+        added = self.compiled.added_tokens
         tokenizer = copy.copy(self._tokenizer)
         tokenizer.add_special_tokens([marker for marker in markers if marker in self.added])
         tokenizer.add_tokens(

@@ -22,7 +22,7 @@ from laneway_daemon.scheduler.scheduler import Scheduler
 from laneway_daemon.settings import Settings
 from laneway_daemon.weight_files import WeightFiles
 from laneway_daemon.workers.process import WorkerProcess
-from laneway_daemon.workers.rings import LaneOutput
+from laneway_daemon.workers.rings import LaneOutput, token_ring_shapes
 from laneway_daemon.workers.shared import SharedResources
 from laneway_daemon.workers.sizing import CpuShare, llama_cpp_environment
 from laneway_daemon.workers.supervisor import Supervisor
@@ -149,9 +149,9 @@ class WorkerPool:
                 pool_pages=first.pages if first else None,
                 experts_fit=experts_fit,
             )
-            return await process.load(
-                settings.lanes, model.context or packed.context, weights.fds[0], describe
-            )
+            context = model.context or packed.context
+            shapes = token_ring_shapes(settings.lanes, context, packed.pooled_width)
+            return await process.load(shapes, weights.fds[0], describe)
 
         for supervisor, share in zip(self.supervisors, self.shares, strict=True):
             self._tasks.append(asyncio.create_task(supervisor.run(partial(load, share))))

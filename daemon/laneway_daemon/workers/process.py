@@ -27,7 +27,7 @@ from laneway_abi.shared_memory.rings import ring_bytes
 from laneway_abi.shared_memory.signals import SIGNALS_BYTES
 from laneway_daemon.child import Child, ChildCommand
 from laneway_daemon.watchdog import Watchdog
-from laneway_daemon.workers.rings import WorkerRings, token_ring_shapes
+from laneway_daemon.workers.rings import WorkerRings
 
 _read_event = typed_reader(WorkerEvent)
 _LOAD_TIMEOUT_FACTOR = 20  # a cold start reads all the weights from disk
@@ -66,17 +66,15 @@ class WorkerProcess:
 
     async def load(
         self,
-        lanes: int,
-        context: int,
+        shapes: tuple[RingShape, RingShape],
         weights_fd: int,
         describe: Callable[[RingShape, RingShape], Load],
     ) -> EngineInfo | None:
         """Have the worker load the model, and return its `EngineInfo`, or None if it ended.
 
-        A worker that takes too long is killed. It gets new rings, so that no earlier worker's
-        reference is valid in them, and `describe` makes the `Load` message from their shapes.
+        A worker that takes too long is killed. Its rings' `shapes` must be new, so that no earlier
+        worker's reference is valid in them, and `describe` makes the `Load` message from those.
         """
-        shapes = token_ring_shapes(lanes, context)
         with ExitStack() as stack:
             token_in, token_out, signals = (
                 stack.enter_context(closing(create_segment(size)))

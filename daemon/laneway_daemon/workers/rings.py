@@ -31,16 +31,21 @@ class LaneOutput(NamedTuple):
     logits: list[RingRef]
     end: LaneEnd | None
     failure: str
+    pooled: bytes = b""  # an input's vector or score, as float32
 
 
-def token_ring_shapes(lanes: int, context: int) -> tuple[RingShape, RingShape]:
+def token_ring_shapes(
+    lanes: int, context: int, pooled_width: int = 0
+) -> tuple[RingShape, RingShape]:
     """Return the shapes of a worker's token-in ring and token-out ring.
 
-    The token-in ring has a spare slot for each lane, since each may leave one part empty.
+    The token-in ring has a spare slot for each lane, since each may leave one part empty. For a
+    model that pools, each slot of the token-out ring holds one row of `pooled_width` floats.
     """
+    steps = 1 if pooled_width else _STEPS_OF_SLOTS  # a tick ends with its first pooled rows
     return (
         new_shape(max(context, OPEN_LIMIT_TOKENS) // _IN_SLOT_TOKENS + lanes + 1, _IN_SLOT_TOKENS),
-        new_shape(_STEPS_OF_SLOTS * step_slots(lanes), _OUT_SLOT_WORDS),
+        new_shape(steps * step_slots(lanes), pooled_width or _OUT_SLOT_WORDS),
     )
 
 
@@ -106,6 +111,7 @@ class WorkerRings:
             step.logits,
             step.end,
             step.failure,
+            self._token_out.read_slot(step.pooled) if step.pooled else b"",
         )
 
     def _read_logprobs(self, references: list[TokenRef], tokens: list[int]) -> list[TokenLogprob]:

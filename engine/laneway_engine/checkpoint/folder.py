@@ -10,15 +10,19 @@ INDEX = "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Return the object in a JSON file, or raise a LoadError that names the file."""
+def read_json_value(path: Path) -> object:
+    """Return the value in a JSON file, or raise a LoadError that names the file."""
     try:
-        value = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file, or raise a LoadError that names the file."""
+    if not isinstance(value := read_json_value(path), dict):
         raise LoadError(f"{path} does not hold a JSON object")
     return value
 

@@ -16,9 +16,10 @@ from laneway_abi.model_spec import local_path
 from laneway_abi.processes.packer import TEXT_FILES
 from laneway_engine.checkpoint.folder import INDEX, shard_names
 from laneway_engine.checkpoint.revisions import Revision, RevisionRecord
+from laneway_engine.checkpoint.sentence_transformers import SETTINGS_FILES, module_files
 from laneway_engine.contract import LoadError
 
-_SMALL_FILES = [*TEXT_FILES, INDEX]
+_SMALL_FILES = [*TEXT_FILES, *SETTINGS_FILES, INDEX]
 _DOWNLOADS_AT_ONCE = 8
 _ANSWER_TIMEOUT_S = 10  # for the hub's first answer, if there is a download to fall back on
 
@@ -54,8 +55,9 @@ class _Checkpoint:
         self._vet = vet
 
     def files_in(self, snapshot: Path, *, guess: bool = False) -> list[str]:
-        """Return config.json, tokenizer.json and the names of the safetensors files."""
-        return ["config.json", "tokenizer.json", *shard_names(snapshot)]
+        """Return config.json, tokenizer.json the safetensors files and any modules' files."""
+        configs, dense_weights = module_files(snapshot)
+        return ["config.json", "tokenizer.json", *shard_names(snapshot), *configs, *dense_weights]
 
     def download(self, commit: str) -> list[str]:
         """Download the checkpoint at a commit, and return the names of the required files.
@@ -71,8 +73,10 @@ class _Checkpoint:
             raise LoadError(f"{self.repository} changed while it was being downloaded; try again")
         offered = {file.rfilename for file in newest.siblings or ()}
         download_files(self.repository, commit, offered.intersection(_SMALL_FILES))
-        self._vet(snapshot := snapshot_folder(self.repository, commit))
-        download_files(self.repository, commit, offered.intersection(shard_names(snapshot)))
+        snapshot = snapshot_folder(self.repository, commit)
+        download_files(self.repository, commit, offered & {*module_files(snapshot).configs})
+        self._vet(snapshot)
+        download_files(self.repository, commit, offered.intersection(self.files_in(snapshot)))
         return self.files_in(snapshot)
 
 

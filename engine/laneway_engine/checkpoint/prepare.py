@@ -1,6 +1,7 @@
 """The packer finds a model's files, chooses its engine, and packs it if that is the native one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,13 +11,16 @@ from msgspec.structs import replace
 from laneway_abi.extras import missing_extra
 from laneway_abi.model_spec import EngineChoice, ModelSpec, ollama_name
 from laneway_abi.processes.packer import GGUF_CONTEXT, PackedModel
+from laneway_abi.protocol.records import ModelKind
 from laneway_engine.checkpoint.cache import CacheUnusable, ensure_packed
+from laneway_engine.checkpoint.folder import read_json
 from laneway_engine.checkpoint.gguf.files import locate_gguf
 from laneway_engine.checkpoint.hub import locate
 from laneway_engine.checkpoint.layout import MOST_ON_DISK, Layout
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.checkpoint.progress import progress_bar
 from laneway_engine.checkpoint.revisions import RevisionRecord
+from laneway_engine.checkpoint.sentence_transformers import read_pooling
 from laneway_engine.checkpoint.source import Checkpoint
 from laneway_engine.checkpoint.tensors import SafetensorsCheckpoint
 from laneway_engine.contract import LoadError, Unsupported
@@ -25,10 +29,15 @@ if TYPE_CHECKING:  # a warm start of safetensors does not wait for what only a G
     from laneway_engine.checkpoint.gguf.container import GgufFile
 
 _RUNS_NATIVELY = EngineChoice("native", "that engine can run this GGUF")
+_POOLS_NATIVELY = EngineChoice("native", "only that engine embeds and reranks")
 
 
 class TooLarge(LoadError):
     """A model's weights need more memory than the daemon may use."""
+
+
+class _ConfigIsHere(LoadError):
+    """This ends a download once the small files are in the folder that is its argument."""
 
 
 class Preparation:
@@ -57,6 +66,31 @@ class Preparation:
         # This comes last, so that a broken revision leaves the old one in use.
         self._record.save(updating=self._update)
         return packed
+
+    def read_kind(self) -> ModelKind:
+        """Return which kind of request the model takes, and pack nothing.
+
+        Of a safetensors checkpoint, no weights are downloaded. Raise LoadError as `run` does.
+        """
+        from laneway_engine.checkpoint.gguf.container import read_gguf
+        from laneway_engine.checkpoint.gguf.pooling import read_gguf_kind
+        from laneway_engine.checkpoint.ollama.model import locate_ollama
+
+        def stop_download(folder: Path) -> None:
+            raise _ConfigIsHere(folder)
+
+        source, record = self._model.source, self._record
+        if (name := ollama_name(source)) is not None:
+            return read_gguf_kind(read_gguf(locate_ollama(name).weights))
+        if self._model.is_gguf:
+            parts = locate_gguf(source, self._check_file_size, record, update=False)
+            return read_gguf_kind(read_gguf(parts))
+        try:
+            folder = locate(source, stop_download, record)
+        except _ConfigIsHere as stop:
+            (folder,) = stop.args
+        pooling = read_pooling(folder, read_json(folder / "config.json"))
+        return pooling.kind if pooling else "chat"
 
     def _prepare_safetensors(self) -> PackedModel:
         """Find or download a safetensors checkpoint, and pack it."""
@@ -92,13 +126,21 @@ class Preparation:
         """
         from laneway_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
         from laneway_engine.checkpoint.gguf.container import read_gguf
+        from laneway_engine.checkpoint.gguf.pooling import read_gguf_kind
 
         paths, choice = list(map(str, parts)), self._model.settled_choice
+        if choice and choice.engine == "llama.cpp":
+            with suppress(LoadError):  # llama.cpp is the judge of a file that it is to run
+                if read_gguf_kind(gguf := gguf or read_gguf(parts)) != "chat":
+                    choice = _POOLS_NATIVELY
         if not choice or choice.engine == "native":
             try:
-                checkpoint = GgufCheckpoint(gguf or read_gguf(parts))
-                return replace(self._pack(checkpoint, "Packing the GGUF"), gguf_files=paths)
+                checkpoint = GgufCheckpoint(gguf := gguf or read_gguf(parts))
+                packed = self._pack(checkpoint, "Packing the GGUF")
+                return replace(packed, choice=choice or packed.choice, gguf_files=paths)
             except (Unsupported, TooLarge, CacheUnusable) as obstacle:
+                if gguf and read_gguf_kind(gguf) != "chat":
+                    raise
                 choice = EngineChoice("llama.cpp", f"the native engine cannot run it: {obstacle}")
         self._check_size(_total_bytes(parts))
         check_for_llama_cpp()
@@ -120,6 +162,8 @@ class Preparation:
             layout.graph.context,
             pageable_bytes=layout.resident_bytes - layout.least_bytes,
             text_extents=dict(layout.text_extents),
+            pooling=layout.graph.pooling,
+            pooled_width=layout.graph.output.width if layout.graph.pooling else 0,
         )
 
     def _plan(self, checkpoint: Checkpoint) -> None:

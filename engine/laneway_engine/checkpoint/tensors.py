@@ -6,11 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from laneway_engine.checkpoint.folder import read_index, read_json, refuse_lfs_pointer, shard_names
+from laneway_engine.checkpoint.sentence_transformers import module_files, read_pooling
 from laneway_engine.checkpoint.stored_experts import StoredRows, find_expert
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.types import FLOAT_TYPES
 from laneway_engine.models import quantisation_of
+from laneway_engine.models.decoder import POOLING_KEY
 
 if TYPE_CHECKING:  # a warm start has no use for NumPy
     import numpy as np
@@ -18,6 +22,14 @@ if TYPE_CHECKING:  # a warm start has no use for NumPy
 
 # A multimodal checkpoint has this in the names of its text model's tensors.
 _WRAPPER = re.compile(r"^(model\.)?language_model\.")
+_ENCODER = re.compile(r"^(bert|roberta|nomic_bert)\.")  # if it was saved with a head
+_BARE_DECODER = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")  # if it was saved without one
+
+
+def _usual_name(stored: str) -> str:
+    """Return the name by which an architecture knows a tensor."""
+    name = _BARE_DECODER.sub("model.", _ENCODER.sub("", _WRAPPER.sub(r"\1", stored)))
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _open_shard(path: Path) -> Any:
@@ -37,13 +49,16 @@ def _open_shard(path: Path) -> Any:
 class SafetensorsCheckpoint:
     """This implements `Checkpoint` for a folder, with tensors in one or more safetensors files.
 
-    The constructor reads only the config and the index, and raises LoadError if they are not valid.
+    The constructor reads only the configs and the index, and raises LoadError if one is invalid.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.config = read_json(folder / "config.json")
-        self.files = [folder / name for name in shard_names(folder)]
+        if pooling := read_pooling(folder, self.config):
+            self.config[POOLING_KEY] = msgspec.to_builtins(pooling)
+        self._dense_files = module_files(folder).dense_weights
+        self.files = [folder / name for name in (*shard_names(folder), *self._dense_files)]
 
     @cached_property
     def _shard_of(self) -> dict[str, tuple[Any, str]]:
@@ -53,8 +68,13 @@ class SafetensorsCheckpoint:
         """
         shards = {name: _open_shard(self._folder / name) for name in shard_names(self._folder)}
         index = read_index(self._folder)
-        return {
-            _WRAPPER.sub(r"\1", tensor): (shard, tensor)
+        dense = {
+            tensor.replace("linear", f"dense.{number}", 1): (shard, tensor)
+            for number, shard in enumerate(_open_shard(self._folder / f) for f in self._dense_files)
+            for tensor in shard.keys()  # noqa: SIM118
+        }
+        return dense | {
+            _usual_name(tensor): (shard, tensor)
             for name, shard in shards.items()
             for tensor in shard.keys()  # noqa: SIM118  (it is no mapping)
             if not index or index.get(tensor) == name

@@ -67,6 +67,14 @@ static void merge_stretches_task(const void *context, int task) {
     write_normalised(tile, partials);
 }
 
+/* Sets which positions a tile's query `q` sees, from its own `position` in the span `s`. */
+static void set_reach(query_tile *tile, int q, const op *o, const span *s, int position) {
+    const int end = s->position + s->count;
+    const int before = !o->window ? end : o->two_way ? o->window / 2 : o->window - 1;
+    tile->oldest[q] = MAX(0, position - before);
+    tile->visible[q] = MIN(end, position + 1 + (o->two_way ? before : 0));
+}
+
 /* Writes tiles, from `tile` on, for those of a span's queries that read one KV head. The span
  * starts at `row`. Returns the end of the tiles written. */
 static query_tile *add_tiles(query_tile *tile, const op *o, const span *s, int row, int kv_head) {
@@ -83,8 +91,7 @@ static query_tile *add_tiles(query_tile *tile, const op *o, const span *s, int r
             tile->query[q] = piece_address(o->in[0], row + token, head);
             tile->out[q] = piece_address(o->out, row + token, head);
             tile->sink[q] = o->vector[0] ? o->vector[0][head] : -INFINITY;
-            tile->visible[q] = s->position + token + 1;
-            tile->oldest[q] = o->window ? MAX(0, tile->visible[q] - o->window) : 0;
+            set_reach(tile, q, o, s, s->position + token);
         }
     }
     return tile;

@@ -14,6 +14,7 @@ from ctypes import (
     c_int32,
     c_int64,
     c_size_t,
+    c_uint64,
     c_void_p,
 )
 from enum import IntEnum
@@ -38,11 +39,15 @@ KV_CODES = {"f16": 0, "f32": 1, "q8": 2}
 
 OpKind = IntEnum(
     "OpKind",
-    "EMBED ANGLES NORM ROPE ACTIVATE SCALE STORE_KV CHOOSE GATHER COMBINE DELTA_GATES KEEP "
-    "MATMUL ATTENTION SORT CONVOLVE DELTA_RULE SELECT",
+    "EMBED ANGLES NORM LAYER_NORM ROPE ACTIVATE SCALE STORE_KV CHOOSE GATHER COMBINE "
+    "DELTA_GATES KEEP MATMUL ATTENTION SORT CONVOLVE DELTA_RULE SELECT",
     start=0,
 )
-Activation = IntEnum("Activation", "NONE SILU GELU SIGMOID CLAMPED_SILU SOFT_CAP", start=0)
+Activation = IntEnum(
+    "Activation", "NONE SILU GELU EXACT_GELU SIGMOID CLAMPED_SILU SOFT_CAP", start=0
+)
+Lookup = IntEnum("Lookup", "TOKEN POSITION TEXT NONE", start=0)
+Pool = IntEnum("Pool", "LAST FIRST MEAN MAX", start=0)
 ForwardStatus = IntEnum("ForwardStatus", "DONE DROPPED NO_MEMORY", start=0)
 
 
@@ -98,6 +103,10 @@ class COp(Structure):
         ("experts", c_int32),
         ("renormalise", c_int32),
         ("window", c_int32),
+        ("two_way", c_int32),
+        ("lookup", c_int32),
+        ("first_row", c_int32),
+        ("pooling", c_int32),
         ("taps", c_int32),
         ("tiled", c_int32),
         ("kv_type", c_int32),
@@ -124,6 +133,8 @@ class CSpan(Structure):
         ("wanted", c_int32),
         ("settled", c_int32),
         ("first_kept", c_int32),
+        ("second_text", c_int32),
+        ("first_pooled", c_int32),
     )
 
 
@@ -140,6 +151,8 @@ class CStep(Structure):
         ("threads", c_int32),
         ("interrupt", c_void_p),
         ("spare_core_ns", c_int64),
+        ("resting", c_uint64),
+        ("next_op", c_int32),
     )
 
 

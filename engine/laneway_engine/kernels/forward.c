@@ -10,6 +10,7 @@
 #include "experts.h"
 #include "recurrent.h"
 #include "row_ops.h"
+#include "select.h"
 
 enum { STEP_DONE, STEP_DROPPED, STEP_NO_MEMORY };
 enum { ROWS_PER_TASK = 4 };
@@ -131,17 +132,6 @@ static void place_rows(pass *p, bool wanted_only) {
     }
 }
 
-/* Moves the rows whose logits are wanted to the top of a buffer. */
-static void keep_wanted_rows(const step *s, buffer b) {
-    int kept = 0, end = 0;
-    for (const span *at = s->spans; at < s->spans + s->span_count; at++) {
-        end += at->count;
-        for (int row = end - at->wanted; row < end; row++, kept++)
-            if (kept != row)
-                memcpy(row_address(b, kept), row_address(b, row), b.width * sizeof(float));
-    }
-}
-
 /* Runs operations up to and including the next one that needs all rows at once. Returns false if
  * scratch memory runs out. */
 static bool run_stage(pass *p, const op *end) {
@@ -170,7 +160,7 @@ static bool run_stage(pass *p, const op *end) {
         run_delta_rule(p);
         break;
     case OP_SELECT:
-        keep_wanted_rows(p->step, p->op->out);
+        select_rows(p->step, p->op);
         place_rows(p, true);
         break;
     }
@@ -179,8 +169,8 @@ static bool run_stage(pass *p, const op *end) {
 }
 
 /* Runs all the operations on one step. Returns STEP_DONE, STEP_DROPPED if the step was interrupted,
- * or STEP_NO_MEMORY. */
-EXPORT int lw_forward(runner *r, const op *ops, int op_count, const step *s) {
+ * or STEP_NO_MEMORY. At least one stage is run, so a step that is always interrupted still ends. */
+EXPORT int lw_forward(runner *r, const op *ops, int op_count, step *s) {
     pass p = {.runner = r, .step = s};
     pool_spare_core(r->pool, s->spare_core_ns);
     for (int i = 0; i < s->span_count; i++)
@@ -190,11 +180,17 @@ EXPORT int lw_forward(runner *r, const op *ops, int op_count, const step *s) {
         return STEP_NO_MEMORY;
     p.places = (row_place *)(p.spans + s->span_count);
     p.first_rows = (int *)(p.places + p.rows);
-    place_rows(&p, false);
+    bool selected = false;
+    for (p.op = ops; p.op < ops + s->next_op; p.op++)
+        selected |= p.op->kind == OP_SELECT;
+    place_rows(&p, selected);
 
-    for (p.op = ops; p.op < ops + op_count && p.rows;) {
-        if (s->interrupt && atomic_load_explicit(s->interrupt, memory_order_relaxed))
+    while (p.op < ops + op_count && p.rows) {
+        if (p.op > ops + s->next_op && s->interrupt &&
+            atomic_load_explicit(s->interrupt, memory_order_relaxed) != s->resting) {
+            s->next_op = (int32_t)(p.op - ops);
             return STEP_DROPPED;
+        }
         if (!run_stage(&p, ops + op_count))
             return STEP_NO_MEMORY;
     }

@@ -104,6 +104,7 @@ typedef enum {
     ACTIVATION_NONE,
     ACTIVATION_SILU,
     ACTIVATION_GELU,
+    ACTIVATION_EXACT_GELU,
     ACTIVATION_SIGMOID,
     ACTIVATION_CLAMPED_SILU,
     ACTIVATION_SOFT_CAP
@@ -122,6 +123,8 @@ typedef struct {
     void (*multiply)(const product *, int strip);
     void (*norm)(float *out, const float *in, const float *weight, int width, float epsilon,
                  float factor, bool accumulate);
+    void (*layer_norm)(float *out, const float *in, const float *weight, const float *bias,
+                       int width, float epsilon);
     void (*activate)(float *out, const float *in, const float *up, int width, int kind, float scale,
                      float limit);
     void (*rotate)(float *head, const float *cos_sin, int dims);

@@ -11,6 +11,7 @@ typedef enum {
     OP_EMBED,
     OP_ANGLES,
     OP_NORM,
+    OP_LAYER_NORM,
     OP_ROPE,
     OP_ACTIVATE,
     OP_SCALE,
@@ -28,7 +29,10 @@ typedef enum {
     OP_SELECT
 } op_kind;
 
-enum { MAX_INPUTS = 4, MAX_VECTORS = 2, MAX_TAPS = 16 };
+typedef enum { LOOKUP_TOKEN, LOOKUP_POSITION, LOOKUP_TEXT, LOOKUP_NONE } lookup_kind;
+typedef enum { POOL_LAST, POOL_FIRST, POOL_MEAN, POOL_MAX } pooling_kind;
+
+enum { MAX_INPUTS = 4, MAX_VECTORS = 2 };
 
 /* A buffer is some columns of the activations, which have a row for each token of the step. The
  * columns are `pieces` of `width` floats, such as heads, which start `spacing` apart. */
@@ -49,6 +53,10 @@ typedef struct {
     int32_t experts;     /* sort: how many there are to choose from */
     int32_t renormalise; /* choose: the chosen experts' weights add up to 1 */
     int32_t window;      /* attention: the positions that a query sees; 0 for all */
+    int32_t two_way;     /* attention: a query sees its whole span, or half the window each way */
+    int32_t lookup;      /* embed: what picks the table's row */
+    int32_t first_row;   /* embed: the row for position 0 */
+    int32_t pooling;     /* select: how a span's rows become its wanted ones */
     int32_t taps;        /* convolve: the positions that an output sees */
     int32_t tiled;       /* delta rule: value head h has key head h % heads, not h / group */
     int32_t kv_type, kv_heads, pool_pages, page_table;
@@ -67,6 +75,8 @@ typedef struct {
     int32_t position, count;
     int32_t wanted; /* logits are wanted for this many of its last rows */
     int32_t settled, first_kept;
+    int32_t second_text;  /* the position at which a pair's second text starts, or 0 */
+    int32_t first_pooled; /* the first of the rows that are pooled */
 } span;
 
 /* A step is the input of one forward pass: the spans, their tokens, and how to run them. */
@@ -74,8 +84,10 @@ typedef struct {
     const span *spans;
     const int32_t *tokens;
     int32_t span_count, threads;
-    const _Atomic uint64_t *interrupt; /* optional: the step is dropped once this is not 0 */
+    const _Atomic uint64_t *interrupt; /* optional: the step stops once this is not `resting` */
     int64_t spare_core_ns;
+    uint64_t resting;
+    int32_t next_op; /* where the step starts, and where an interrupted one could go on */
 } step;
 
 /* A runner holds what lasts between steps: the kernel family, the threads and scratch memory. */

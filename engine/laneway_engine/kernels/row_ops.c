@@ -7,9 +7,20 @@
 #include "experts.h"
 #include "recurrent.h"
 
+/* Returns which row of an embedding table the row of the step takes. */
+static int look_up(const pass *p, const op *o, int row) {
+    const span *s = p->places[row].span;
+    const int position = s->position + p->places[row].index;
+    if (o->lookup == LOOKUP_POSITION)
+        return o->first_row + position;
+    if (o->lookup == LOOKUP_TEXT)
+        return s->second_text && position >= s->second_text;
+    return o->lookup == LOOKUP_TOKEN ? p->step->tokens[row] : 0;
+}
+
 static void embed(const pass *p, const op *o, int row) {
     float *out = row_address(o->out, row);
-    unpack_row(&o->weights, p->step->tokens[row], out);
+    unpack_row(&o->weights, look_up(p, o, row), out);
     for (int i = 0; i < o->out.width; i++)
         out[i] *= o->scale;
 }
@@ -76,6 +87,10 @@ void run_row_op(const pass *p, const op *o, int row) {
     case OP_ACTIVATE:
         for (int piece = 0; piece < o->out.pieces; piece++)
             run_on_piece(p->runner->family, o, row, piece);
+        break;
+    case OP_LAYER_NORM:
+        p->runner->family->layer_norm(row_address(o->out, row), row_address(o->in[0], row),
+                                      o->vector[0], o->vector[1], o->out.width, o->epsilon);
         break;
     case OP_SCALE:
         scale_row(o, row);

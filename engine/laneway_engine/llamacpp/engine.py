@@ -50,7 +50,11 @@ class GgufEngine:
         return sum(-(-n // self.info.page_tokens) for n in self._sequences.lengths.values())
 
     def step(
-        self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0
+        self,
+        spans: Sequence[Span],
+        interrupt_address: int | None = None,
+        spare_core_s: float = 0.0,
+        resting: int = 0,
     ) -> "Logits | None":
         """Run one forward pass as `Engine.step` describes, and return None if interrupted.
 
@@ -60,7 +64,7 @@ class GgufEngine:
         slots = {span.sequence: self._sequences.slot(span.sequence) for span in spans}
         first_rows: dict[int, int] = {}
         end = rows = 0
-        for sequence, tokens, logit_rows in sorted(spans, key=lambda span: slots[span.sequence]):
+        for sequence, tokens, logit_rows, _ in sorted(spans, key=lambda span: slots[span.sequence]):
             first_rows[sequence], rows = rows, rows + logit_rows
             count, position = len(tokens), self.length(sequence)
             start, end = end, end + count
@@ -70,7 +74,7 @@ class GgufEngine:
             self._wanted[start:end] = [0] * (count - logit_rows) + [1] * logit_rows
         self._batch.n_tokens = end
         # Giving up means cutting off what was half done.
-        watched = interrupt_address if self.info.can_undo else None
+        watched = interrupt_address if self.info.can_undo and not resting else None
         llama_cpp.llama_set_abort_callback(self._context, _IS_SET, watched)
         outcome = llama_cpp.llama_decode(self._context, self._batch)
         if outcome == _ABORTED:

@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
-from laneway_engine.contract import LoadError
+from laneway_engine.contract import LoadError, Unsupported
 from laneway_engine.models import (
+    bert,
     gemma3,
     gemma4,
     gpt_oss,
@@ -15,6 +16,7 @@ from laneway_engine.models import (
     lfm2,
     llama,
     mistral,
+    nomic_bert,
     phi3,
     qwen2,
     qwen3,
@@ -23,9 +25,11 @@ from laneway_engine.models import (
     qwen3_moe,
     smollm3,
 )
+from laneway_engine.models.decoder import POOLING_KEY
 from laneway_engine.models.graph import Graph
 
 _BY_MODEL_TYPE: dict[str, tuple[type, Callable[[Any, int | None], Graph]]] = {
+    "bert": (bert.Config, bert.forward),
     "gemma3_text": (gemma3.Config, gemma3.forward),
     "gemma4_text": (gemma4.Config, gemma4.forward),
     "gemma4_unified_text": (gemma4.UnifiedConfig, gemma4.forward),
@@ -35,14 +39,20 @@ _BY_MODEL_TYPE: dict[str, tuple[type, Callable[[Any, int | None], Graph]]] = {
     "lfm2": (lfm2.Config, lfm2.forward),
     "llama": (llama.Config, llama.forward),
     "mistral": (mistral.Config, llama.forward),
+    "nomic_bert": (nomic_bert.Config, nomic_bert.forward),
     "phi3": (phi3.Config, llama.forward),
     "qwen2": (qwen2.Config, llama.forward),
     "qwen3": (qwen3.Config, llama.forward),
     "qwen3_5_moe_text": (qwen3_5_moe.Config, qwen3_5.forward),
     "qwen3_5_text": (qwen3_5.Config, qwen3_5.forward),
     "qwen3_moe": (qwen3_moe.Config, llama.forward),
+    "roberta": (bert.RobertaConfig, bert.forward),
     "smollm3": (smollm3.Config, llama.forward),
+    "xlm-roberta": (bert.RobertaConfig, bert.forward),
 }
+ENCODERS = [
+    kind for kind, (config, _) in _BY_MODEL_TYPE.items() if issubclass(config, bert.EncoderConfig)
+]
 # These wrap a text model, whose type ends in "_text", beside encoders that are ignored.
 _WRAPPERS = [kind.removesuffix("_text") for kind in _BY_MODEL_TYPE if kind.endswith("_text")]
 
@@ -80,10 +90,13 @@ def graph_for(
     if kind in _WRAPPERS:
         if not isinstance(text := config.get("text_config"), dict):
             raise LoadError(f"{source} has no text_config")
-        tie = {key: config[key] for key in config.keys() & {"tie_word_embeddings"}}
-        kind, config = f"{kind}_text", text | tie
+        outer = {key: config[key] for key in config.keys() & {"tie_word_embeddings", POOLING_KEY}}
+        kind, config = f"{kind}_text", text | outer
     config_type, forward = _BY_MODEL_TYPE[kind]
     try:
-        return forward(msgspec.convert(config, config_type), context)
+        graph = forward(msgspec.convert(config, config_type), context)
     except msgspec.ValidationError as error:
         raise LoadError(f"{source}: {error}") from None
+    if config.get(POOLING_KEY) and not graph.pooling:
+        raise Unsupported(f"the architecture {kind!r} is not supported as an embedding model")
+    return graph

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from laneway_abi.pooling import Pooling
 from laneway_engine.contract import LoadError, Unsupported
 from laneway_engine.kernels.binding import (
     BLOCK,
@@ -11,16 +12,19 @@ from laneway_engine.kernels.binding import (
     MAX_TAPS,
     STATE_COLUMNS,
     Activation,
+    Lookup,
     OpKind,
+    Pool,
 )
 from laneway_engine.models.graph import Graph
 from laneway_engine.models.operations import KVLayer, Matrix, Op, Rows, StateLayer, Vector
 
 _L2_EPSILON = 1e-6
+_POOLS = {"lasttoken": Pool.LAST, "cls": Pool.FIRST, "mean": Pool.MEAN, "max": Pool.MAX}
 
 
 class GraphBuilder:
-    """This collects a model's operations, computes nothing, and returns a `Graph` from `logits`.
+    """This collects a model's operations, computes nothing, and returns them as a `Graph`.
 
     Each method adds operations, and returns the activations that they write. With `add_to`, the
     result is added into those activations, and otherwise it gets a new buffer. A `scale` multiplies
@@ -46,6 +50,11 @@ class GraphBuilder:
     def embed(self, table: Matrix, scale: float = 1.0) -> Rows:
         """Look up each token's row in an embedding table."""
         return self._add(Op(OpKind.EMBED, Rows.new(table.columns), matrix=table, scale=scale))
+
+    def add_embedding(self, x: Rows, table: Matrix, lookup: Lookup, first_row: int = 0) -> None:
+        """Add a table's row into `x`: that of each token's position, or of its text in a pair."""
+        op = Op(OpKind.EMBED, Rows.new(x.width), matrix=table, lookup=lookup, first_row=first_row)
+        self._add(Op(OpKind.SCALE, x, (self._add(op),), accumulate=True))
 
     def angles(self, frequencies: tuple[float, ...], scale: float = 1.0) -> Rows:
         """Compute each position's cosines and sines, for `rope`."""
@@ -80,6 +89,12 @@ class GraphBuilder:
                 accumulate=bool(add_to),
             )
         )
+
+    def layer_norm(self, x: Rows, module: str) -> Rows:
+        """Give `x` a mean of 0 and a variance of 1, and apply a module's weight and bias."""
+        vectors = tuple(Vector(f"{module}.{name}", (x.width,)) for name in ("weight", "bias"))
+        op = Op(OpKind.LAYER_NORM, _new_like(x), (x,), vectors=vectors, epsilon=self._norm_epsilon)
+        return self._add(op)
 
     def matmul(
         self,
@@ -121,6 +136,10 @@ class GraphBuilder:
         op = Op(OpKind.ACTIVATE, _new_like(x), inputs, activation=activation, limit=limit)
         return self._add(replace(op, scale=sharpness))
 
+    def tanh(self, x: Rows) -> Rows:
+        """Take the hyperbolic tangent of `x`."""
+        return self.activate(Activation.SOFT_CAP, x, limit=1.0)
+
     def scale(self, x: Rows, factor: str) -> None:
         """Multiply `x` in place by the one value of the tensor that `factor` names."""
         self._add(Op(OpKind.SCALE, x, (x,), vectors=(Vector(factor, (1,)),)))
@@ -145,10 +164,10 @@ class GraphBuilder:
         """
         vectors = (Vector(sinks, (queries.pieces,)),) if sinks else ()
         op = Op(OpKind.ATTENTION, _new_like(queries), (queries,), vectors=vectors, cache=layer)
-        return self._add(replace(op, scale=scale or layer.dim**-0.5))
+        return self._add(replace(op, scale=scale or layer.dim**-0.5, window=layer.window or 0))
 
     def scores(self, x: Rows, module: str, count: int, *, bias: bool = False) -> Rows:
-        """Multiply `x` by a router's weights, in float32 whatever the other weights' type."""
+        """Multiply `x` by a router's or a pooled row's weights, in float32 in any model."""
         matrix = Matrix(((module, count),), x.width, bias, exact=True)
         return self._add(Op(OpKind.MATMUL, Rows.new(count), (x,), matrix))
 
@@ -219,20 +238,60 @@ class GraphBuilder:
     ) -> Graph:
         """Multiply by `head` for the logits, cap them softly, and return the finished graph.
 
-        Once the last cache is written, only tokens whose logits are wanted matter. So this also
-        inserts SELECT operations there, which discard the other tokens' activations.
+        Once the last cache is written, only tokens whose logits are wanted matter, so the other
+        tokens' activations are discarded there.
         """
         if not self._kv_layers:
             raise Unsupported("a model without any attention layer is not supported")
         out = self._add(Op(OpKind.MATMUL, Rows.new(head.rows), (x,), head, scale=scale))
         if cap:
             self._add(Op(OpKind.ACTIVATE, out, (out,), activation=Activation.SOFT_CAP, limit=cap))
-        writes = [i for i, op in enumerate(self._ops) if op.cache and op.kind != OpKind.ATTENTION]
-        before, after = self._ops[: writes[-1] + 1], self._ops[writes[-1] + 1 :]
+        self._select(self._last_of(OpKind.STORE_KV, OpKind.CONVOLVE, OpKind.DELTA_RULE), Pool.LAST)
+        return Graph(self._ops, context)
+
+    def pool(
+        self,
+        x: Rows,
+        pooling: Pooling,
+        context: int,
+        *,
+        two_way: bool,
+        classify: Callable[[Rows], Rows] | None = None,
+    ) -> Graph:
+        """Pool each input's rows of `x` into one, apply any dense layers, and return the graph.
+
+        With `two_way`, every query sees later positions too, and a window reaches half its size
+        each way. `classify` lays out a reranker's operations on the pooled row.
+        """
+        pool = _POOLS[pooling.mode]
+        if whole_inputs := two_way or pool != Pool.LAST:
+            # A layer's keys and values are then needed only by its own attention.
+            for at, op in enumerate(self._ops):
+                if isinstance(op.cache, KVLayer):
+                    shared = replace(op.cache, index=0, window=None)
+                    self._ops[at] = replace(op, cache=shared, two_way=two_way)
+        if pool in (Pool.MEAN, Pool.MAX):
+            self._add(Op(OpKind.SELECT, x, pooling=pool))
+        else:
+            self._select(self._last_of(OpKind.ATTENTION if whole_inputs else OpKind.STORE_KV), pool)
+        for index, dense in enumerate(pooling.dense):
+            x = self.scores(x, f"dense.{index}", dense.outputs, bias=dense.bias)
+            x = self.tanh(x) if dense.tanh else x
+        if classify:
+            classify(x)
+        return Graph(self._ops, min(context, pooling.max_length or context), pooling, whole_inputs)
+
+    def _last_of(self, *kinds: OpKind) -> int:
+        """Return the index of the last operation that has one of these kinds."""
+        return max(index for index, op in enumerate(self._ops) if op.kind in kinds)
+
+    def _select(self, last: int, pool: Pool) -> None:
+        """After the operation at index `last`, keep only the wanted rows of what is still used."""
+        before, after = self._ops[: last + 1], self._ops[last + 1 :]
         used = {rows.buffer for op in after for rows in op.operands}
         live = dict.fromkeys(op.out.buffer for op in before if op.out and op.out.buffer in used)
-        selects = [Op(OpKind.SELECT, Rows(buffer, 0, buffer.width)) for buffer in live]
-        return Graph([*before, *selects, *after], context)
+        selects = [Op(OpKind.SELECT, Rows(b, 0, b.width), pooling=pool) for b in live]
+        self._ops = [*before, *selects, *after]
 
 
 def _new_like(x: Rows) -> Rows:

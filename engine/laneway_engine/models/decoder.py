@@ -2,8 +2,9 @@
 
 from typing import Annotated, ClassVar, Literal, get_args
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
+from laneway_abi.pooling import Pooling
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import Activation
 from laneway_engine.models.builder import GraphBuilder
@@ -14,6 +15,8 @@ Size = Annotated[int, Meta(gt=0, le=MAX_SIZE)]
 Count = Annotated[int, Meta(ge=0, le=MAX_SIZE)]  # 0 means that there is none
 Experts = Annotated[int, Meta(gt=0, le=4096)]
 LayerType = Literal["full_attention", "sliding_attention"]
+
+POOLING_KEY = "laneway_pooling"  # under which the packer adds a `Pooling` to a config
 
 
 class DecoderConfig(Struct, kw_only=True):
@@ -34,6 +37,7 @@ class DecoderConfig(Struct, kw_only=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     layer_types: list[str] | None = None
+    pooling: Pooling | None = field(name=POOLING_KEY, default=None)
 
     known_layer_types: ClassVar[tuple[str, ...]] = get_args(LayerType)
 

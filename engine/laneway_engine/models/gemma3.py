@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import Activation
 from laneway_engine.models.builder import GraphBuilder
 from laneway_engine.models.decoder import DecoderConfig, LayerType, Size, gated_mlp
@@ -14,8 +15,8 @@ from laneway_engine.models.rope import Positive, RopeScaling, scale_rope
 class Config(DecoderConfig, kw_only=True):
     """This holds the config.json of Gemma 3's text model, from which `forward` builds the graph.
 
-    Missing fields take transformers' defaults. Soft-capping and bidirectional attention are
-    refused.
+    Missing fields take transformers' defaults. Soft-capping is refused. Attention is two-way in
+    EmbeddingGemma.
     """
 
     vocab_size: Size = 262208
@@ -35,7 +36,7 @@ class Config(DecoderConfig, kw_only=True):
     rope_parameters: dict[LayerType, RopeScaling] | None = None
     attn_logit_softcapping: None = None
     final_logit_softcapping: None = None
-    use_bidirectional_attention: Literal[False] | None = None
+    use_bidirectional_attention: bool | None = None
 
 
 def forward(c: Config, context: int | None) -> Graph:
@@ -72,4 +73,12 @@ def forward(c: Config, context: int | None) -> Graph:
         h = g.norm(x, f"{layer}.pre_feedforward_layernorm")
         h = gated_mlp(g, h, f"{layer}.mlp", c.intermediate_size, Activation.GELU)
         g.norm(h, f"{layer}.post_feedforward_layernorm", add_to=x)
-    return g.logits(g.norm(x, "model.norm"), head, far_rope.longest_context)
+    x, longest = g.norm(x, "model.norm"), far_rope.longest_context
+    if c.pooling:
+        return g.pool(x, c.pooling, longest, two_way=bool(c.use_bidirectional_attention))
+    if c.use_bidirectional_attention:
+        raise LoadError(
+            "use_bidirectional_attention is for an embedding model, and this checkpoint has no "
+            "modules.json that says how to pool"
+        )
+    return g.logits(x, head, longest)

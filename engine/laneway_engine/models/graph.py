@@ -8,29 +8,39 @@ import hashlib
 from array import array
 from dataclasses import dataclass
 
+from laneway_abi.pooling import Pooling
 from laneway_engine.kernels.binding import OpKind
-from laneway_engine.models.operations import Buffer, KVLayer, Matrix, Op, StateLayer, Vector
+from laneway_engine.models.operations import Buffer, KVLayer, Matrix, Op, Rows, StateLayer, Vector
 
 
 @dataclass
 class Graph:
     """This holds the `Op`s that a `GraphBuilder` laid out, and says what they need.
 
-    `context` is the number of positions that the model was trained on.
+    `context` is the number of positions that the model was trained on. A graph ends in logits, or
+    with a `pooling` in one row for each input. With `whole_inputs`, it keeps no KV between steps.
     """
 
     ops: list[Op]
     context: int
+    pooling: Pooling | None = None
+    whole_inputs: bool = False
 
     @property
     def head(self) -> Matrix:
-        """Return the matrix that gives the logits."""
+        """Return the last matrix, which gives any logits."""
         return next(op.matrix for op in reversed(self.ops) if op.matrix)
 
     @property
     def vocabulary(self) -> int:
-        """Return the number of tokens in the vocabulary, which is the width of the logits."""
-        return self.head.rows
+        """Return the number of tokens in the vocabulary, which is the width of any logits."""
+        return next(op.matrix.rows for op in self.ops if op.matrix and op.kind == OpKind.EMBED)
+
+    @property
+    def output(self) -> Rows:
+        """Return the activations that hold the logits or the pooled rows."""
+        assert self.ops[-1].out
+        return self.ops[-1].out
 
     @property
     def matrices(self) -> list[Matrix]:

@@ -19,6 +19,7 @@ class Config(DecoderConfig, kw_only=True):
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
+    is_causal: bool = True  # only an embedding model may say no
     rope_theta: Positive = 10000.0
     rope_scaling: RopeScaling | None = None
     rope_parameters: RopeScaling | None = None
@@ -80,4 +81,7 @@ def forward(
         g.matmul(h, output, bias=c.attention_bias, scale=attention_scale, add_to=x)
 
         c.add_mlp(g, g.norm(x, f"{layer}.post_attention_layernorm"), index, x)
-    return g.logits(g.norm(x, "model.norm"), head, rope.longest_context, scale=logit_scale)
+    x = g.norm(x, "model.norm")
+    if c.pooling:
+        return g.pool(x, c.pooling, rope.longest_context, two_way=not c.is_causal)
+    return g.logits(x, head, rope.longest_context, scale=logit_scale)

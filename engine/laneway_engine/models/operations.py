@@ -5,7 +5,14 @@ from itertools import accumulate
 from math import prod
 
 from laneway_engine.contract import LoadError, Unsupported
-from laneway_engine.kernels.binding import HEAD_DIM_MULTIPLE, MAX_HEAD_DIM, Activation, OpKind
+from laneway_engine.kernels.binding import (
+    HEAD_DIM_MULTIPLE,
+    MAX_HEAD_DIM,
+    Activation,
+    Lookup,
+    OpKind,
+    Pool,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +75,7 @@ class Matrix:
     columns: int
     bias: bool = False
     sensitive: bool = False  # an embedding or head, which takes no column gains
-    exact: bool = False  # a router, which is never rounded
+    exact: bool = False  # a router or another small matrix, which is never rounded
     experts: int = 0  # if any, each has a matrix of this shape
 
     @property
@@ -179,6 +186,11 @@ class Op:
     renormalise: bool = False
     taps: int = 0
     tiled: bool = False
+    window: int = 0
+    two_way: bool = False
+    lookup: Lookup = Lookup.TOKEN
+    first_row: int = 0
+    pooling: Pool = Pool.LAST
 
     @property
     def operands(self) -> tuple[Rows, ...]:

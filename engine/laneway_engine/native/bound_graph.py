@@ -34,7 +34,8 @@ Floats = NDArray[np.float32]
 
 # `Op` and `COp` both have these fields.
 _SETTINGS = ["scale", "epsilon", "limit", "accumulate", "activation"]
-_SETTINGS += ["experts", "renormalise", "taps", "tiled"]
+_SETTINGS += ["experts", "renormalise", "taps", "tiled", "window", "two_way"]
+_SETTINGS += ["lookup", "first_row", "pooling"]
 
 
 def _new_buffer(rows: int, width: int) -> Floats:
@@ -104,8 +105,7 @@ class BoundGraph:
         self._memory = _assign_memory([*ops, *replay], max_rows)
         self._constants: list[Floats] = []
         self._ops, self._replay_ops = self._bind_all(ops), self._bind_all(replay)
-        assert ops[-1].out
-        self.logits = self._memory[ops[-1].out.buffer]
+        self.logits = self._memory[weights.layout.graph.output.buffer]
         self._runner = library().lw_runner_create(family.address, threads)
         if not self._runner:
             raise LoadError(f"cannot start {threads} threads; lower --threads")
@@ -159,7 +159,7 @@ class BoundGraph:
             table, bound.kv = self._kv.locate(layer)
             bound.page_table, bound.pool_pages = table, self._kv.tables[table].slots
             bound.kv_type = KV_CODES[self._kv.shape.types[layer]]
-            bound.kv_heads, bound.window = layer.heads, layer.window or 0
+            bound.kv_heads = layer.heads
         elif layer:
             bound.state_offset = layer.offset
         return bound

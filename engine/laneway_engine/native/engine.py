@@ -18,6 +18,7 @@ from laneway_engine.kernels.binding import (
 )
 from laneway_engine.native.bound_graph import BoundGraph
 from laneway_engine.native.kv import KVStore
+from laneway_engine.native.passes import Passes
 from laneway_engine.native.sequences import Sequences
 
 _CACHED_SEQUENCES = 256  # beyond the lanes' own; the daemon searches them all for each request
@@ -46,7 +47,8 @@ class NativeEngine:
         graph = weights.layout.graph
         self._threads, self._decode_threads = threads, decode_threads
         self._max_rows, self._cpus = max_rows, len(os.sched_getaffinity(0))
-        self._bound_graph = BoundGraph(weights, kv, family, max(threads, decode_threads), max_rows)
+        most_threads = max(threads, decode_threads)
+        self._passes = Passes(lambda: BoundGraph(weights, kv, family, most_threads, max_rows))
         self._sequences = sequences = Sequences(kv, self._replay)
         self.length, self.audit = sequences.length, sequences.audit
         self.fork, self.cut, self.drop = sequences.fork, sequences.cut, sequences.drop
@@ -73,6 +75,7 @@ class NativeEngine:
             attention_parity=layer_products / position_products / _ATTENTION_SLOWDOWN,
             can_cut=not kv.shape.cost,
             state=kv.shape.cost,
+            whole_inputs=graph.whole_inputs,
         )
 
     @property
@@ -85,7 +88,11 @@ class NativeEngine:
         self._sequences.return_spare_memory()
 
     def step(
-        self, spans: Sequence[Span], interrupt_address: int | None = None, spare_core_s: float = 0.0
+        self,
+        spans: Sequence[Span],
+        interrupt_address: int | None = None,
+        spare_core_s: float = 0.0,
+        resting: int = 0,
     ) -> "Logits | None":
         """Run one forward pass, and return the wanted logits, as `Engine.step` describes.
 
@@ -105,11 +112,14 @@ class NativeEngine:
         step = CStep(
             c_spans, tokens.buffer_info()[0], len(spans), threads, interrupt_address, spare_ns
         )
-        finished = self._bound_graph.run(step)
-        self._sequences.end_step(finished=finished)
-        return self._bound_graph.logits[:wanted] if finished else None
+        step.resting, inputs = resting, None
+        if self.info.whole_inputs:
+            inputs = tokens.tobytes(), *((len(span.tokens), span.marks) for span in spans)
+        rows = self._passes.run(step, inputs)
+        self._sequences.end_step(finished=rows is not None)
+        return None if rows is None else rows[:wanted]
 
     def _replay(self, spans: list[CSpan]) -> None:
         """Add the latest step's accepted tokens to their sequences' recurrent states."""
         step = CStep((CSpan * len(spans))(*spans), None, len(spans), self._decode_threads)
-        self._bound_graph.run(step, replay=True)
+        self._passes.graphs[0].run(step, replay=True)

@@ -30,6 +30,7 @@ def load_engine(
     check_context(load.model.context, graph.context)
     context = load.model.context or graph.context
     kv = _reserve_kv(CacheShape(weights, load.model.kv, context), load, context)
+    max_rows = max(load.max_rows, context * graph.whole_inputs)
     engine = NativeEngine(
         weights,
         kv,
@@ -37,7 +38,7 @@ def load_engine(
         threads=load.threads,
         decode_threads=load.decode_threads,
         lanes=load.lanes,
-        max_rows=load.max_rows,
+        max_rows=max_rows,
         context=context,
     )
     state = kv.shape.cost.at_rest(-(-context // PAGE_TOKENS)) * PAGE_TOKENS

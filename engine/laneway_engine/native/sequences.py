@@ -82,6 +82,9 @@ class Sequences:
             c_span = CSpan(position=position, count=count, wanted=span.logit_rows)
             c_span.settled, c_span.first_kept = count - unsettled, kept_rows
             kept_rows += unsettled
+            if marks := span.marks:
+                c_span.second_text = marks.second_text
+                c_span.first_pooled = min(marks.first_pooled, count - 1)
             for index, pool in enumerate(self._pools):
                 c_span.pages[index] = pool.extend(span.sequence, count).pages.buffer_info()[0]
             state = None

@@ -19,6 +19,8 @@ class Lane:
     Each plan sets `until`, the length to which that sequence may grow, and `urgent`.
     """
 
+    indivisible = False  # a step must have all of the lane's tokens, or none
+
     def __init__(
         self,
         number: int,

@@ -83,6 +83,7 @@ class Pacer:
         """Return a span for every `required` lane, and the `optional` ones that fit `seconds`.
 
         The first optional lane gets a token even if no time is left, so that it does not starve.
+        An indivisible lane that does not fit is passed over, unless it is the step's first.
         """
         budget = seconds / self._unit_s
         step: list[tuple[Lane, Span]] = []
@@ -102,7 +103,11 @@ class Pacer:
                 if affordable >= _FULL_TILES_FROM:
                     affordable -= (affordable + sum(len(s.tokens) for _, s in step)) % _TILE_TOKENS
                 count = min(count, max(least, affordable))
-            if not count:
+            if lane.indivisible and count < lane.tokens_owed:
+                if step:
+                    continue
+                count = lane.tokens_owed
+            if count <= 0:
                 break
             span, spent = lane.plan_span(count, spare_rows, drafts)
             step.append((lane, span))

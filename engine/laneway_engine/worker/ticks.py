@@ -22,6 +22,7 @@ from laneway_abi.shared_memory.signals import Signals
 from laneway_engine.contract import Engine, Span
 from laneway_engine.hooks.factory import HookFactory
 from laneway_engine.kernels.binding import KernelFamily
+from laneway_engine.worker.input_lane import InputLane
 from laneway_engine.worker.lane import Lane
 from laneway_engine.worker.pacer import Pacer
 
@@ -63,6 +64,9 @@ class Worker:
         self._deliver, self._listen, self._clock = deliver, listen, clock
         self._quick = False  # the last step only decoded, and took little time
         self._lanes: dict[int, Lane] = {}
+        self._paused: list[
+            tuple[Lane, Span]
+        ] = []  # the step of whole inputs that has waited longest
 
     def tick(self, plan: Plan) -> Iterator[Stepped | TickEnded]:
         """Carry out one plan, yielding a `Stepped` for each step and then a `TickEnded`.
@@ -95,7 +99,7 @@ class Worker:
             if not (ready := [lane for lane in lanes if lane.hook.ready()]):
                 self._deliver()
                 lanes[0].hook.ready(_HOOK_POLL_S)
-            elif stepped := self._run_step(ready):
+            elif stepped := self._run_step(ready, plan.yield_requested):
                 yield stepped
             else:
                 break
@@ -126,7 +130,7 @@ class Worker:
                 self._engine.drop(sequence)
             case Open(number, references, settings, score_from, logits):
                 tokens = self._token_in.read_tokens(references)
-                self._lanes[number] = Lane(
+                lane = self._lanes[number] = (InputLane if settings.marks else Lane)(
                     number,
                     tokens,
                     self._engine.length(number),
@@ -136,15 +140,17 @@ class Worker:
                     logits_ring=RingWriter(logits, self._next_region(True)) if logits else None,
                     hook=self._hooks.create(settings, tokens),
                 )
+                lane.indivisible = self._engine.info.whole_inputs
             case Close(number):
                 del self._lanes[number]
                 self._pacer.forget(number)
 
-    def _run_step(self, lanes: list[Lane]) -> Stepped | None:
+    def _run_step(self, lanes: list[Lane], yields: int) -> Stepped | None:
         """Run a forward pass for the lanes that the pacer picks, and draw their tokens.
 
         Return a `Stepped`. If the daemon's `latency_wanted` signal is set, the step is short and
-        always finishes. Otherwise setting it may interrupt the step, and None is returned.
+        always finishes. Otherwise setting it may interrupt the step, and None is returned. A step
+        of whole inputs cannot be short, so it pauses once `yield_requested` is no longer `yields`.
 
         Between quick decode steps, earlier events are sent only after the forward pass, so that
         their readers do not take a core from the kernels. They go at once if a lane awaits a
@@ -152,18 +158,23 @@ class Worker:
         """
         if awaits_mask := any(lane.hook.awaiting_mask for lane in lanes):
             self._deliver()
-        short = self._signals.latency_wanted
-        parts = self._pacer.compose(lanes, short=short)
+        short, pauses = self._signals.latency_wanted, self._engine.info.whole_inputs
+        interrupt = None if short else self._signals.latency_address
+        if pauses:
+            short, interrupt = any(lane.urgent for lane in lanes), self._signals.yield_address
+        resumed = self._step_to_resume(lanes)
+        parts = resumed or self._pacer.compose(lanes, short=short)
         decoding = all(lane.decoding for lane, _ in parts)
         if not (self._quick and decoding):
             self._deliver()
         began = self._clock()
         logits = self._engine.step(
-            [span for _, span in parts],
-            None if short else self._signals.latency_address,
-            _MASK_MAKING_S * awaits_mask,
+            [span for _, span in parts], interrupt, _MASK_MAKING_S * awaits_mask, yields * pauses
         )
         self._deliver()
+        if logits is None and pauses:
+            self._paused = self._paused or parts
+            return Stepped([], began, self._clock())
         if logits is None:
             return None
         for order in self._listen() if awaits_mask else ():
@@ -176,9 +187,21 @@ class Worker:
             if lane.computed < end:
                 self._engine.cut(lane.number, lane.computed)
         ended = self._clock()
-        self._pacer.record(ended - began)
+        if not resumed:
+            self._pacer.record(ended - began)
         self._quick = decoding and ended - began < _QUICK_STEP_S
         return Stepped(reports, began, ended)
+
+    def _step_to_resume(self, lanes: list[Lane]) -> list[tuple[Lane, Span]]:
+        """Return the paused step if it should go on now, or else an empty list.
+
+        It goes on if all its lanes may still run, unless an urgent lane waits and it has none.
+        """
+        paused = [lane for lane, _ in self._paused]
+        if any(lane.ended or lane.number not in self._lanes for lane in paused):
+            self._paused = []
+        outranked = any(lane.urgent for lane in lanes) > any(lane.urgent for lane in paused)
+        return [] if outranked or not set(paused) <= set(lanes) else self._paused
 
 
 def measure_floor_s(engine: Engine) -> float:

@@ -6,19 +6,21 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from laneway_abi.protocol.answers import Answer
-from laneway_abi.protocol.requests import Call, StreamRequest
-from laneway_daemon.backend import Backend
+from laneway_abi.protocol.answers import Answer, Models
+from laneway_abi.protocol.records import ModelKind, ModelSummary
+from laneway_abi.protocol.requests import Call, ListModels, StreamRequest
+from laneway_daemon.backend import Backend, Caller
 from laneway_daemon.doors.http.access import HttpCaller
 from laneway_daemon.doors.http.answer_queue import AnswerQueue
 from laneway_daemon.doors.http.bodies import read_object
 from laneway_daemon.doors.http.events import stream_events
 from laneway_daemon.doors.http.translation.fields import Json
 from laneway_daemon.doors.http.translation.writers import Writer
-from laneway_daemon.models import find_model
+from laneway_daemon.models import choose_model, find_model
 from laneway_daemon.settings import Settings
 
 A = TypeVar("A", bound=Answer)
+_THE_DOOR = HttpCaller(Caller("http", "door"), "normal")  # for what is the same for every caller
 
 
 class Relay:
@@ -43,10 +45,18 @@ class Relay:
         """
         return find_model(self.backend.models, asked, loosely=True).name
 
-    async def read(self, request: web.Request) -> Json:
-        """Read a request's JSON body, with `model` resolved to the name of a served model."""
-        fields = await read_object(request)
-        return fields | {"model": self.served_name(fields.get("model"))}
+    async def summaries(self) -> list[ModelSummary]:
+        """Return the name and the kind of every served model."""
+        return (await self.call(_THE_DOOR, ListModels(0), Models)).models
+
+    async def read(self, request: web.Request, kind: ModelKind = "chat") -> Json:
+        """Read a request's JSON body, with `model` resolved to the name of a served model.
+
+        A name that is missing or unknown reaches the only model of this `kind`.
+        """
+        fields, models = await read_object(request), self.backend.models
+        model = await choose_model(models, fields.get("model"), kind, self.summaries, loosely=True)
+        return fields | {"model": model.name}
 
     async def call(self, sender: HttpCaller, call: Call, kind: type[A]) -> A:
         """Submit a request that is not streamed, such as `Tokenize`, and return its one answer.
@@ -81,6 +91,9 @@ class Relay:
             answers: list[Answer] = []
             while queue.pending:
                 answers += await queue.take()
-        return web.Response(
-            body=msgspec.json.encode(writer.whole(answers)), content_type="application/json"
-        )
+        return json_response(writer.whole(answers))
+
+
+def json_response(body: object) -> web.Response:
+    """Return a response with a body of JSON, which may have parts that are already encoded."""
+    return web.Response(body=msgspec.json.encode(body), content_type="application/json")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Awaitable
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -17,12 +18,15 @@ from laneway_daemon.doors.http.anthropic.errors import anthropic_error
 from laneway_daemon.doors.http.anthropic.routes import AnthropicRoutes, speaks_anthropic
 from laneway_daemon.doors.http.errors import ErrorWriter, error_response
 from laneway_daemon.doors.http.native import NativeRoutes
+from laneway_daemon.doors.http.ollama import embeddings as ollama_vectors
 from laneway_daemon.doors.http.ollama.errors import ollama_error
 from laneway_daemon.doors.http.ollama.routes import OllamaRoutes
+from laneway_daemon.doors.http.openai.embeddings import embeddings
 from laneway_daemon.doors.http.openai.errors import openai_error
 from laneway_daemon.doors.http.openai.routes import OpenAIRoutes
 from laneway_daemon.doors.http.page import page_routes
 from laneway_daemon.doors.http.relay import Relay
+from laneway_daemon.doors.http.rerank import rerank
 from laneway_daemon.doors.http.responses.routes import ResponsesRoutes
 from laneway_daemon.doors.keys import Key
 from laneway_daemon.settings import Settings
@@ -75,11 +79,20 @@ class HttpDoor:
                     "/v1/models/{name:.+}",
                     self._require_key(_route_by_dialect(anthropic.model, openai.model)),
                 ),
+                web.post("/v1/embeddings", self._require_key(partial(embeddings, relay))),
+                *(
+                    web.post(f"{version}/rerank", self._require_key(partial(rerank, relay)))
+                    for version in ("", "/v1", "/v2")
+                ),
                 web.post("/v1/responses", self._require_key(responses.create)),
                 web.post("/v1/messages", self._require_key(anthropic.messages)),
                 web.post("/v1/messages/count_tokens", self._require_key(anthropic.count_tokens)),
                 web.post("/api/chat", self._require_key(ollama.chat)),
                 web.post("/api/generate", self._require_key(ollama.generate)),
+                web.post("/api/embed", self._require_key(partial(ollama_vectors.embed, relay))),
+                web.post(
+                    "/api/embeddings", self._require_key(partial(ollama_vectors.embeddings, relay))
+                ),
                 web.post("/api/show", self._require_key(ollama.show)),
                 web.get("/api/tags", self._require_key(ollama.tags)),
                 web.get("/api/ps", self._require_key(ollama.ps)),

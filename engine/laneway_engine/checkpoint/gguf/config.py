@@ -5,8 +5,14 @@ from typing import Any
 
 from laneway_engine.checkpoint.gguf.container import GgufFile
 from laneway_engine.checkpoint.gguf.header import quoted
-from laneway_engine.checkpoint.gguf.hyperparameters import Hyperparameters, read_hyperparameters
+from laneway_engine.checkpoint.gguf.hyperparameters import (
+    EncoderHyperparameters,
+    Hyperparameters,
+    read_hyperparameters,
+)
 from laneway_engine.checkpoint.gguf.own_fields import own_fields
+from laneway_engine.checkpoint.gguf.pooling import pooling_fields
+from laneway_engine.checkpoint.gguf.vocabulary import read_key
 from laneway_engine.contract import LoadError, Unsupported
 from laneway_engine.kernels.binding import MAX_HEAD_DIM
 from laneway_engine.models.rope import yarn_scale
@@ -55,6 +61,10 @@ def read_config(gguf: GgufFile, architecture: str) -> dict[str, Any]:
         "rope_theta": h.rope_base,
         "rope_scaling": _rope_scaling(gguf, h, turned // 2),
     }
+    config |= pooling_fields(gguf, architecture)
+    if isinstance(h, EncoderHyperparameters):
+        texts = read_key(gguf.metadata, "tokenizer.ggml.token_type_count", int)
+        config |= {"type_vocab_size": texts or 1}
     return config | own_fields(h, config, gguf.tensors)
 
 

@@ -5,7 +5,7 @@ not known here is refused, unless its value is zero.
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -22,6 +22,9 @@ _IGNORED_PREFIXES = ("vision.", "mm.")
 _IGNORED_KEYS = {
     "attention.head_dim",  # Ollama writes it beside attention.key_length
     "attention.layer_norm_epsilon",
+    "classifier.output_labels",
+    *(f"dense_{layer}_feat_{end}" for layer in (2, 3) for end in ("in", "out")),  # as the tensors
+    "pooling_type",  # which pooling.py reads
     "rope.scaling.finetuned",
     "tensor_data_layout",
     "vocab_size",  # the embedding table decides
@@ -41,7 +44,6 @@ _FEATURES = {  # what a refusal calls the commonest keys
     "expert_count": "a mixture of experts",
     "expert_used_count": "a mixture of experts",
     "final_logit_softcapping": "soft-capping",
-    "pooling_type": "a model that pools its outputs into an embedding or a score",
 }
 
 
@@ -82,6 +84,14 @@ class Hyperparameters(Struct, kw_only=True):
         return values
 
 
+class EncoderHyperparameters(Hyperparameters, kw_only=True):
+    """This holds the keys of BERT and nomic-bert, whose norms are layer norms."""
+
+    epsilon: _Factor = field(name="attention.layer_norm_epsilon")
+    rms_epsilon: _Factor = field(name="attention.layer_norm_rms_epsilon", default=0.0)  # unused
+    causal: Literal[False] = field(name="attention.causal", default=False)
+
+
 class Phi3Hyperparameters(Hyperparameters, kw_only=True):
     """This adds the window that a Phi-3 file states. llama.cpp reads it, and then applies none."""
 
@@ -95,6 +105,12 @@ class Gemma3Hyperparameters(Hyperparameters, kw_only=True):
     # Either every nth layer has no window, or each layer says whether it has one.
     pattern: Count | list[bool | int] = field(name="attention.sliding_window_pattern", default=6)
     window_rope_base: Positive = field(name="rope.freq_base_swa", default=1e4)
+
+
+class GemmaEmbeddingHyperparameters(Gemma3Hyperparameters, kw_only=True):
+    """This holds EmbeddingGemma's keys, which are Gemma 3's. Its attention is always two-way."""
+
+    causal: bool = field(name="attention.causal", default=False)
 
 
 class Gemma4Hyperparameters(Hyperparameters, kw_only=True):
@@ -171,6 +187,8 @@ class Qwen35Hyperparameters(Hyperparameters, kw_only=True):
 
 
 _BY_ARCHITECTURE: dict[str, type[Hyperparameters]] = {
+    "bert": EncoderHyperparameters,  # XLM-RoBERTa's files say so too
+    "gemma-embedding": GemmaEmbeddingHyperparameters,
     "gemma3": Gemma3Hyperparameters,
     "gemma4": Gemma4Hyperparameters,
     "gpt-oss": GptOssHyperparameters,
@@ -178,6 +196,7 @@ _BY_ARCHITECTURE: dict[str, type[Hyperparameters]] = {
     "granitemoe": GraniteHyperparameters,
     "lfm2": Lfm2Hyperparameters,
     "llama": Hyperparameters,  # Mistral's files say so too
+    "nomic-bert": EncoderHyperparameters,
     "phi3": Phi3Hyperparameters,
     "qwen2": Hyperparameters,
     "qwen3": Hyperparameters,

@@ -4,6 +4,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from laneway_engine.checkpoint.gguf.hyperparameters import (
+    EncoderHyperparameters,
     Gemma3Hyperparameters,
     Gemma4Hyperparameters,
     GptOssHyperparameters,
@@ -15,6 +16,7 @@ from laneway_engine.checkpoint.gguf.hyperparameters import (
     SparseHyperparameters,
 )
 from laneway_engine.contract import LoadError, Unsupported
+from laneway_engine.models.decoder import POOLING_KEY
 
 Fields = dict[str, Any]
 
@@ -24,8 +26,10 @@ _GEMMA3_27B_LAYERS = 62
 def own_fields(h: Hyperparameters, common: Fields, tensors: Container[str]) -> Fields:
     """Return the fields to add to the `common` ones, for a GGUF that has these `tensors`."""
     match h:
+        case EncoderHyperparameters():
+            return _encoder(h, common)
         case Gemma3Hyperparameters():
-            return _gemma3(h)
+            return _gemma3(h) | {"use_bidirectional_attention": POOLING_KEY in common}
         case Gemma4Hyperparameters():
             return _gemma4(h, common, tensors)
         case GptOssHyperparameters():
@@ -53,6 +57,15 @@ def _layer_types(flags: Sequence[int], layers: int, flagged: str) -> list[str]:
 def _turned_share(h: Hyperparameters) -> float:
     """Return `partial_rotary_factor`, with room for its product with a head to round down."""
     return min(((h.rope_dimensions or h.head_dim) + 0.5) / (h.head_dim or 1), 1.0)
+
+
+def _encoder(h: EncoderHyperparameters, common: Fields) -> Fields:
+    """Return an encoder's fields. XLM-RoBERTa is a BERT here, as its unused positions are cut."""
+    return {
+        "model_type": common["model_type"].replace("-", "_"),
+        "layer_norm_eps": h.epsilon,
+        "rope_parameters": common["rope_scaling"] | {"rope_theta": h.rope_base},
+    }
 
 
 def _gemma3(h: Gemma3Hyperparameters) -> Fields:

@@ -55,6 +55,8 @@ def map_tensors(gguf: GgufFile, architecture: str, graph: Graph) -> dict[str, St
     shapes: dict[str, tuple[int, ...]] = {}  # by GGUF's name
     for wanted in _wanted_tensors(graph):
         name, shape, first_row = gguf_name(wanted.name, architecture), wanted.shape, 0
+        if wanted.name.startswith("dense.") and wanted.name in gguf.tensors:
+            name = wanted.name
         interleaved = head_dim if ".attn_q." in name or ".attn_k." in name else 1
         for separate, together in _FUSIONS.items():
             if (fused := separate.sub(together, name)) != name and fused in gguf.tensors:
@@ -97,7 +99,8 @@ def _is_spare(name: str, architecture: str, used: Container[str]) -> bool:
         return f"blk.{name.split('.')[1]}.attn_norm.weight" not in used
     if architecture == "gemma4" and _KV_PROJECTION.search(name):
         return _KV_PROJECTION.sub(".attn_k_norm.weight", name) not in used
-    return name in ROPE_TENSORS
+    # An embedding model may keep a head that it has no use for. A chat model's graph has its own.
+    return name in (*ROPE_TENSORS, "output.weight", "cls.weight", "cls.bias")
 
 
 def _check_tensor(gguf: GgufFile, name: str, shape: tuple[int, ...], is_matrix: bool) -> None:

@@ -2,7 +2,9 @@
 
 import re
 
-_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+from laneway_engine.checkpoint.gguf.pooling import DENSE_NAMES
+
+_LAYER = re.compile(r"(?:model\.layers|encoder\.layers?)\.(\d+)\.(.+)")
 _MODULES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -62,6 +64,29 @@ _MODULES = {
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
     "post_feedforward_layernorm_1": "post_ffw_norm_1",
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    # BERT
+    "embeddings.word_embeddings": "token_embd",
+    "embeddings.position_embeddings": "position_embd",
+    "embeddings.token_type_embeddings": "token_types",
+    "embeddings.LayerNorm": "token_embd_norm",
+    **{f"attention.self.{name}": f"attn_{name[0]}" for name in ("query", "key", "value")},
+    "attention.output.dense": "attn_output",
+    "attention.output.LayerNorm": "attn_output_norm",
+    "intermediate.dense": "ffn_up",
+    "output.dense": "ffn_down",
+    "output.LayerNorm": "layer_output_norm",
+    "pooler.dense": "cls",
+    "classifier": "cls.output",
+    # nomic-bert
+    "emb_ln": "token_embd_norm",
+    "attn.Wqkv": "attn_qkv",
+    "attn.out_proj": "attn_output",
+    "norm1": "attn_output_norm",
+    "mlp.fc11": "ffn_up",
+    "mlp.fc12": "ffn_gate",
+    "mlp.fc2": "ffn_down",
+    "norm2": "layer_output_norm",
+    **DENSE_NAMES,
 }
 _TENSORS = {  # which are no module's weight or bias
     "self_attn.sinks": "attn_sinks.weight",
@@ -72,7 +97,14 @@ _TENSORS = {  # which are no module's weight or bias
     "router.per_expert_scale": "ffn_down_exps.scale",
 }
 # In the other architectures, this norm is named for the MLP that follows it.
-_WITH_POST_ATTENTION_NORM = ("gemma3", "gemma4", "gpt-oss", "qwen35", "qwen35moe")
+_WITH_POST_ATTENTION_NORM = (
+    "gemma-embedding",
+    "gemma3",
+    "gemma4",
+    "gpt-oss",
+    "qwen35",
+    "qwen35moe",
+)
 
 
 def gguf_name(name: str, architecture: str) -> str:

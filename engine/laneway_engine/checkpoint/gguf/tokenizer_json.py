@@ -15,18 +15,29 @@ from tokenizers import (
 )
 
 from laneway_abi.byte_level import BYTE_LEVEL_ALPHABET
+from laneway_engine.checkpoint.gguf.encoder_tokenizers import SPACE, unigram, word_piece
 from laneway_engine.checkpoint.gguf.merges import listed_merges, merges_from_scores
 from laneway_engine.checkpoint.gguf.tokenizer_kind import TokenizerKind
 from laneway_engine.checkpoint.gguf.vocabulary import ADDED_TYPES, GgufTokens, TokenType, read_key
 from laneway_engine.contract import LoadError, Unsupported
-
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 
 
 def build_tokenizer(
     metadata: Mapping[str, Any], kind: TokenizerKind, tokens: GgufTokens
 ) -> Tokenizer:
     """Return the tokenizer of a GGUF, or raise LoadError if its metadata is inconsistent."""
+    if kind.model == "bert":
+        tokenizer = word_piece(metadata, tokens)
+    elif kind.model == "t5":
+        tokenizer = unigram(metadata, kind, tokens)
+    else:
+        tokenizer = _byte_pairs(metadata, kind, tokens)
+    tokenizer.add_tokens(_added_tokens(metadata, tokens))
+    return tokenizer
+
+
+def _byte_pairs(metadata: Mapping[str, Any], kind: TokenizerKind, tokens: GgufTokens) -> Tokenizer:
+    """Return a BPE tokenizer, on bytes or on characters, without its added tokens."""
     byte_level = kind.model == "gpt2"
     model = models.BPE(
         tokens.ids,
@@ -45,7 +56,6 @@ def build_tokenizer(
         _escape_spaces(tokenizer, add_prefix=kind.add_space_prefix)
     if splits:
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splits)
-    tokenizer.add_tokens(_added_tokens(metadata, tokens))
     before = [_token_to_add("bos", tokens.bos)] if kind.add_bos else []
     after = [_token_to_add("eos", tokens.eos)] if kind.add_eos else []
     tokenizer.post_processor = processors.TemplateProcessing([*before, {"seq": "A"}, *after])
@@ -75,10 +85,10 @@ def _split_at_missing_bytes(tokens: GgufTokens) -> list[pre_tokenizers.Split]:
 
 def _escape_spaces(tokenizer: Tokenizer, *, add_prefix: bool) -> None:
     """Make a tokenizer write spaces as SentencePiece does, and perhaps put one before a text."""
-    escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
-    restore = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
+    restore = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if add_prefix:
-        escape.insert(0, normalizers.Prepend(_SPACE))
+        escape.insert(0, normalizers.Prepend(SPACE))
         restore.append(decoders.Strip(" ", start=1))
     tokenizer.normalizer = normalizers.Sequence(escape)
     tokenizer.decoder = decoders.Sequence(restore)

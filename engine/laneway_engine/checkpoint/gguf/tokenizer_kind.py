@@ -16,12 +16,18 @@ from laneway_engine.contract import Unsupported
 _LLAMA3_TOKENS = 128000  # before its special tokens, which fine-tunes rename
 _LLAMA3_SHA256 = "8dd8b994f25dc533e90df9906b38f5729193ae5b07a383cb23058e0e0960dc10"
 _SAMPLED_SCORES = 1000
+_ENCODER_MARKERS = {
+    "bert": PreTokenizer((), default_bos=101, default_eos=102),
+    "t5": PreTokenizer((), default_bos=0, default_eos=2),
+}
 
 
 class TokenizerKind(NamedTuple):
     """This says how a GGUF's tokens are applied to text."""
 
-    model: str  # "gpt2" is byte-level BPE, "llama" SentencePiece, and "gemma4" BPE on characters
+    # "gpt2" is byte-level BPE, "llama" SentencePiece's BPE, "gemma4" BPE on characters, "bert"
+    # WordPiece, and "t5" SentencePiece's unigram model.
+    model: str
     pre_tokenizer: PreTokenizer
     add_bos: bool
     add_eos: bool
@@ -58,6 +64,10 @@ def read_kind(metadata: Mapping[str, Any]) -> TokenizerKind:
     if model == "gpt2":
         named = _find_pre_tokenizer(metadata, name)
         return TokenizerKind(model, named, flag("add_bos_token", named.add_bos), add_eos)
+    if model in ("bert", "t5") and architecture in ("bert", "nomic-bert"):
+        # An encoder's text always lies between two markers, whatever the file says.
+        prefix = flag("add_space_prefix", True)
+        return TokenizerKind(model, _ENCODER_MARKERS[model], True, True, prefix)
     if model is None:
         raise Unsupported("the GGUF has no tokenizer (tokenizer.ggml.model)")
     raise Unsupported(f"the tokenizer model {model[:80]!r} is not supported")

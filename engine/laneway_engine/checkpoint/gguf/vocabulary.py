@@ -92,9 +92,9 @@ class GgufTokens:
         if broken := next(filter(_UNDECODED_BYTE.search, self.texts), None):
             raise Unsupported(f"the token {broken[:80]!r} is not UTF-8")
         self.types = self._read_per_token("token_type", list[int], TokenType.NORMAL)
-        self.bos = self._read_id(["bos"], defaults.default_bos)
-        self.eos = self._read_id(["eos"], defaults.default_eos)
-        self.pad = self._read_id(["padding"])
+        self.bos = self.read_id(["bos"], defaults.default_bos)
+        self.eos = self.read_id(["eos"], defaults.default_eos)
+        self.pad = self.read_id(["padding"])
         self.fim = self._find_fim_tokens()
         self.ends = self._find_end_tokens()
         suppressed = read_key(metadata, "tokenizer.ggml.suppress_tokens", list[int]) or []
@@ -120,7 +120,7 @@ class GgufTokens:
             )
         return values[:count]
 
-    def _read_id(self, names: Sequence[str], default: int | None = None) -> int | None:
+    def read_id(self, names: Sequence[str], default: int | None = None) -> int | None:
         """Return the first id of a token among the named keys and `default`, or None."""
         stated = [read_key(self._metadata, f"tokenizer.ggml.{n}_token_id", int) for n in names]
         return next(
@@ -138,7 +138,7 @@ class GgufTokens:
         """Return the fill-in-the-middle tokens by role. One found by text becomes a control."""
         found = {}
         for role, (keys, usual) in _FIM_ROLES.items():
-            if (token := self._read_id(keys.split())) is not None:
+            if (token := self.read_id(keys.split())) is not None:
                 found[role] = token
             elif present := [text for text in usual.split() if text in self.ids]:
                 (found[role],) = self._retype(present[:1], TokenType.CONTROL)
@@ -150,8 +150,8 @@ class GgufTokens:
             *self._retype(_END_TEXTS.split(), TokenType.CONTROL),
             *(self.fim.get(role) for role in ("pad", "repository", "separator")),
             self.eos,
-            self._read_id(["eot"]),
-            self._read_id(["eom"]),
+            self.read_id(["eot"]),
+            self.read_id(["eom"]),
         } - {None}
         self._retype(_HARMONY_TEXTS, TokenType.USER_DEFINED)
         has = self.ids.keys()

@@ -5,5 +5,5 @@
 #include "quantise.h"
 #include "rows.h"
 
-const family FAMILY = {quantise, multiply, norm,  activate,     rotate,
+const family FAMILY = {quantise, multiply, norm,  layer_norm,   activate,    rotate,
                        store_kv, attend,   merge, update_state, exponentiate};

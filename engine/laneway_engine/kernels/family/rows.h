@@ -19,6 +19,37 @@ static void norm(float *out, const float *in, const float *weight, int width, fl
     }
 }
 
+/* Gives `in` a mean of 0 and a variance of 1, and writes it to `out`, times `weight` plus `bias`.
+ */
+static void layer_norm(float *out, const float *in, const float *weight, const float *bias,
+                       int width, float epsilon) {
+    vf sums = {0}, squares = {0};
+    for (int i = 0; i < width; i += LANES)
+        sums += vf_load(in + i);
+    const float mean = vf_sum_lanes(sums) / (float)width;
+    for (int i = 0; i < width; i += LANES)
+        squares = vf_fma(vf_load(in + i) - mean, vf_load(in + i) - mean, squares);
+    const float scale = 1 / sqrtf(vf_sum_lanes(squares) / (float)width + epsilon);
+    for (int i = 0; i < width; i += LANES)
+        vf_store(out + i,
+                 vf_fma((vf_load(in + i) - mean) * scale, vf_load(weight + i), vf_load(bias + i)));
+}
+
+/* Returns x times the normal distribution's share below x, to within 2e-6.
+ *
+ * The share beyond |x| is 1 / (2 p^16) for a polynomial p: Abramowitz and Stegun, 7.1.28. */
+INLINE vf exact_gelu(vf x) {
+    const vf z = vf_min(vf_abs(x), vf_splat(8)) * 0.707106781f;
+    vf p = vf_fma(z, vf_splat(0.0000430638f), vf_splat(0.0002765672f));
+    p = vf_fma(z, p, vf_splat(0.0001520143f));
+    p = vf_fma(z, p, vf_splat(0.0092705272f));
+    p = vf_fma(z, p, vf_splat(0.0422820123f));
+    p = vf_fma(z, p, vf_splat(0.0705230784f));
+    p = vf_fma(z, p, vf_splat(1));
+    UNROLL for (int i = 0; i < 4; i++) p *= p;
+    return vf_max(vf_splat(0), x) - z * 0.707106781f / p;
+}
+
 /* Returns x * sigmoid(z). */
 INLINE vf times_sigmoid(vf x, vf z) {
     const vf decay = vf_exp(-vf_abs(z));
@@ -33,6 +64,8 @@ INLINE vf activated(vf x, vf up, const int kind, float scale, float limit) {
         return times_sigmoid(x, x) * up;
     case ACTIVATION_GELU:
         return times_sigmoid(x, x * (x * x * 0.0713548163f + 1.59576912f)) * up;
+    case ACTIVATION_EXACT_GELU:
+        return exact_gelu(x) * up;
     case ACTIVATION_SIGMOID:
         return times_sigmoid(up, x);
     case ACTIVATION_CLAMPED_SILU:

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from laneway_abi.protocol.records import ModelStatus
+from laneway_abi.protocol.records import ModelKind, ModelStatus
 from laneway_daemon.doors.http.translation.fields import Json
 
 _FAMILY = "laneway"  # clients only need it to find the context's length, which is filed under it
@@ -30,7 +30,7 @@ def describe_for_ps(model: ModelStatus) -> Json:
     }
 
 
-def describe_for_show(model: ModelStatus) -> Json:
+def describe_for_show(model: ModelStatus, kind: ModelKind) -> Json:
     """Return a model as /api/show describes it. Its context is known only while it is loaded."""
     context = {f"{_FAMILY}.context_length": model.context} if model.context else {}
     return {
@@ -39,7 +39,7 @@ def describe_for_show(model: ModelStatus) -> Json:
         "parameters": f"num_ctx {model.context}" if model.context else "",
         "details": _describe_details(model),
         "model_info": {"general.architecture": _FAMILY, "general.basename": model.name, **context},
-        "capabilities": ["completion", "tools"],
+        "capabilities": ["completion", "tools"] if kind == "chat" else [kind],
     }
 
 
