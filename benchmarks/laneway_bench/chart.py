@@ -19,7 +19,7 @@ def draw_chart(results: Results) -> str:
     baseline, parts, y = results.targets[-1], [], 8
     for row in results.headlines:
         y += _LINE
-        better = "more" if row.unit == "tokens/s" else "less"
+        better = "more" if row.unit.endswith("/s") else "less"
         parts.append(
             _svg_text(
                 12, y, f"{row.title} ({row.figure}; {better} is better)", 'font-weight="bold"'

@@ -37,7 +37,7 @@ class Row:
         if target not in self.rounds or baseline not in self.rounds:
             return None
         ours, theirs = self.median(target), self.median(baseline)
-        better, worse = (ours, theirs) if self.unit == "tokens/s" else (theirs, ours)
+        better, worse = (ours, theirs) if self.unit.endswith("/s") else (theirs, ours)
         return better / worse if worse else None
 
 

@@ -28,8 +28,12 @@ async def run_rounds(
     whose peak memory is recorded. A daemon that is reached by its socket is added to it.
     """
     run_seed = secrets.token_hex(8)  # a server still has the last run's prompts in its cache
+    token_ids = USUAL_TOKEN_IDS
+    for target in targets.values() if any(WORKLOADS[kind].embeds for kind, _ in workloads) else ():
+        await (trial := Trial(target, run_seed, token_ids)).embed(trial.random_passages(8))
     try:
-        await _warm_up(targets, run_seed, token_ids := USUAL_TOKEN_IDS)
+        if any(WORKLOADS[kind].generates for kind, _ in workloads):
+            await _warm_up(targets, run_seed, token_ids)
     except (laneway.InvalidRequest, BadRequest) as refusal:
         await _warm_up(targets, run_seed, token_ids := LOW_TOKEN_IDS)
         print(

@@ -72,6 +72,9 @@ class Target(Protocol):
     async def complete(self, request: BenchRequest, timing: Timing) -> None:
         """Send a request, and fill in `timing` as the reply arrives."""
 
+    async def embed(self, texts: list[str], priority: Priority) -> int:
+        """Have the texts embedded, and return how many vectors came back."""
+
 
 class SocketTarget:
     """This `Target` times requests to a Laneway daemon over its Unix socket."""
@@ -95,16 +98,20 @@ class SocketTarget:
             usage = (await stream.result()).usage
         timing.tokens, timing.cached_tokens = usage.generated_tokens, usage.cached_tokens
 
+    async def embed(self, texts: list[str], priority: Priority) -> int:
+        """Have the texts embedded, and return how many vectors came back."""
+        return len(await self.client.embed(texts, priority=priority))
+
 
 class HttpTarget:
-    """This `Target` times requests to any server's OpenAI-style `/v1/completions`.
+    """This `Target` times requests to any server's OpenAI-style completions and embeddings.
 
     The server must take a prompt of token ids, and `ignore_eos`.
     """
 
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
         self._session, self._model = session, model
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+        self._api = url.rstrip("/").removesuffix("/v1") + "/v1"
 
     async def complete(self, request: BenchRequest, timing: Timing) -> None:
         """Post a request to `/v1/completions`, and fill in `timing` as the reply streams.
@@ -124,15 +131,29 @@ class HttpTarget:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        headers = {"x-laneway-priority": request.priority}
-        async with self._session.post(self._url, json=body, headers=headers) as response:
-            if response.status != 200:
-                raise (BadRequest if response.status == 400 else BenchError)(
-                    f"{self._url} answered {response.status}: {(await response.text())[:300]}"
-                )
+        async with self._post("completions", body, request.priority) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     self._record_event(line, timing)
+
+    async def embed(self, texts: list[str], priority: Priority) -> int:
+        """Post the texts to `/v1/embeddings`, and return how many vectors came back."""
+        body = {"model": self._model, "input": texts, "encoding_format": "base64"}
+        async with self._post("embeddings", body, priority) as response:
+            return len((await response.json())["data"])
+
+    @asynccontextmanager
+    async def _post(
+        self, route: str, body: object, priority: Priority
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Post a body of JSON and yield the response, or raise for any status but 200."""
+        url, headers = f"{self._api}/{route}", {"x-laneway-priority": priority}
+        async with self._session.post(url, json=body, headers=headers) as response:
+            if response.status != 200:
+                raise (BadRequest if response.status == 400 else BenchError)(
+                    f"{url} answered {response.status}: {(await response.text())[:300]}"
+                )
+            yield response
 
     def _record_event(self, line: bytes, timing: Timing) -> None:
         """Add a server-sent event's arrival time or token counts to `timing`.
@@ -141,7 +162,7 @@ class HttpTarget:
         """
         now_s, event = time.perf_counter(), json.loads(line.removeprefix(b"data: "))
         if "error" in event:
-            raise BenchError(f"{self._url} failed: {event['error']}")
+            raise BenchError(f"{self._api}/completions failed: {event['error']}")
         for choice in event.get("choices") or ():
             if choice.get("text") or not choice.get("finish_reason") or not timing.times_s:
                 timing.times_s.append(now_s)  # some servers send the end as an event of its own

@@ -1,8 +1,11 @@
 """A trial sends a workload's requests, and their timings become figures."""
 
 import random
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
+from pydoc_data.topics import topics
 from typing import Literal
 
 import numpy as np
@@ -12,6 +15,7 @@ from laneway_bench.targets import BenchError, BenchRequest, Target, Timing
 
 USUAL_TOKEN_IDS = range(1000, 30000)  # past the control and byte tokens of common vocabularies
 LOW_TOKEN_IDS = range(16, 256)  # these fit even a vocabulary of bytes alone
+PASSAGES_AT_ONCE = 1000  # as LangChain sends them
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Figure:
 
     name: str
     value: float
-    unit: Literal["tokens/s", "ms", "us", "s", "x", "tokens"]
+    unit: Literal["tokens/s", "passages/s", "ms", "us", "s", "x", "tokens"]
 
 
 class Trial:
@@ -37,6 +41,21 @@ class Trial:
     def random_tokens(self, count: int) -> list[int]:
         """Return `count` token ids, drawn by this trial's seeded generator."""
         return self.rng.choices(self._token_ids, k=count)
+
+    def random_passages(self, count: int, most_words: int = 180) -> list[str]:
+        """Return passages of English, of lengths that are spread evenly up to `most_words`."""
+        words = _english_words()
+        starts = self.rng.choices(range(len(words) - most_words), k=count)
+        return [" ".join(words[at : at + self.rng.randint(8, most_words)]) for at in starts]
+
+    async def embed(self, texts: list[str], priority: Priority = "normal") -> float:
+        """Have the texts embedded, `PASSAGES_AT_ONCE` at a time, and return the seconds taken."""
+        began_s = time.perf_counter()
+        for start in range(0, len(texts), PASSAGES_AT_ONCE):
+            batch = texts[start : start + PASSAGES_AT_ONCE]
+            if (count := await self.target.embed(batch, priority)) != len(batch):
+                raise BenchError(f"{len(batch)} texts gave {count} vectors")
+        return time.perf_counter() - began_s
 
     def make_request(
         self, prompt: int | list[int], reply_tokens: int, priority: Priority = "normal"
@@ -59,6 +78,12 @@ class Trial:
                 "take ignore_eos?"
             )
         return timing
+
+
+@cache
+def _english_words() -> list[str]:
+    """Return the plain words of Python's language reference, which every Python has, in order."""
+    return [word for word in " ".join(topics.values()).split() if word.isalpha()]
 
 
 def percentile(values: Sequence[float], rank: float) -> float:

@@ -28,6 +28,7 @@ LONG_PROMPT = 2000
 _AGENTS_HEAD_START_S = 1.0
 _POISSON_REQUESTS = 40
 _ROUND_TRIPS = 1000
+_IDLE_CHATS, _CHAT_PAUSE_S = 20, (0.2, 0.6)
 
 
 async def measure_prefill(trial: Trial, tokens: int) -> list[Figure]:
@@ -192,6 +193,43 @@ async def measure_round_trips(trial: Trial, tokens: int) -> list[Figure]:
     ]
 
 
+async def measure_embedding(trial: Trial, passages: int) -> list[Figure]:
+    """Measure how fast this many passages of mixed length are embedded."""
+    seconds = await trial.embed(trial.random_passages(passages))
+    return [Figure("embedding", passages / seconds, "passages/s")]
+
+
+async def measure_queries(trial: Trial, queries: int) -> list[Figure]:
+    """Measure the time to embed a query of eight words, over this many, one after another."""
+    seconds = [await trial.embed([query]) for query in trial.random_passages(queries, 8)]
+    return percentile_figures("one query", seconds)
+
+
+async def measure_chat_behind_indexing(trial: Trial, passages: int) -> list[Figure]:
+    """Measure interactive chats' first tokens while passages are embedded in the background.
+
+    The server must have a chat model and an embedding model, and choose between them itself.
+    """
+
+    async def first_token_s() -> float:
+        await asyncio.sleep(trial.rng.uniform(*_CHAT_PAUSE_S))
+        return (await trial.send(trial.make_request(CHAT_PROMPT, 4, "interactive"))).first_token_s
+
+    idle = [await first_token_s() for _ in range(_IDLE_CHATS)]
+    indexing = asyncio.create_task(trial.embed(trial.random_passages(passages), "background"))
+    busy = [await first_token_s()]
+    while not indexing.done():
+        busy.append(await first_token_s())
+    return [
+        *percentile_figures("first token", busy),
+        *(
+            Figure(f"first token p{n}, over idle", percentile(busy, n) / percentile(idle, n), "x")
+            for n in (50, 95)
+        ),
+        Figure("embedding", passages / await indexing, "passages/s"),
+    ]
+
+
 @dataclass(frozen=True)
 class Workload:
     """This entry of `WORKLOADS` is one benchmark: its measuring function, default size and title.
@@ -202,6 +240,8 @@ class Workload:
     run: Callable[[Trial, int], Awaitable[list[Figure]]]
     default_size: int
     title: str  # a format, which takes the size
+    generates: bool = True  # it needs a chat model
+    embeds: bool = False  # it needs an embedding model
 
 
 WORKLOADS = {
@@ -216,4 +256,9 @@ WORKLOADS = {
     "prefix": Workload(measure_shared_prefix, 32, "{} requests sharing 2,000 tokens"),
     "kill": Workload(measure_worker_kill, 16, "Worker killed after {} tokens"),
     "trips": Workload(measure_round_trips, 1, "Round trips, tokens: {}"),
+    "embed": Workload(measure_embedding, 1000, "Embedding {:,} passages", False, True),
+    "query": Workload(measure_queries, 200, "Embedding {:,} queries in turn", False, True),
+    "index": Workload(
+        measure_chat_behind_indexing, 10000, "Chat behind indexing {:,} passages", embeds=True
+    ),
 }

@@ -12,6 +12,7 @@ from laneway_bench.results import Results
 from laneway_bench.rounds import run_rounds
 from laneway_bench.targets import open_target
 from tests.support.daemons import ANY_PORT, LANEWAY
+from tests.support.embedders import REAL_EMBEDDER
 from tests.support.tiny import write_checkpoint
 
 BENCH = Path(LANEWAY).with_name("laneway-bench")
@@ -88,3 +89,19 @@ def test_every_workload_runs_on_the_socket_and_over_http(daemons, tmp_path):
 )
 def test_bad_arguments_are_refused(arguments):
     assert subprocess.run([BENCH, *arguments], capture_output=True).returncode == 2
+
+
+@pytest.mark.long
+def test_the_embedding_workloads_run_by_socket_and_by_http(daemons, tiny_model):
+    daemon = daemons.start(model=[tiny_model, REAL_EMBEDDER], http=ANY_PORT)
+
+    async def measure(address, workloads):
+        results = Results("0", Limits("cpu", 2, 20e9, 0), ["one"])
+        async with open_target(address, "default", None) as target:
+            await run_rounds(results, {"one": target}, workloads, 1, {})
+        return [(row.figure, row.unit) for row in results.headlines if row.median("one") > 0]
+
+    rows = asyncio.run(measure(daemon.url, [("embed", 20), ("query", 3)]))
+    assert rows == [("embedding", "passages/s"), ("one query p50", "ms")]
+    assert asyncio.run(measure(str(daemon.socket), [("index", 50)])) == [("first token p50", "ms")]
+    assert daemon.status().totals.computed_tokens > 70 * 8

@@ -104,6 +104,7 @@ class COp(Structure):
         ("renormalise", c_int32),
         ("window", c_int32),
         ("two_way", c_int32),
+        ("refines_ends", c_int32),
         ("lookup", c_int32),
         ("first_row", c_int32),
         ("pooling", c_int32),

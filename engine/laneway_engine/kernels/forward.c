@@ -32,6 +32,8 @@ typedef struct {
     bool quantises;
 } stage;
 
+static bool is_at_an_end(row_place at) { return at.index == 0 || at.index == at.span->count - 1; }
+
 /* Runs a stage's single-row operations and quantising on ROWS_PER_TASK rows. */
 static void row_ops_task(const void *context, int task) {
     const stage *s = context;
@@ -41,7 +43,8 @@ static void row_ops_task(const void *context, int task) {
             run_row_op(p, o, row);
         if (s->quantises) {
             const group_product *g = &s->products[p->op->routed ? p->routing.group_of[row] : 0];
-            p->runner->family->quantise(&g->product, row - g->first_row);
+            const bool refine = p->op->refines_ends && is_at_an_end(p->places[row]);
+            p->runner->family->quantise(&g->product, row - g->first_row, refine);
         }
     }
 }
@@ -75,7 +78,8 @@ static void describe_product(group_product *g, const op *o, row_group group) {
                            .out_stride = o->out.stride,
                            .tokens = group.rows,
                            .scale = o->scale,
-                           .accumulate = o->accumulate};
+                           .accumulate = o->accumulate,
+                           .refines = o->refines_ends};
 }
 
 /* Gives a stage's products the memory for their quantised inputs. Returns false if there is none.

@@ -33,6 +33,7 @@ _Static_assert(INT16_MAX >= WEIGHT_NORM_LIMIT * INPUT_NORM_LIMIT, "a half block 
  * it takes: a float; a 16-bit multiple of the token's unit, which the instruction that joins the
  * halves multiplies by at no cost; or a small multiple of `chunk_step`. In that last form, blocks
  * that are far smaller than the largest are left to a second input chunk, with a step of its own.
+ * In the other forms, a refined token has what its rounding left over in second chunks.
  *
  * Each group of weights has a start, the initial sum that cancels their offset, and the sum of its
  * inputs, by which its minimum is multiplied. With scales in integers, that sum has 16 bits, and
@@ -64,6 +65,7 @@ typedef struct {
     int tokens;
     float scale; /* of the outputs, bias and all */
     bool accumulate;
+    bool refines; /* some tokens may have second chunks, whatever the weights' type */
 } product;
 
 typedef enum { KV_F16, KV_F32, KV_Q8 } kv_type;
@@ -119,7 +121,7 @@ typedef struct {
 
 /* A kernel family is the kernels for one instruction set. The folder family/ defines them. */
 typedef struct {
-    void (*quantise)(const product *, int token);
+    void (*quantise)(const product *, int token, bool refine);
     void (*multiply)(const product *, int strip);
     void (*norm)(float *out, const float *in, const float *weight, int width, float epsilon,
                  float factor, bool accumulate);

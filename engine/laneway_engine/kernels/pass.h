@@ -49,16 +49,17 @@ typedef struct {
     const float *vector[MAX_VECTORS];
     float scale, epsilon, limit;
     int32_t accumulate, activation;
-    int32_t routed;      /* it works on a row for each token and chosen expert */
-    int32_t experts;     /* sort: how many there are to choose from */
-    int32_t renormalise; /* choose: the chosen experts' weights add up to 1 */
-    int32_t window;      /* attention: the positions that a query sees; 0 for all */
-    int32_t two_way;     /* attention: a query sees its whole span, or half the window each way */
-    int32_t lookup;      /* embed: what picks the table's row */
-    int32_t first_row;   /* embed: the row for position 0 */
-    int32_t pooling;     /* select: how a span's rows become its wanted ones */
-    int32_t taps;        /* convolve: the positions that an output sees */
-    int32_t tiled;       /* delta rule: value head h has key head h % heads, not h / group */
+    int32_t routed;       /* it works on a row for each token and chosen expert */
+    int32_t experts;      /* sort: how many there are to choose from */
+    int32_t renormalise;  /* choose: the chosen experts' weights add up to 1 */
+    int32_t window;       /* attention: the positions that a query sees; 0 for all */
+    int32_t two_way;      /* attention: a query sees its whole span, or half the window each way */
+    int32_t refines_ends; /* matmul: the inputs of a span's first and last rows get 15 bits */
+    int32_t lookup;       /* embed: what picks the table's row */
+    int32_t first_row;    /* embed: the row for position 0 */
+    int32_t pooling;      /* select: how a span's rows become its wanted ones */
+    int32_t taps;         /* convolve: the positions that an output sees */
+    int32_t tiled;        /* delta rule: value head h has key head h % heads, not h / group */
     int32_t kv_type, kv_heads, pool_pages, page_table;
     char *kv;             /* this layer's [KV head][page] */
     int64_t state_offset; /* of this layer's part of a recurrent state, in floats */

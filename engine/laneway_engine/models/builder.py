@@ -270,6 +270,9 @@ class GraphBuilder:
                 if isinstance(op.cache, KVLayer):
                     shared = replace(op.cache, index=0, window=None)
                     self._ops[at] = replace(op, cache=shared, two_way=two_way)
+                elif two_way and op.matrix and not op.matrix.experts:
+                    # The markers around a text have large outliers, and are most of a short input.
+                    self._ops[at] = replace(op, refines_ends=True)
         if pool in (Pool.MEAN, Pool.MAX):
             self._add(Op(OpKind.SELECT, x, pooling=pool))
         else:

@@ -188,6 +188,7 @@ class Op:
     tiled: bool = False
     window: int = 0
     two_way: bool = False
+    refines_ends: bool = False
     lookup: Lookup = Lookup.TOKEN
     first_row: int = 0
     pooling: Pool = Pool.LAST

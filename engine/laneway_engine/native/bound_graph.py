@@ -35,7 +35,7 @@ Floats = NDArray[np.float32]
 # `Op` and `COp` both have these fields.
 _SETTINGS = ["scale", "epsilon", "limit", "accumulate", "activation"]
 _SETTINGS += ["experts", "renormalise", "taps", "tiled", "window", "two_way"]
-_SETTINGS += ["lookup", "first_row", "pooling"]
+_SETTINGS += ["refines_ends", "lookup", "first_row", "pooling"]
 
 
 def _new_buffer(rows: int, width: int) -> Floats:

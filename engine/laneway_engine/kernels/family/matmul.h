@@ -142,7 +142,7 @@ static void add_strip(const product *p, int strip, int first, int tokens, float 
         else
             at.in = p->in + first * p->in_stride + column;
         CHUNK_KERNELS[m->type](&at, tokens, unpacks_first(f, p->tokens));
-        if (scales_in_integers(f))
+        if (p->quantised && (scales_in_integers(f) || p->refines))
             multiply_second_chunks(p, &at, tokens);
     }
 }
