@@ -11,7 +11,8 @@ import ollama
 import openai
 import pytest
 
-from tests.support import clusters
+from tests.fixtures.embedding_texts import QUERY, TEXTS
+from tests.support import clusters, embedders
 from tests.support.daemons import (
     LANEWAY,
     REAL_MODEL,
@@ -162,6 +163,21 @@ def test_a_stream_goes_on_unchanged_when_its_replica_is_killed(cluster, victim):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == wanted
     assert cpu_ns(other) - before[other] > 10**8, "the other replica did not finish it"
     until(lambda: not is_running(busy))
+
+
+def test_embeddings_and_reranking_reach_the_model_of_their_kind(tiny_model, cache_dir):
+    models = [tiny_model, embedders.FOLDER / "bert-cls", embedders.FOLDER / "bert-reranker"]
+    with clusters.cluster(models, cache_dir, replicas=1, weights="bf16") as cluster:
+        with api(cluster.wait_ready()) as client:
+            data = client.embeddings.create(model="any", input=TEXTS[:5]).data
+            with pytest.raises(openai.BadRequestError, match=r"input\[1\]: it has"):
+                client.embeddings.create(model="any", input=["a", TEXTS[-1]])
+        wanted = embedders.reference("bert-cls")["vectors"][:5]
+        assert embedders.cosines([item.embedding for item in data], wanted).min() > 0.9999
+        body = {"query": QUERY, "documents": TEXTS[1:], "raw_scores": True}
+        scores = [hit["relevance_score"] for hit in cluster.http("/rerank", body)[2]["results"]]
+        wanted = sorted(embedders.reference("bert-reranker")["scores"], reverse=True)
+        assert scores == pytest.approx(wanted, abs=0.002)
 
 
 def test_a_model_that_cannot_load_ends_the_command_with_the_cause(tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tests.support.hub import serve_hub
 
 EMBEDDER, RERANKER = str(FOLDER / "bert-max"), str(FOLDER / "bert-reranker")
 SHORT, LONG = TEXTS[1:5], "word " * 300
+EXAMPLE = Path(__file__).parents[2] / "examples/ask_notes.py"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -319,3 +321,19 @@ def test_a_client_that_leaves_stops_its_indexing(daemons):
         until(lambda: daemon.status().totals.computed_tokens)
     until(lambda: not daemon.status().lanes and not daemon.status().workers[0].kv_tokens_used)
     assert daemon.status().totals.computed_tokens < 100_000
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rerankers", [[], [REAL_RERANKER]])
+def test_the_example_answers_from_the_right_note(daemons, tmp_path, rerankers):
+    (tmp_path / "story.txt").write_text(TEXTS[-1])
+    (tmp_path / "home.MD").write_bytes(
+        b"\xef\xbb\xbfBins go out on Monday.\r\n\r\nThe spare key is under the blue pot."
+    )
+    daemon = daemons.start(model=[REAL_MODEL, REAL_EMBEDDER, *rerankers])
+    command = [sys.executable, EXAMPLE, tmp_path, "Where is the spare key?"]
+    printed = subprocess.check_output(
+        command, text=True, env=clean_environment(LANEWAY_SOCKET=daemon.socket)
+    )
+    assert "blue pot" in printed
+    assert f"From: {tmp_path / 'home.MD'}" in printed
