@@ -56,8 +56,20 @@ def convert(folder):
     """Return the architecture, its metadata keys without their prefix, and the float32 tensors."""
     c = json.loads((folder / "config.json").read_text())
     c = c.get("text_config", c)
-    architecture = ARCHITECTURES.get(kind := c["model_type"].removesuffix("_text"), kind)
+    weights = convert_tensors(folder, c, *architecture_and_head_dim(c))
+    architecture, keys, tensors = convert_config(c, {n: t.shape for n, t in weights.items()})
+    return architecture, keys, tensors | weights
+
+
+def architecture_and_head_dim(c):
+    kind = c["model_type"].removesuffix("_text")
     dim = c.get("head_dim") or c["hidden_size"] // c["num_attention_heads"]
+    return ARCHITECTURES.get(kind, kind), dim
+
+
+def convert_config(c, shapes):
+    """Return the architecture, the keys and any tensors of rope, given the weights' shapes."""
+    architecture, dim = architecture_and_head_dim(c)
     keys = {
         "block_count": c["num_hidden_layers"],
         "context_length": c["max_position_embeddings"],
@@ -69,7 +81,6 @@ def convert(folder):
         "attention.layer_norm_rms_epsilon": c.get("rms_norm_eps") or c["norm_eps"],
     } | {key: c[field] for field, key in KEYS.items() if c.get(field) is not None}
     rope = {"rope_theta": c.get("rope_theta", 1e4)} | (c.get("rope_parameters") or {})
-    weights = convert_tensors(folder, c, architecture, dim)
     if architecture == "gemma4":
         keys |= {f"attention.{n}_length_swa": dim for n in ("key", "value")}
         keys["rope.dimension_count_swa"] = dim
@@ -79,8 +90,7 @@ def convert(folder):
         keys |= {f"attention.{n}_length": dim for n in ("key", "value")}
         keys["attention.head_count_kv"] = [(c | own)["num_key_value_heads"] for own in layers]
     if architecture in ("gemma4", "lfm2"):
-        gates = (weights[f"blk.{n}.ffn_gate.weight"] for n in range(keys["block_count"]))
-        widths = [len(gate) for gate in gates]
+        widths = [shapes[f"blk.{n}.ffn_gate.weight"][0] for n in range(keys["block_count"])]
         keys["feed_forward_length"] = widths if len({*widths}) > 1 else widths[0]
     if architecture == "lfm2":
         heads = c["num_key_value_heads"]
@@ -100,7 +110,7 @@ def convert(folder):
     if architecture == "phi3":
         keys["attention.sliding_window"] = c.get("sliding_window") or 0
     rope_keys, tensors = convert_rope(rope, dim, c["max_position_embeddings"])
-    return architecture, keys | rope_keys, tensors | weights
+    return architecture, keys | rope_keys, tensors
 
 
 def convert_rope(rope, dim, context):
