@@ -59,16 +59,19 @@ async def choose_model(
     """Do as `find_model` does, where the only model of a request's `kind` counts as the only one.
 
     `summaries` gives each model's kind, and is called only if the name does not settle the choice.
+    A model of unknown kind may be a chat model, or of a kind that no other model is known to be.
     """
     try:
         return find_model(models, name, loosely=loosely)
     except ModelNotFound:
         if name is not None and not loosely:
             raise
-    names = {summary.name for summary in await summaries() if summary.kind == kind}
-    if not (of_kind := [model for model in models if model.name in names]):
+    kinds = {summary.name: summary.kind for summary in await summaries()}
+    possible = {kind} if kind != "chat" and kind in kinds.values() else {kind, None}
+    if not (of_kind := [model for model in models if kinds[model.name] in possible]):
+        names = ", ".join(repr(model.name) for model in models)
         raise ModelNotFound.of_field(
-            "model", f"none of this daemon's models is {KIND_NAMES[kind]}; add one with --model"
+            "model", f"this daemon serves {names}, and none of them is {KIND_NAMES[kind]}"
         )
     return find_model(of_kind, name, loosely=loosely)
 

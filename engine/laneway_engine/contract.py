@@ -96,7 +96,7 @@ class Engine(Protocol):
         step.
 
         If the 64-bit word at `interrupt_address` stops being `resting`, the engine may give up and
-        return None, with every sequence as it was. With `info.whole_inputs` no work is lost, since
-        a later step of the same inputs goes on from there. For the first `spare_core_s` seconds,
-        another process will need a core.
+        return None, with every sequence as it was. With `info.whole_inputs` it also does so after a
+        second, and no work is lost, since a later step of the same inputs goes on from there. For
+        the first `spare_core_s` seconds, another process will need a core.
         """

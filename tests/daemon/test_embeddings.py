@@ -83,6 +83,7 @@ def test_empty_lists_give_empty_answers(client):
     assert (client.embed([]).shape, client.rerank("", [])) == ((0, 24), [])
 
 
+@pytest.mark.long
 def test_a_list_over_the_limit_is_divided_and_keeps_its_indexes(client, daemon):
     texts = ["a", "b", "c"] * 700
     np.testing.assert_array_equal(
@@ -92,9 +93,10 @@ def test_a_list_over_the_limit_is_divided_and_keeps_its_indexes(client, daemon):
         laneway.ContextExceeded, match=r"^inputs\[2100\]: it has 1202 tokens, .* 290"
     ):
         client.embed([*texts, LONG])
-    status, _, body = daemon.http("/v1/embeddings", {"input": texts})
+    assert len(daemon.http("/api/embed", {"input": texts})[2]["embeddings"]) == 2100
+    status, _, body = daemon.http("/v1/embeddings", {"input": texts * 16})
     assert (status, body["error"]["param"]) == (400, "input")
-    assert "2048" in body["error"]["message"]
+    assert "32768" in body["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -202,6 +204,8 @@ def test_reranking_has_the_shape_that_its_list_picks(daemon, client):
     assert daemon.http("/rerank", asked | {"texts": texts})[2] == [
         {"index": best.index, "score": best.score}
     ]
+    cut = daemon.http("/v2/rerank", asked | {"documents": ["a b c d"], "max_tokens_per_doc": 2})[2]
+    assert cut["data"][0]["relevance_score"] == client.rerank(QUERY, ["a b"])[0].score
     for body, field in [({"texts": texts}, "texts[4]"), ({}, "documents")]:
         status, _, refusal = daemon.http("/rerank", {"query": QUERY} | body)
         assert (status, refusal["error"]["param"]) == (400, field)
@@ -316,7 +320,10 @@ def test_killed_processes_and_other_work_change_no_bit(daemons, model):
 @pytest.mark.long
 def test_a_client_that_leaves_stops_its_indexing(daemons):
     daemon = daemons.start(model=REAL_EMBEDDER)
-    with daemon.raw() as raw:
+    with daemon.connect() as client, daemon.raw() as raw:
+        raw.send(type="embed", id=0, inputs=[""] * 22000)
+        assert "the limit for vectors of 384 is 21,845" in raw.read()["message"]
+        assert not client.status().totals.computed_tokens
         raw.send(type="embed", id=1, inputs=[TEXTS[9]] * 2000)
         until(lambda: daemon.status().totals.computed_tokens)
     until(lambda: not daemon.status().lanes and not daemon.status().workers[0].kv_tokens_used)
@@ -337,3 +344,26 @@ def test_the_example_answers_from_the_right_note(daemons, tmp_path, rerankers):
     )
     assert "blue pot" in printed
     assert f"From: {tmp_path / 'home.MD'}" in printed
+
+
+@pytest.mark.long
+def test_a_model_of_unknown_kind_holds_up_no_other_and_gives_its_own_error(daemons, tmp_path):
+    broken = embedders.copy(
+        "bert-cls", tmp_path / "m", {"1_Pooling/config.json": {"pooling_mode": "odd"}}
+    )
+    with serve_hub({"m-Q8_0.gguf": b"GGUF"}) as (url, downloaded):
+        environment = {"HF_ENDPOINT": url, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path}
+        daemon = daemons.prepare(model=["some/model:Q8_0", EMBEDDER]).launch(
+            environment=environment
+        )
+        with daemon.wait_ready().connect() as client:
+            assert len(client.embed(["a"])) == 1
+            assert ([model.kind for model in client.models()], downloaded) == (
+                [None, "embedding"],
+                [],
+            )
+    with (
+        daemons.start(model=[broken, RERANKER]).connect() as client,
+        pytest.raises(laneway.Unavailable, match="the pooling 'odd'"),
+    ):
+        client.embed(["a"])

@@ -134,6 +134,30 @@ def test_a_pass_that_always_pauses_still_ends_with_other_steps_between(name, cac
     np.testing.assert_array_equal(rows, wanted[1:])
 
 
+def test_a_sparse_embedders_pass_pauses_by_itself_and_keeps_its_routing(tmp_path, monkeypatch):
+    monkeypatch.setattr("laneway_engine.native.engine._PAUSE_AFTER_NS", 1)
+    checkpoint = SafetensorsCheckpoint(tiny.ARCHITECTURES / "qwen3_moe")
+    checkpoint.config["laneway_pooling"] = {"mode": "cls"}
+    engine, spans, signal = load(checkpoint, tmp_path), spans_of("qwen3"), ctypes.c_uint64()
+    wanted, steps = rows_of(engine, spans), []
+    while not steps or steps[-1] is None:
+        steps.append(engine.step(spans, ctypes.addressof(signal)))
+    assert len(steps) > 10
+    np.testing.assert_array_equal(steps[-1], wanted)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_of_gemma_3s_that_pool_only_ollamas_embedding_gemma_is_two_way(ggufs, tmp_path, dense):
+    layers = {f"dense.{n}.weight": np.eye(32, dtype=np.float32) for n in range(2 * dense)}
+    folder = tiny.copy_architecture("gemma3_text", tmp_path / "model")
+    keys = {"pooling_type": 1, "normalize_embeddings": True}
+    path = ggufs.write_model(
+        folder, tmp_path / "m.gguf", keys=keys, edit=lambda t: t.update(layers)
+    )
+    graph = graph_for(GgufCheckpoint(read_gguf([path])).config)
+    assert (any(op.two_way for op in graph.ops), len(graph.pooling.dense)) == (dense, len(layers))
+
+
 def test_the_forms_in_which_published_checkpoints_are_saved_are_read(tmp_path):
     flags = {"pooling_mode_mean_tokens": False, "pooling_mode_cls_token": True}
     folder = embedders.copy(

@@ -135,7 +135,7 @@ class ModelSummary(Struct, frozen=True):
     """This names a model that a daemon serves, and says which kind of request it takes."""
 
     name: str
-    kind: ModelKind
+    kind: ModelKind | None  # None if its files are not here yet, or cannot be read
 
 
 class Hit(Struct, frozen=True):

@@ -11,7 +11,8 @@ from laneway_abi.protocol.options import ControllerId, Count, Options, Priority,
 MAX_TOKENS = 2**20  # in a list; with these, no frame holds up the daemon's loop for long
 MAX_MESSAGES = 4096
 MAX_PARTS = 256
-MAX_INPUTS = 2048  # to embed or to rerank
+MAX_INPUTS = 2048  # to rerank, or to embed at any width
+MAX_NARROW_INPUTS, MAX_VECTOR_VALUES = 2**15, 2**23  # more may be embedded, within both of these
 MAX_QUERY_CHARACTERS = 2**15  # a query is tokenized again with each document
 
 TokenList = Annotated[list[TokenId], Meta(max_length=MAX_TOKENS)]
@@ -189,7 +190,7 @@ class InputsRequest(Request, kw_only=True):
 class Embed(InputsRequest, tag="embed"):
     """This request asks for the vector of each input, which is a text or its tokens."""
 
-    inputs: Annotated[list[Prompt], Meta(max_length=MAX_INPUTS)]
+    inputs: Annotated[list[Prompt], Meta(max_length=MAX_NARROW_INPUTS)]
     prompt: Label | None = None  # the name of one of the model's own, to put before each text
     dimensions: Annotated[int, Meta(ge=1)] | None = None  # keep only this many
     normalize: bool | None = None  # None does as the model's checkpoint says
@@ -201,6 +202,7 @@ class Rerank(InputsRequest, tag="rerank"):
     query: Annotated[str, Meta(max_length=MAX_QUERY_CHARACTERS)]
     documents: Annotated[list[str], Meta(max_length=MAX_INPUTS)]
     top_n: Count | None = None
+    max_document_tokens: Annotated[int, Meta(ge=1)] | None = None  # the rest of one is left out
 
 
 class ListModels(Request, tag="list_models"):

@@ -63,7 +63,8 @@ def _first_of_kind(
         models = client.models()
     except laneway.InvalidRequest:  # an older daemon, whose models all chat
         return served[0].name if kind == "chat" else None
-    return next((model.name for model in models if model.kind == kind), None)
+    possible = (kind, None) if kind == "chat" else (kind,)
+    return next((model.name for model in models if model.kind in possible), None)
 
 
 def _is_same_model(a: str, b: str) -> bool:

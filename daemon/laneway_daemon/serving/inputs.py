@@ -14,7 +14,14 @@ from laneway_abi.pooling import Pooling
 from laneway_abi.processes.plans import LaneSettings
 from laneway_abi.protocol.answers import Hits, Vectors
 from laneway_abi.protocol.records import Hit
-from laneway_abi.protocol.requests import Embed, InputsRequest, Prompt, Rerank
+from laneway_abi.protocol.requests import (
+    MAX_INPUTS,
+    MAX_VECTOR_VALUES,
+    Embed,
+    InputsRequest,
+    Prompt,
+    Rerank,
+)
 from laneway_abi.shared_memory.references import RingShape
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.serving.model import LoadedModel
@@ -40,6 +47,12 @@ async def answer_embed(request: Embed, handle: RequestHandle) -> Vectors:
         raise InvalidRequest.of_field(
             "dimensions", f"it is {width}, and this model's vectors have {model.pooled_width}"
         )
+    if len(request.inputs) > (most := max(MAX_INPUTS, MAX_VECTOR_VALUES // width)):
+        raise InvalidRequest.of_field(
+            "inputs",
+            f"it has {len(request.inputs):,} items, and the limit for vectors of {width} is "
+            f"{most:,}; send them in several requests",
+        )
     normalize = model.pooling.normalize if request.normalize is None else request.normalize
     vectors = np.empty((len(request.inputs), width), "<f4")
 
@@ -60,6 +73,7 @@ async def answer_rerank(request: Rerank, handle: RequestHandle) -> Hits:
         hits.append(Hit(request.first_index + index, float(row[0])))
 
     task = replace(_task(request, model, "documents"), query=request.query)
+    task = replace(task, max_document_tokens=request.max_document_tokens)
     tokens = await _pool_inputs(request, handle, task, request.documents, store)
     hits.sort(key=lambda hit: (-hit.score, hit.index))
     return Hits(request.id, hits[: request.top_n], tokens)

@@ -23,6 +23,7 @@ log = logging.getLogger("laneway")
 
 DEFAULT_UNLOAD_AFTER_S = 300.0
 PRESSURE_CHECK_S = 5.0
+_READ_AGAIN_S = 60.0
 _SHORT_OF_MEMORY = 0.05  # memory is short when less than this share of it is available
 
 
@@ -45,6 +46,7 @@ class RegistryEntry:
     choice: EngineChoice | None = None  # of its last load
     kind: ModelKind | None = None  # once its files have been read
     reading_kind: asyncio.Task[None] | None = None
+    read_again_s: float = 0.0
 
 
 class ModelRegistry:
@@ -93,20 +95,20 @@ class ModelRegistry:
     async def summaries(self) -> list[ModelSummary]:
         """Return every model's name and kind, having a packer read the kinds that are unknown.
 
-        A model that cannot be read counts as a chat model, whose load then says what is wrong.
+        A model that could not be read is tried again after `_READ_AGAIN_S`, or when it loads.
         """
         for entry in self.entries.values():
-            if not (entry.kind or entry.reading_kind):
+            if not (entry.kind or entry.reading_kind) and time.monotonic() >= entry.read_again_s:
                 entry.reading_kind = asyncio.create_task(self._read_kind(entry))
         if reads := [entry.reading_kind for entry in self.entries.values() if entry.reading_kind]:
             await asyncio.wait(reads)
-        return [ModelSummary(name, entry.kind or "chat") for name, entry in self.entries.items()]
+        return [ModelSummary(name, entry.kind) for name, entry in self.entries.items()]
 
     async def _read_kind(self, entry: RegistryEntry) -> None:
         """Record a model's kind in its entry, if its files can be read."""
         with suppress(Unavailable, OSError):
             entry.kind = await read_kind(self._settings, entry.spec)
-        entry.reading_kind = None
+        entry.reading_kind, entry.read_again_s = None, time.monotonic() + _READ_AGAIN_S
 
     def begin_load(
         self, spec: ModelSpec, packer: Packer | None = None

@@ -49,10 +49,13 @@ def _tokenize(tokenizer: CompiledTokenizer, task: EncodeInputs, text: str) -> tu
     """Return the tokens of a text or its pair, and where a pair's second text starts, or 0."""
     case = str.lower if task.pooling.lower_case else str
     text = case(task.prefix + text)
-    encoding = tokenizer.encode(
-        text if task.query is None else (case(task.query), text),
-        truncation=Truncation(task.limit) if task.truncate else None,
-    )
+    query = None if task.query is None else case(task.query)
+    truncation = Truncation(task.limit) if task.truncate else None
+    if query is not None and task.max_document_tokens:
+        longest = len(tokenizer.encode((query, ""))) + task.max_document_tokens
+        if longest <= task.limit:
+            truncation = Truncation(longest, "only_second")
+    encoding = tokenizer.encode(text if query is None else (query, text), truncation=truncation)
     types = encoding.type_ids
     return encoding.ids, types.index(1) if 1 in types else 0
 

@@ -78,6 +78,7 @@ class EncodeInputs(Struct, tag=True):
     pooling: Pooling
     prefix: str = ""  # goes before each text
     query: str | None = None  # the first text of each pair
+    max_document_tokens: int | None = None  # in the second
 
 
 class BuildGrammar(Struct, tag=True):

@@ -107,13 +107,7 @@ def obtain(model: HubModel, record: RevisionRecord | None, *, update: bool) -> R
     if there is none, or for an `update` while the hub answers. It is left in `record.chosen`, for
     the caller to save once it has proved usable. A failed download raises LoadError.
     """
-    here = record.stored if record else None
-    if not (here and _is_whole(model.repository, here)):
-        here = _find_downloaded(model, guess=False)
-        if record:
-            record.chosen = here
-            record.save()
-    if here and not update:
+    if (here := find_here(model, record)) and not update:
         return here
     fallback = here or _find_downloaded(model, guess=True)
     if fallback and (cause := _why_unreachable(model.repository)):
@@ -133,6 +127,17 @@ def obtain(model: HubModel, record: RevisionRecord | None, *, update: bool) -> R
     if record:
         record.chosen = newest
     return newest
+
+
+def find_here(model: HubModel, record: RevisionRecord | None) -> Revision | None:
+    """Return the revision in `record` if it is whole, or else any that is, and record that."""
+    here = record.stored if record else None
+    if not (here and _is_whole(model.repository, here)):
+        here = _find_downloaded(model, guess=False)
+        if record:
+            record.chosen = here
+            record.save()
+    return here
 
 
 def is_repository(name: str) -> bool:

@@ -70,7 +70,7 @@ class Preparation:
     def read_kind(self) -> ModelKind:
         """Return which kind of request the model takes, and pack nothing.
 
-        Of a safetensors checkpoint, no weights are downloaded. Raise LoadError as `run` does.
+        No weights are downloaded. Raise LoadError as `run` does, or for a GGUF that is not here.
         """
         from laneway_engine.checkpoint.gguf.container import read_gguf
         from laneway_engine.checkpoint.gguf.pooling import read_gguf_kind
@@ -83,7 +83,7 @@ class Preparation:
         if (name := ollama_name(source)) is not None:
             return read_gguf_kind(read_gguf(locate_ollama(name).weights))
         if self._model.is_gguf:
-            parts = locate_gguf(source, self._check_file_size, record, update=False)
+            parts = locate_gguf(source, self._check_file_size, record, update=False, download=False)
             return read_gguf_kind(read_gguf(parts))
         try:
             folder = locate(source, stop_download, record)

@@ -153,6 +153,7 @@ class CStep(Structure):
         ("interrupt", c_void_p),
         ("spare_core_ns", c_int64),
         ("resting", c_uint64),
+        ("longest_ns", c_int64),
         ("next_op", c_int32),
     )
 

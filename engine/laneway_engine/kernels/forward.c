@@ -172,6 +172,28 @@ static bool run_stage(pass *p, const op *end) {
     return done;
 }
 
+/* Sets a pass up as it was before the operation `next`, with the rows and the routing that it had
+ * there. Returns false if scratch memory runs out. */
+static bool go_on_from(pass *p, const op *first, const op *next) {
+    bool selected = false;
+    const op *sort = NULL;
+    for (const op *o = first; o < next; o++) {
+        selected |= o->kind == OP_SELECT;
+        sort = o->kind == OP_SORT ? o : o->kind == OP_COMBINE ? NULL : sort;
+    }
+    place_rows(p, selected);
+    const bool routed = !(p->op = sort) || sort_by_expert(p);
+    p->op = next;
+    return routed;
+}
+
+/* Returns whether a step that began at this time has been interrupted, or has run for too long. */
+static bool must_stop(const step *s, int64_t began_ns) {
+    if (s->interrupt && atomic_load_explicit(s->interrupt, memory_order_relaxed) != s->resting)
+        return true;
+    return s->longest_ns && now_ns() - began_ns > s->longest_ns;
+}
+
 /* Runs all the operations on one step. Returns STEP_DONE, STEP_DROPPED if the step was interrupted,
  * or STEP_NO_MEMORY. At least one stage is run, so a step that is always interrupted still ends. */
 EXPORT int lw_forward(runner *r, const op *ops, int op_count, step *s) {
@@ -184,14 +206,12 @@ EXPORT int lw_forward(runner *r, const op *ops, int op_count, step *s) {
         return STEP_NO_MEMORY;
     p.places = (row_place *)(p.spans + s->span_count);
     p.first_rows = (int *)(p.places + p.rows);
-    bool selected = false;
-    for (p.op = ops; p.op < ops + s->next_op; p.op++)
-        selected |= p.op->kind == OP_SELECT;
-    place_rows(&p, selected);
+    if (!go_on_from(&p, ops, ops + s->next_op))
+        return STEP_NO_MEMORY;
 
+    const int64_t began_ns = now_ns();
     while (p.op < ops + op_count && p.rows) {
-        if (p.op > ops + s->next_op && s->interrupt &&
-            atomic_load_explicit(s->interrupt, memory_order_relaxed) != s->resting) {
+        if (p.op > ops + s->next_op && must_stop(s, began_ns)) {
             s->next_op = (int32_t)(p.op - ops);
             return STEP_DROPPED;
         }

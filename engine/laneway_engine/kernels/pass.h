@@ -88,7 +88,8 @@ typedef struct {
     const _Atomic uint64_t *interrupt; /* optional: the step stops once this is not `resting` */
     int64_t spare_core_ns;
     uint64_t resting;
-    int32_t next_op; /* where the step starts, and where an interrupted one could go on */
+    int64_t longest_ns; /* optional: the step also stops once it has run for this long */
+    int32_t next_op;    /* where the step starts, and where an interrupted one could go on */
 } step;
 
 /* A runner holds what lasts between steps: the kernel family, the threads and scratch memory. */

@@ -17,3 +17,6 @@ void pool_spare_core(pool *, int64_t ns);
 
 /* Runs tasks 0 to `tasks` - 1 on up to `threads` threads, the caller among them, and waits. */
 void pool_run(pool *, int threads, int tasks, task_function *, const void *context);
+
+/* Returns the time on the monotonic clock. */
+int64_t now_ns(void);

@@ -22,6 +22,7 @@ from laneway_engine.native.passes import Passes
 from laneway_engine.native.sequences import Sequences
 
 _CACHED_SEQUENCES = 256  # beyond the lanes' own; the daemon searches them all for each request
+_PAUSE_AFTER_NS = 10**9  # or a worker with a long input would look hung
 _ATTENTION_SLOWDOWN = 3  # a float multiply-add costs about this many 8-bit ones
 
 
@@ -115,6 +116,7 @@ class NativeEngine:
         step.resting, inputs = resting, None
         if self.info.whole_inputs:
             inputs = tokens.tobytes(), *((len(span.tokens), span.marks) for span in spans)
+            step.longest_ns = _PAUSE_AFTER_NS if interrupt_address else 0
         rows = self._passes.run(step, inputs)
         self._sequences.end_step(finished=rows is not None)
         return None if rows is None else rows[:wanted]

@@ -40,6 +40,7 @@ class _Body(Struct):
     documents: list[str | _Document] | None = None
     texts: list[str] | None = None
     top_n: int | None = None
+    max_tokens_per_doc: int | None = None
     return_documents: bool = False
     return_text: bool = False
     raw_scores: bool = False
@@ -60,11 +61,13 @@ async def rerank(relay: Relay, request: web.Request, sender: HttpCaller) -> web.
         "query": body.query,
         "documents": texts,
         "top_n": body.top_n,
+        "max_document_tokens": body.max_tokens_per_doc,
         "model": body.model,
         "priority": sender.priority,
         "truncate": not is_tei if body.truncate is None else body.truncate,
     }
-    with rename_error_fields({"documents": "texts"} if is_tei else {}):
+    names = {"max_document_tokens": "max_tokens_per_doc"}
+    with rename_error_fields(names | ({"documents": "texts"} if is_tei else {})):
         answer = await relay.call(sender, convert_fields(fields, Rerank), Hits)
 
     def describe(hit: Hit) -> Json:
@@ -78,7 +81,8 @@ async def rerank(relay: Relay, request: web.Request, sender: HttpCaller) -> web.
     results = list(map(describe, answer.hits))
     usage = {"prompt_tokens": answer.prompt_tokens, "total_tokens": answer.prompt_tokens}
     whole = {"id": secrets.token_hex(12), "object": "list", "model": body.model, "usage": usage}
-    return json_response(results if is_tei else whole | {"results": results})
+    # Voyage's API calls the results `data`, and programs such as Continue read that.
+    return json_response(results if is_tei else whole | {"results": results, "data": results})
 
 
 def _sigmoid(logit: float) -> float:

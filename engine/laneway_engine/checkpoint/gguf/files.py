@@ -21,16 +21,25 @@ _OTHER_SPELLING = {"mxfp4": "mxfp4_moe", "mxfp4_moe": "mxfp4"}
 
 
 def locate_gguf(
-    model: str, check_size: Callable[[int], None], record: RevisionRecord, *, update: bool
+    model: str,
+    check_size: Callable[[int], None],
+    record: RevisionRecord,
+    *,
+    update: bool,
+    download: bool = True,
 ) -> list[Path]:
     """Return the files of the GGUF at a path or a hub's repo:quant, downloading if need be.
 
     `check_size` gets their total bytes, before any download too, and may raise. `record` and
-    `update` are as for `hub.obtain`. Raise LoadError if a file is missing or is no GGUF.
+    `update` are as for `hub.obtain`. Raise LoadError if a file is missing or is no GGUF, or if it
+    would have to be fetched and `download` is false.
     """
     path, (repository, _, quant) = local_path(model), model.partition(":")
     if not path.exists() and quant and hub.is_repository(repository):
-        revision = hub.obtain(_HubGguf(repository, quant, check_size), record, update=update)
+        on_hub = _HubGguf(repository, quant, check_size)
+        if not (download or hub.find_here(on_hub, record)):
+            raise LoadError(f"{model} has not been downloaded")
+        revision = hub.obtain(on_hub, record, update=update)
         path = hub.snapshot_folder(repository, revision.commit) / revision.files[0]
     parts = [Path(name).absolute() for name in _part_names(str(path))]
     for part in parts:

@@ -24,6 +24,7 @@ _IGNORED_KEYS = {
     "attention.layer_norm_epsilon",
     "classifier.output_labels",
     *(f"dense_{layer}_feat_{end}" for layer in (2, 3) for end in ("in", "out")),  # as the tensors
+    "normalize_embeddings",  # Ollama writes it
     "pooling_type",  # which pooling.py reads
     "rope.scaling.finetuned",
     "tensor_data_layout",

@@ -7,6 +7,7 @@ from laneway_engine.checkpoint.gguf.hyperparameters import (
     EncoderHyperparameters,
     Gemma3Hyperparameters,
     Gemma4Hyperparameters,
+    GemmaEmbeddingHyperparameters,
     GptOssHyperparameters,
     GraniteHyperparameters,
     Hyperparameters,
@@ -16,7 +17,6 @@ from laneway_engine.checkpoint.gguf.hyperparameters import (
     SparseHyperparameters,
 )
 from laneway_engine.contract import LoadError, Unsupported
-from laneway_engine.models.decoder import POOLING_KEY
 
 Fields = dict[str, Any]
 
@@ -29,7 +29,9 @@ def own_fields(h: Hyperparameters, common: Fields, tensors: Container[str]) -> F
         case EncoderHyperparameters():
             return _encoder(h, common)
         case Gemma3Hyperparameters():
-            return _gemma3(h) | {"use_bidirectional_attention": POOLING_KEY in common}
+            # Ollama calls EmbeddingGemma "gemma3", as a causal embedder is called too.
+            two_way = isinstance(h, GemmaEmbeddingHyperparameters) or "dense.0.weight" in tensors
+            return _gemma3(h) | {"use_bidirectional_attention": two_way}
         case Gemma4Hyperparameters():
             return _gemma4(h, common, tensors)
         case GptOssHyperparameters():

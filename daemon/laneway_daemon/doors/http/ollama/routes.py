@@ -67,7 +67,7 @@ class OllamaRoutes:
         name = self._relay.served_name(fields.get("model") or fields.get("name"))
         model = next(model for model in (await self._status()).models if model.name == name)
         kind = model.kind or {each.name: each.kind for each in await self._relay.summaries()}[name]
-        return web.json_response(describe_for_show(model, kind) | self._modified)
+        return web.json_response(describe_for_show(model, kind or "chat") | self._modified)
 
     async def version(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /api/version with the release of Ollama that is imitated, and Laneway's."""
