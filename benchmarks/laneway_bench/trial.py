@@ -42,7 +42,7 @@ class Trial:
         """Return `count` token ids, drawn by this trial's seeded generator."""
         return self.rng.choices(self._token_ids, k=count)
 
-    def random_passages(self, count: int, most_words: int = 180) -> list[str]:
+    def random_passages(self, count: int, most_words: int = 160) -> list[str]:
         """Return passages of English, of lengths that are spread evenly up to `most_words`."""
         words = _english_words()
         starts = self.rng.choices(range(len(words) - most_words), k=count)
@@ -82,8 +82,9 @@ class Trial:
 
 @cache
 def _english_words() -> list[str]:
-    """Return the plain words of Python's language reference, which every Python has, in order."""
-    return [word for word in " ".join(topics.values()).split() if word.isalpha()]
+    """Return the short words of Python's language reference, which every Python has, in order."""
+    words = " ".join(topics.values()).split()
+    return [word for word in words if word.isalpha() and len(word) < 10]
 
 
 def percentile(values: Sequence[float], rank: float) -> float:

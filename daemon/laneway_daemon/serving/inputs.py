@@ -31,7 +31,7 @@ from laneway_daemon.text.service import HUGE_BYTES
 from laneway_daemon.workers.rings import LaneOutput
 
 _TASK_CHARACTERS = HUGE_BYTES // 4  # so a task of ordinary inputs is never a huge one
-_JOBS_PER_LANE = 2  # one runs and one waits, so that the queue stays short and no lane is idle
+_TOKENS_AHEAD = 1024  # for each worker: enough to fill its steps, and few enough to plan quickly
 # Every model has these two prompts, which are the first of its own with one of these names.
 _USUAL_PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 
@@ -149,7 +149,7 @@ class _InputQueue:
         store: Callable[[int, Row], None],
     ) -> None:
         self._workers, self._job_for, self._store = model.workers, job_for, store
-        self._room = _JOBS_PER_LANE * model.engine_info.lanes * len(model.workers.supervisors)
+        self._lanes = model.engine_info.lanes
         self._unsent = iter(range(count))
         self._jobs: dict[int, Job] = {}
         self._done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -176,9 +176,17 @@ class _InputQueue:
         if not self._done.done():
             self._done.set_exception(error)
 
+    def _has_room(self) -> bool:
+        """Return whether the workers have too few of the inputs to keep their steps full."""
+        workers, count = len(self._workers.supervisors), len(self._jobs)
+        tokens = sum(job.length for job in self._jobs.values())
+        return count < workers or (
+            count < self._lanes * workers and tokens < _TOKENS_AHEAD * workers
+        )
+
     def _add_jobs(self) -> None:
         """Give the workers the next inputs that there is room for, or end if none is left."""
-        while len(self._jobs) < self._room and (index := next(self._unsent, None)) is not None:
+        while self._has_room() and (index := next(self._unsent, None)) is not None:
             self._jobs[index] = job = self._job_for(index)
             self._workers.add(job, _InputListener(self, index), new_request=index == 0)
         if not self._jobs:
