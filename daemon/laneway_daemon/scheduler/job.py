@@ -121,11 +121,12 @@ class Job:
             if self.score_from == self.settings.prompt_tokens:
                 self.score_from = None
 
-    def append(self, tokens: Sequence[int]) -> None:
+    def append(self, tokens: Sequence[int] | Tokens) -> None:
         """Add tokens to the end of the job, growing its buffer if need be."""
         end = self.length + len(tokens)
         if end > len(self._tokens):
-            self._tokens = np.pad(self._tokens, (0, end + end // 2 - len(self._tokens)))
+            room = np.zeros(end + end // 2 - self.length, np.uint32)
+            self._tokens = np.concatenate([self.tokens, room])
         self._tokens[self.length : end] = tokens
         self.length = end
 

@@ -167,7 +167,7 @@ class Scheduler:
         opened_tokens = 0
         for job in self._ranking.order(ready, lane_table.lanes_held):
             source, shared = lane_table.cached_prefix(job)
-            if self._follow_leader(lane_table, job, shared):
+            if not job.indivisible and self._follow_leader(lane_table, job, shared):
                 continue
             if (victims := self._jobs_to_preempt(lane_table, job, source, shared)) is None:
                 break

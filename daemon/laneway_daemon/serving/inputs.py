@@ -131,7 +131,7 @@ async def _pool_inputs(
         client, domain = handle.caller.client, handle.cache_domain
         job = Job(settings, request.priority, client, domain, time.monotonic())
         job.indivisible = model.engine_info.whole_inputs
-        job.append(tokens[index].tolist())
+        job.append(tokens[index])
         return job
 
     await _InputQueue(model, len(tokens), job_for, store).run()
