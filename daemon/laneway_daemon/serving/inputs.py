@@ -31,7 +31,7 @@ from laneway_daemon.text.service import HUGE_BYTES
 from laneway_daemon.workers.rings import LaneOutput
 
 _TASK_CHARACTERS = HUGE_BYTES // 4  # so a task of ordinary inputs is never a huge one
-_TOKENS_AHEAD = 1024  # for each worker: enough to fill its steps, and few enough to plan quickly
+_TOKENS_AHEAD = 2048  # for each worker: enough to fill its steps, and few enough to plan quickly
 # Every model has these two prompts, which are the first of its own with one of these names.
 _USUAL_PROMPTS = {"query": ["query"], "document": ["document", "passage", "corpus"]}
 

@@ -184,14 +184,17 @@ class WorkerPool:
         self._assignments[job] = _Assignment(listener, supervisor)
         self._shared.totals.requests += new_request
         self._timeline.moved()
-        self.wake(job)
+        if job.settings.marks and not new_request and supervisor.ready:
+            supervisor.wake_for_input(job)
+        else:
+            self.wake(job)
         if job.priority == "interactive":
             self._shared.latency.count_interactive(+1)
 
     def remove(self, job: Job, *, cancelled: bool = False) -> None:
         """Take a job off its worker, if it is still there, and stop calling its listener.
 
-        `cancelled` only adds a cancellation to the trace.
+        `cancelled` says that the job is not finished, and adds a cancellation to the trace.
         """
         if assignment := self._assignments.pop(job, None):
             if cancelled:
@@ -201,7 +204,10 @@ class WorkerPool:
                 )
             assignment.supervisor.scheduler.remove(job)
             self._timeline.moved()
-            assignment.supervisor.wake()
+            if job.settings.marks and not cancelled:
+                assignment.supervisor.wake_for_input(job)
+            else:
+                assignment.supervisor.wake()
             if job.priority == "interactive":
                 self._shared.latency.count_interactive(-1)
 

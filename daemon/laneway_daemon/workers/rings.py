@@ -42,7 +42,7 @@ def token_ring_shapes(
     The token-in ring has a spare slot for each lane, since each may leave one part empty. For a
     model that pools, each slot of the token-out ring holds one row of `pooled_width` floats.
     """
-    steps = 1 if pooled_width else _STEPS_OF_SLOTS  # a tick ends with its first pooled rows
+    steps = 2 if pooled_width else _STEPS_OF_SLOTS  # a lane gives only one pooled row
     return (
         new_shape(max(context, OPEN_LIMIT_TOKENS) // _IN_SLOT_TOKENS + lanes + 1, _IN_SLOT_TOKENS),
         new_shape(steps * step_slots(lanes), pooled_width or _OUT_SLOT_WORDS),

@@ -182,6 +182,14 @@ class Supervisor:
             self.plan_soon()
         self._time_sharing.wake_waiters()
 
+    def wake_for_input(self, job: Job) -> None:
+        """Do as `wake` does as one of a request's many inputs comes or goes, but let a tick go on.
+
+        A tick is still ended if it has work of another priority, which the input might outrank.
+        """
+        if not self.ticking or any(other.priority != job.priority for other in self.scheduler.jobs):
+            self.wake()
+
     def allow_draw(self, job: Job) -> None:
         """Send the worker the controller's mask for a job's next token, if the job has a lane.
 

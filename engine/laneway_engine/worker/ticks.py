@@ -73,7 +73,7 @@ class Worker:
 
         The tick ends when the daemon asks it to yield, a lane has nothing left to compute, a step
         is interrupted, the token-out ring could not hold another step, or TICK_LIMIT_S has passed.
-        A plan may also ask for only one step.
+        A plan may also ask for only one step. An input that has been pooled only leaves the tick.
         """
         self._token_out.release()
         if plan.spellings:
@@ -103,6 +103,7 @@ class Worker:
                 yield stepped
             else:
                 break
+            lanes = [lane for lane in lanes if not (lane.ended and isinstance(lane, InputLane))]
             if (
                 (plan.one_step and ready)
                 or self._signals.yield_requested != plan.yield_requested
