@@ -22,7 +22,7 @@ from laneway_engine.checkpoint.hub import locate
 from tests.support.daemons import ANY_PORT, Daemons
 from tests.support.embedders import REAL_EMBEDDER, cosines
 
-ROUNDS, PASSAGES, QUERIES = 5, 1000, 200
+ROUNDS, PASSAGES, QUERIES = 3, 1000, 200
 
 
 def onnx_embedder(file):
@@ -74,7 +74,7 @@ def main(daemon):
     exact, rounded = onnx_embedder("onnx/model.onnx"), onnx_embedder("onnx/model_quantized.onnx")
     embedders = {"Laneway": http_embedder(connection)}
     for name, embed in (("float32", exact), ("int8", rounded)):
-        embedders |= {f"{name}, batches of {n}": partial(embed, batch=n) for n in (1, 8, 32)}
+        embedders |= {f"{name}, batches of {n}": partial(embed, batch=n) for n in (1, 8)}
 
     def hop():
         connection.request("GET", "/api/version")
