@@ -34,20 +34,20 @@ def test_a_prompt_resumes_at_the_message_where_it_parts_from_an_earlier_one():
     world.check()
 
 
-@pytest.mark.parametrize("changed", [1, 200, 300, 1000, 1900])
-def test_an_edit_anywhere_costs_at_most_twice_what_follows_it_or_256(changed):
-    world = hybrid()
-    prompt = world.words(4000)
+@pytest.mark.parametrize("changed", [1, 200, 300, 1000, 1900, 3990, 4500])
+def test_an_edit_costs_what_follows_it_and_256_or_far_back_twice_what_follows(changed):
+    world = hybrid(pages=20000)
+    prompt = world.words(4000 if changed < 4000 else 10000)
     computed_for(world, prompt)
     edited = [*prompt[:-changed], *[prompt[-changed] % 31 + 1] * changed]
-    assert changed <= computed_for(world, edited) <= max(2 * changed, 257)
+    assert changed <= computed_for(world, edited) <= changed + (256 if changed < 4000 else changed)
 
 
 def test_a_third_prompt_resumes_where_the_second_left_the_first():
     world = hybrid()
     opening = world.words(333)
-    costs = [computed_for(world, [*opening, first, *world.words(1999)]) for first in (1, 2, 3)]
-    assert costs[1] > 2000 == costs[2]
+    costs = [computed_for(world, [*opening, first, *world.words(1899)]) for first in (1, 2, 3)]
+    assert costs[1] > 1900 == costs[2]
 
 
 def test_prompts_that_arrive_together_compute_their_opening_once_though_lanes_are_short():

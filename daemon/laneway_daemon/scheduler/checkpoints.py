@@ -13,6 +13,7 @@ from laneway_daemon.scheduler.job import Job
 
 NEAR_TOKENS = 256  # a prompt that leaves an old one near its end computes at most this many again
 _LEAST_GAP = 32  # fewer tokens are not worth a state, nor the end of a step
+_EVEN_SPACINGS = 16  # further back, an edit costs at most as many tokens again as follow it
 _SLIM_CHANCE = 1 / 32  # of a checkpoint at no particular place, so those are thinned out first
 
 
@@ -45,10 +46,10 @@ def _candidates(job: Job, parting: int) -> Iterator[Checkpoint]:
     end = job.length - 1
     closed = (np.flatnonzero(np.isin(job.tokens[:end], job.message_ends)) + 1).tolist()
     yield from map(Checkpoint, [*closed[:1], *closed[-2:], parting, end])
-    distance = NEAR_TOKENS
-    while distance < end:  # so an edit costs at most as many tokens again as follow it
+    distance = spacing = NEAR_TOKENS - _LEAST_GAP  # one may give way to another just before it
+    while distance < end:
         yield Checkpoint(end - distance, _SLIM_CHANCE)
-        distance *= 2
+        distance += spacing if distance < _EVEN_SPACINGS * NEAR_TOKENS else distance
 
 
 def next_reply_checkpoint(job: Job, computed: int) -> Checkpoint:

@@ -119,7 +119,7 @@ class LaneTable:
     def release(self, job: Job, *, preempted: bool = False) -> None:
         """Take a job's lane away, and leave what it computed in the prefix cache.
 
-        With `preempted`, that sequence and its checkpoints are evicted last while the job waits. A
+        With `preempted`, that sequence and some checkpoints are evicted last while the job waits. A
         pooled input that is not preempted leaves nothing, since no later request will extend it.
         """
         lane = self.lanes.pop(job)
@@ -129,7 +129,9 @@ class LaneTable:
         else:
             self._closed.append(Close(lane.number))
         if preempted:
-            self._preempted[job] = list(self.prefix_cache.with_bases(lane.sequence))
+            # Keeping every checkpoint would crowd out the newest, so they thin out with their age.
+            bases = enumerate(self.prefix_cache.with_bases(lane.sequence))
+            self._preempted[job] = [base for age, base in bases if age.bit_count() <= 1]
         for sequence in self.prefix_cache.release(lane.sequence, job.priority):
             self._drop(sequence)
         if not lane.computed or (job.settings.marks and not preempted):
