@@ -204,7 +204,7 @@ LACKING = [
     ("qwen2", {"keys": {"rope.scaling.type": "longrope"}}, "LongRoPE without"),
     ("qwen2", {"keys": {"feed_forward_length": 100}}, "100 inputs, not a multiple of 32"),
     ("qwen2", put("output.bias", np.ones(301, "f4")), "tensor 'output.bias'"),
-    ("qwen3", {"keys": {"pooling_type": 3}}, "pools its outputs"),
+    ("qwen3", {"keys": {"pooling_type": 4}}, "a reranker of the architecture"),
     ("qwen3", put("blk.2.attn_norm.weight", ONES), "tensor 'blk.2.attn_norm.weight'"),
     ("qwen3-yarn", {"keys": {"rope.scaling.yarn_beta_fast": 64.0}}, "yarn_beta_fast"),
     ("gemma3", {"keys": {"final_logit_softcapping": 30.0}}, "soft-capping"),

@@ -81,7 +81,6 @@ def test_a_gguf_gives_the_same_rows_and_an_encoders_gives_the_same_tokens(name, 
     ("name", "keys", "cause"),
     [
         ("bert-reranker", {}, "lacks a layer of its classifier"),
-        ("qwen3", {"pooling_type": 4}, "a reranker of the architecture qwen3"),
         ("bert-cls", {"pooling_type": 9}, "pooling_type '?9"),
         ("bert-cls", {"attention.causal": True}, "attention.causal"),
     ],

@@ -17,6 +17,7 @@ from laneway_engine.checkpoint.gguf.hyperparameters import (
     SparseHyperparameters,
 )
 from laneway_engine.contract import LoadError, Unsupported
+from laneway_engine.models.decoder import POOLING_KEY
 
 Fields = dict[str, Any]
 
@@ -31,7 +32,7 @@ def own_fields(h: Hyperparameters, common: Fields, tensors: Container[str]) -> F
         case Gemma3Hyperparameters():
             # Ollama calls EmbeddingGemma "gemma3", as a causal embedder is called too.
             two_way = isinstance(h, GemmaEmbeddingHyperparameters) or "dense.0.weight" in tensors
-            return _gemma3(h) | {"use_bidirectional_attention": two_way}
+            return _gemma3(h) | {"use_bidirectional_attention": two_way and POOLING_KEY in common}
         case Gemma4Hyperparameters():
             return _gemma4(h, common, tensors)
         case GptOssHyperparameters():

@@ -23,11 +23,14 @@ def _pooling_type(gguf: GgufFile) -> Any:
 
 
 def read_gguf_kind(gguf: GgufFile) -> ModelKind:
-    """Return which kind of request a GGUF takes, whether or not it can be run."""
+    """Return which kind of request a GGUF takes, whether or not it can be run.
+
+    A decoder that ranks, such as Qwen3-Reranker, counts as a chat model, for llama.cpp to run.
+    """
+    is_encoder = gguf.metadata.get("general.architecture") in _ALWAYS_POOL
     if _pooling_type(gguf) == _RANKS or "cls.output.weight" in gguf.tensors:
-        return "rerank"
-    pools = _pooling_type(gguf) or gguf.metadata.get("general.architecture") in _ALWAYS_POOL
-    return "embedding" if pools else "chat"
+        return "rerank" if is_encoder else "chat"
+    return "embedding" if is_encoder or _pooling_type(gguf) else "chat"
 
 
 def pooling_fields(gguf: GgufFile, architecture: str) -> dict[str, Any]:
@@ -36,11 +39,11 @@ def pooling_fields(gguf: GgufFile, architecture: str) -> dict[str, Any]:
     A GGUF does not say whether its vectors are normalised, and every server of them does that.
     """
     kind, number = read_gguf_kind(gguf), _pooling_type(gguf)
+    if (number == _RANKS or kind == "rerank") and architecture != "bert":
+        raise Unsupported(f"a reranker of the architecture {architecture} is not supported")
     if kind == "chat":
         return {}
     if kind == "rerank":
-        if architecture != "bert":
-            raise Unsupported(f"a reranker of the architecture {architecture} is not supported")
         if not gguf.tensors.keys() >= {"cls.weight", "cls.output.weight"}:
             raise LoadError(
                 "this reranker lacks a layer of its classifier, which llama.cpp's converter drops "
