@@ -14,6 +14,6 @@ for family in avx512 avx512bw; do
     cc "${flags[@]}" -O2 -shared -pthread $kernels/*.c $out/family.o -lm -o $out/kernels.so \
         -Dfamily_{avx512,avx512bw,avx2,portable}=emulated '-D__builtin_cpu_supports(x)=1'
 
-    .venv/bin/pytest -q tests/engine/test_{kernels,weights}.py tests/engine/test_same_logits.py \
+    .venv/bin/pytest -q tests/engine/test_{kernels,encoder_kernels,weights}.py tests/engine/test_same_logits.py \
         --kernel-library "$PWD/$out/kernels.so" --family $family
 done

@@ -29,5 +29,5 @@ cmake --build "$out/cmake" --parallel "$(nproc)"
 
 PYTHONPATH=$out/site:abi:engine:clients OPENBLAS_NUM_THREADS=1 OPENBLAS_CORETYPE=ARMV8 \
     "${python[@]}" -m pytest -q -p no:cacheprovider \
-    tests/engine/test_{kernels,weights}.py tests/engine/test_same_logits.py \
+    tests/engine/test_{kernels,encoder_kernels,weights}.py tests/engine/test_same_logits.py \
     --kernel-library "$out/cmake/liblaneway_kernels.so" --family neon

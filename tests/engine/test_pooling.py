@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from laneway_abi.pooling import Pooling
-from laneway_abi.processes.plans import InputMarks
 from laneway_daemon.text.inputs import encode_inputs
 from laneway_daemon.text.messages import EncodeInputs
 from laneway_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
@@ -98,19 +97,6 @@ def test_a_row_is_the_same_alone_and_in_any_batch(name, weights, cache_dir, fami
     alone = np.concatenate([rows_of(one, [span]) for span in spans])
     order = random.Random(0).sample(range(len(spans)), len(spans))
     np.testing.assert_array_equal(rows_of(two, [spans[index] for index in order]), alone[order])
-
-
-def test_rounding_the_markers_twice_keeps_short_inputs_accurate(cache_dir, family):
-    """With weights that are exact in 8 bits, only the rounding of the inputs is left."""
-    folder = embedders.copy("bert-cls", cache_dir / f"exact-{family.name}")
-    tensors = load_file(folder / "model.safetensors")
-    for name, values in tensors.items():
-        if values.ndim == 2:
-            tensors[name] = np.float32(np.sign(np.float32(values)) * 50 / 256)
-    save_file(tensors, folder / "model.safetensors")
-    spans = [Span(0, [2, 3], 1, InputMarks())]
-    exact, rounded = (rows_of(load(folder, cache_dir, family, w), spans) for w in ("bf16", "q8"))
-    assert np.abs(rounded - exact).max() < 0.004
 
 
 def test_an_input_in_chunks_gives_a_causal_embedder_the_same_row(cache_dir):
