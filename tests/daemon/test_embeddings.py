@@ -221,7 +221,7 @@ def run_embed(*arguments, stdin=b"", **variables):
 @pytest.mark.long
 def test_the_command_reads_lines_as_people_save_them(daemon, client, tmp_path):
     file, socket = tmp_path / "lines.txt", f"--socket={daemon.socket}"
-    file.write_bytes("one\r\n\r\n  \r\ncafé\r\n".encode("utf-8-sig"))
+    file.write_bytes("one \r\n\r\n  \r\ncafé\r\n".encode("utf-8-sig"))
     wanted = client.embed(["one", "café"])
     records = [json.loads(line) for line in run_embed(file, socket).stdout.splitlines()]
     assert [(record["line"], record["text"]) for record in records] == [(1, "one"), (4, "café")]

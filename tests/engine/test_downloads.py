@@ -12,7 +12,7 @@ import laneway
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.packer import packer_command, read_packer_output
 from laneway_engine.checkpoint.gguf.files import _choose_file
-from tests.support import tiny
+from tests.support import embedders, tiny
 from tests.support.daemons import LANEWAY, clean_environment
 from tests.support.hub import serve_hub
 
@@ -35,12 +35,15 @@ class Computer:
         environment = clean_environment(**self._variables)
         return subprocess.run(command, env=environment, capture_output=True)
 
-    def start(self, model=REPOSITORY):
-        """Run the packer as a daemon does. Give what the GGUF, or the folder's template, holds."""
+    def pack(self, model=REPOSITORY):
         done = self._run(
             *packer_command(ModelSpec(model, model, engine_for(model)), self.cache_dir)
         )
-        packed = read_packer_output(done.returncode, done.stdout)
+        return read_packer_output(done.returncode, done.stdout)
+
+    def start(self, model=REPOSITORY):
+        """Run the packer as a daemon does. Give what the GGUF, or the folder's template, holds."""
+        packed = self.pack(model)
         if packed.folder:
             return Path(packed.folder, "chat_template.jinja").read_bytes()
         return Path(packed.weights_files[0]).read_bytes().removeprefix(b"GGUF")
@@ -181,3 +184,15 @@ def test_offline_a_variant_serves_only_if_the_plain_quant_is_not_known_to_exist(
         computer.start("some/model:Q4_K_M")
     shutil.rmtree(next(computer.hub_cache.glob("*/trees")))
     assert computer.start("some/model:Q2_K_XL") == b"UD-Q2_K_XL"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("left_out", "mode"), [("", "cls"), ("modules.json", "mean")])
+def test_an_encoder_that_transformers_downloaded_gets_its_modules_too(tmp_path, left_out, mode):
+    folder = embedders.FOLDER / "bert-cls"
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != left_out)
+    with serve_hub({str(p.relative_to(folder)): p.read_bytes() for p in paths}) as (url, _):
+        computer = Computer(tmp_path, url)
+        computer.download(["config.json", "tokenizer*", "model.safetensors"])
+        assert computer.pack().pooling.mode == mode
+    assert computer.pack().pooling.mode == mode  # with the hub gone

@@ -19,7 +19,7 @@ _INPUT_INDEX = re.compile(r"inputs\[(\d+)\]")
 
 
 def read_lines(file: Path | None) -> dict[int, str]:
-    """Return each line of a file or of standard input that is not blank, by its number."""
+    """Return each line that is not blank, by its number, without the spaces at its end."""
     try:
         text = (file.read_bytes() if file else sys.stdin.buffer.read()).decode("utf-8-sig")
     except (OSError, UnicodeError) as error:
@@ -27,7 +27,7 @@ def read_lines(file: Path | None) -> dict[int, str]:
             f"cannot read {file or 'the input'} as UTF-8: {error}"
         ) from None
     lines = enumerate(re.split(r"\r\n?|\n", text), 1)
-    return {number: line for number, line in lines if line.strip()}
+    return {number: line.rstrip() for number, line in lines if line.strip()}
 
 
 def embed_lines(lines: dict[int, str], embed: Callable[[list[str]], FloatArray]) -> FloatArray:

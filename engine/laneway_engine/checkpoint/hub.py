@@ -16,7 +16,12 @@ from laneway_abi.model_spec import local_path
 from laneway_abi.processes.packer import TEXT_FILES
 from laneway_engine.checkpoint.folder import INDEX, shard_names
 from laneway_engine.checkpoint.revisions import Revision, RevisionRecord
-from laneway_engine.checkpoint.sentence_transformers import SETTINGS_FILES, module_files
+from laneway_engine.checkpoint.sentence_transformers import (
+    MODULES,
+    SETTINGS_FILES,
+    lacks_modules,
+    module_files,
+)
 from laneway_engine.contract import LoadError
 
 _SMALL_FILES = [*TEXT_FILES, *SETTINGS_FILES, INDEX]
@@ -55,9 +60,14 @@ class _Checkpoint:
         self._vet = vet
 
     def files_in(self, snapshot: Path, *, guess: bool = False) -> list[str]:
-        """Return config.json, tokenizer.json the safetensors files and any modules' files."""
+        """Return config.json, tokenizer.json the safetensors files and any modules' files.
+
+        transformers downloads an encoder without modules.json. Only the hub can tell that from an
+        encoder that has none, so it is a `guess` that the file is not needed.
+        """
         configs, dense_weights = module_files(snapshot)
-        return ["config.json", "tokenizer.json", *shard_names(snapshot), *configs, *dense_weights]
+        names = ["config.json", "tokenizer.json", *shard_names(snapshot), *configs, *dense_weights]
+        return names if guess or not lacks_modules(snapshot) else [*names, MODULES]
 
     def download(self, commit: str) -> list[str]:
         """Download the checkpoint at a commit, and return the names of the required files.
@@ -77,7 +87,7 @@ class _Checkpoint:
         download_files(self.repository, commit, offered & {*module_files(snapshot).configs})
         self._vet(snapshot)
         download_files(self.repository, commit, offered.intersection(self.files_in(snapshot)))
-        return self.files_in(snapshot)
+        return self.files_in(snapshot, guess=True)
 
 
 def locate(

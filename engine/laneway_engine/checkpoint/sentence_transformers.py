@@ -58,6 +58,18 @@ def module_files(folder: Path) -> ModuleFiles:
     )
 
 
+def lacks_modules(folder: Path) -> bool:
+    """Return whether a folder holds an encoder that is no classifier, and has no modules.json."""
+    config = _read_optional(folder / "config.json")
+    is_encoder = config.get("model_type") in ENCODERS
+    return is_encoder and not _is_classifier(config) and not (folder / MODULES).exists()
+
+
+def _is_classifier(config: dict[str, Any]) -> bool:
+    """Return whether a checkpoint was saved with a head that classifies a whole input."""
+    return "ForSequenceClassification" in str(config.get("architectures"))
+
+
 def read_pooling(folder: Path, config: dict[str, Any]) -> Pooling | None:
     """Return how a checkpoint pools, or None if it is a model that generates text.
 
@@ -80,7 +92,7 @@ def read_pooling(folder: Path, config: dict[str, Any]) -> Pooling | None:
         fields["normalize"] = modules[-1].kind == "Normalize"
         prompts = _convert(_read_optional(folder / _PROMPTS).get("prompts") or {}, dict, folder)
         fields["prompts"] = {name: text or "" for name, text in prompts.items()}
-    elif "ForSequenceClassification" in str(config.get("architectures")):
+    elif _is_classifier(config):
         labels = _convert(config.get("id2label") or {}, dict, folder / "config.json")
         if (count := len(labels) or config.get("num_labels", 2)) != 1:
             raise Unsupported(f"this classifier has {count} labels, and a reranker has one")
