@@ -296,10 +296,14 @@ def test_published_models_agree_with_sentence_transformers(daemons, weights, lea
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("model", [REAL_EMBEDDER, FOLDER / "qwen3"], ids=["two-way", "causal"])
-def test_killed_processes_and_other_work_change_no_bit(daemons, model):
-    daemon = daemons.start(model=[model, REAL_MODEL], lanes=3, prefill_chunk=64)
-    repeats = 25 if model == REAL_EMBEDDER else 400
+@pytest.mark.parametrize(
+    ("model", "workers"),
+    [(REAL_EMBEDDER, 1), (REAL_EMBEDDER, 2), (FOLDER / "qwen3", 1)],
+    ids=["two-way", "two workers", "causal"],
+)
+def test_killed_processes_and_other_work_change_no_bit(daemons, model, workers):
+    daemon = daemons.start(model=[model, REAL_MODEL], workers=workers, lanes=3, prefill_chunk=64)
+    repeats = 60 if model == REAL_EMBEDDER else 800
     with daemon.connect() as client, ThreadPoolExecutor() as pool:
         alone = np.concatenate([client.embed([text], truncate=True) for text in TEXTS])
         reply = client.chat(HELLO, seed=1, max_tokens=8).result().tokens
