@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from laneway_engine.checkpoint.hub import locate
 from tests.support.daemons import REAL_MODEL, clean_environment
+from tests.support.hub import locate
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 ROOT = Path(__file__).parents[1]

@@ -47,6 +47,12 @@ class Unsupported(Error):
     code = "unsupported"
 
 
+class Forbidden(Error):
+    """The caller is not allowed to do this, such as to manage another user's daemon."""
+
+    code = "forbidden"
+
+
 class Overloaded(Error):
     """The daemon has no room now, and the same request may succeed once it has.
 

@@ -1,22 +1,18 @@
 """One record describes a model, from the daemon's settings to the packer and the worker."""
 
-import os
-from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from laneway_abi.protocol.options import Count, Fraction, RepetitionFactor, TemperatureValue
-from laneway_abi.protocol.records import EngineName
+from laneway_abi.protocol.records import EngineName, EngineSetting, WeightType
+from laneway_abi.sources import hub_name, local_path
 
-WeightType = Literal["q8", "q6", "q5", "q4", "bf16"]
 KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]
 KernelFamilyName = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
 Switch = Literal["auto", "on", "off"]
-EngineSetting = Literal["auto", "native", "llama.cpp"]
 
-OLLAMA_PREFIX = "ollama:"
 _LLAMA_CPP_KV_TYPES = ("q5_1", "q5_0", "q4_1", "q4_0")
 
 
@@ -73,7 +69,12 @@ class ModelSpec(Struct, frozen=True):
 
     @property
     def is_gguf(self) -> bool:
-        """Return whether the source is a GGUF: a file of any name, repo:quant or ollama:NAME."""
+        """Return whether the source is a GGUF: a file of any name, repo:quant or ollama:NAME.
+
+        A repository that is named without a quant may yet prove to hold only GGUF files.
+        """
+        if on_hub := hub_name(self.source):
+            return bool(on_hub.quant)
         path = local_path(self.source)
         named_so = path.suffix.lower() == ".gguf" or ":" in self.source
         return not path.is_dir() and (path.exists() or named_so)
@@ -111,18 +112,3 @@ class ModelSpec(Struct, frozen=True):
     def uses_gpu(self) -> bool:
         """Return whether some of the model's layers are to be on a GPU."""
         return bool(self.gpu_layers) and self.needs_llama_cpp
-
-
-def local_path(source: str) -> Path:
-    """Return a model's source as a path, with a leading `~` expanded."""
-    return Path(os.path.expanduser(source))  # noqa: PTH111  (Path raises for an unknown user)
-
-
-def ollama_name(source: str) -> str | None:
-    """Return the NAME[:TAG] of a source that is in an Ollama store, or None for any other source.
-
-    A file or folder that is really called `ollama:NAME` comes first.
-    """
-    if source.startswith(OLLAMA_PREFIX) and not os.path.lexists(source):
-        return source.removeprefix(OLLAMA_PREFIX)
-    return None

@@ -294,7 +294,7 @@ class AsyncClient:
         return join_hits([await _send_and_wait(self._connection, each) for each in requests], top_n)
 
     async def models(self) -> list[ModelSummary]:
-        """Return the name and the kind of each model that the daemon serves."""
+        """Describe each model that the daemon serves, as `laneway list` does, and load none."""
         return list((await _send_and_wait(self._connection, build_request(r.ListModels))).models)
 
     async def tokenize(self, text: str, *, model: str | None = None) -> list[int]:

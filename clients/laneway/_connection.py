@@ -64,7 +64,7 @@ class Connection:
         self._closed = threading.Event()
         self._path, wire, welcome = dial(socket_paths(path), wait_s, self._closed)
         self._wire: Wire | None = wire
-        self._frame_limit_bytes = welcome.frame_limit_bytes
+        self._frame_limit_bytes, self.may_manage = welcome.frame_limit_bytes, welcome.may_manage
         self._reconnect_s = reconnect_s
         self._unanswered_reconnects = 0
         self._pid = os.getpid()

@@ -52,6 +52,7 @@ class Options(TypedDict, total=False):
     controller: str | None
     controller_arg: Any
     date: datetime.date | str | None
+    keep_alive: float | None
 
 
 _PIECE_BYTES = 2**20

@@ -28,7 +28,7 @@ def connect(
     return Client(Connection(socket_path, wait_s, reconnect_s))
 
 
-def _wait_until(
+def wait_until(
     connection: Connection, pending: PendingRequest, ready: Callable[[], object] = bool
 ) -> None:
     """Block until a request has ended or `ready()` holds. By default, wait for its end."""
@@ -42,7 +42,7 @@ def _send_and_wait(connection: Connection, request: r.Request) -> Any:
     """Send a request that has one answer, and return that answer or raise its error."""
     connection.submit(pending := PendingRequest(request))
     try:
-        _wait_until(connection, pending)
+        wait_until(connection, pending)
     finally:
         connection.cancel(pending)  # if the wait was interrupted
     return pending.answer()
@@ -96,7 +96,7 @@ class Stream:
         If the request failed, its error is raised in place of that None.
         """
         while True:
-            _wait_until(self._connection, self._reply, lambda: self._reply.unread)
+            wait_until(self._connection, self._reply, lambda: self._reply.unread)
             if delta := self._connection.take_delta(self._reply, with_logits=with_logits):
                 return delta
             if self._reply.exhausted():
@@ -243,7 +243,7 @@ class Client:
         return join_hits([_send_and_wait(self._connection, each) for each in requests], top_n)
 
     def models(self) -> list[ModelSummary]:
-        """Return the name and the kind of each model that the daemon serves."""
+        """Describe each model that the daemon serves, as `laneway list` does, and load none."""
         return list((_send_and_wait(self._connection, build_request(r.ListModels))).models)
 
     def tokenize(self, text: str, *, model: str | None = None) -> list[int]:

@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Hashable, Sequence
+from collections.abc import AsyncGenerator, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from laneway_abi.errors import Error, Unavailable
-from laneway_abi.model_spec import ModelSpec
 from laneway_abi.protocol.answers import Answer, Chunk, Failed, Finished
-from laneway_abi.protocol.records import Resources, Status, Usage
+from laneway_abi.protocol.records import ModelKind, Resources, Status, Usage
 from laneway_abi.protocol.requests import Call, StreamRequest
+from laneway_daemon.models import ModelSet
 from laneway_daemon.observe.updates import Update
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Caller:
     owner: str  # of conversations and cached prefixes, such as "uid:1000"
     client: Hashable  # lanes are shared fairly among these
     tenant: str = ""  # a part of the owner, with cached prefixes of its own
+    may_manage: bool = False  # it may pull and remove models
 
 
 class Sink(Protocol):
@@ -64,7 +65,12 @@ class Backend(Protocol):
     `Service` implements it for one daemon, and `ClusterBackend` for a cluster.
     """
 
-    models: Sequence[ModelSpec]
+    @property
+    def models(self) -> ModelSet:
+        """Return the models that are served now."""
+
+    async def kinds(self) -> Mapping[str, ModelKind | None]:
+        """Return each model's kind by its name, or None for one whose files cannot be read."""
 
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
         """Start a request in the background, and return the `Handle` that controls it.

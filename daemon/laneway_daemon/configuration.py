@@ -2,28 +2,34 @@
 
 import argparse
 import difflib
+import json
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
+from msgspec.structs import replace
 
-from laneway_daemon.settings import Settings, SettingsError
+from laneway_abi.sources import local_path
+from laneway_daemon.settings import ModelSettings, Settings, SettingsError
 
-_PATHS = {"socket", "api_key_file", "state_dir", "cache_dir", "trace"}
+_PATHS = {"socket", "api_key_file", "state_dir", "cache_dir", "extra_hub_cache", "trace"}
 _TYPES = get_type_hints(Settings, include_extras=True)
+_MODEL_TYPES = get_type_hints(ModelSettings, include_extras=True)
 
 
 def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
     """Build `Settings` from flags, `LANEWAY_` variables and the TOML file, in that precedence.
 
     `--config` or `LANEWAY_CONFIG` names the file. Raise SettingsError for a bad value or file.
+    A `--model` overrules the file's tables of other models too, unless the library is served.
     """
     flags = vars(_build_parser().parse_args(arguments))
     config = flags["config"] or environment.get("LANEWAY_CONFIG")
-    from_file = _read_file(Path(_expand_home(config))) if config else {}
+    path = Path(_expand_home(config or ""))
+    from_file = _read_file(path) if config else {}
 
     values = {}
     for name in _TYPES:
@@ -34,8 +40,13 @@ def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> S
             (f"{name} in {config}", from_file.get(name)),
         )
         if given := next((source for source in sources if source[1] is not None), None):
-            values[name] = _convert(name, *given)
-    return _check_consistency(Settings(**values))
+            values[name] = _convert(name, *given, folder=path.parent)
+    settings = Settings(**values)
+    is_overruled = (flags["model"] or environment.get("LANEWAY_MODEL")) and not flags["models"]
+    if is_overruled and not settings.library:
+        named = {name: own for name, own in settings.models.items() if name in settings.model}
+        settings = replace(settings, models=named)
+    return _check_consistency(settings)
 
 
 def settings_from(table: Mapping[str, object], source: str) -> Settings:
@@ -43,7 +54,7 @@ def settings_from(table: Mapping[str, object], source: str) -> Settings:
 
     `source` says where the mapping came from, for error messages.
     """
-    values = _normalize_keys(table, source)
+    values = _normalize_keys(table, source, _TYPES)
     return _check_consistency(
         Settings(**{n: _convert(n, f"{n} in {source}", v) for n, v in values.items()})
     )
@@ -54,8 +65,13 @@ def as_flags(settings: Settings) -> list[str]:
     flags = []
     for name in _TYPES:
         if (value := getattr(settings, name)) != getattr(Settings(), name):
-            values = value if isinstance(value, list | tuple) else [value]
-            flags += [_flag(name) if each is True else f"{_flag(name)}={each}" for each in values]
+            if isinstance(value, bool):
+                flags.append(_flag(name if value else f"no_{name}"))
+            elif isinstance(value, dict):
+                flags.append(f"{_flag(name)}={json.dumps(msgspec.to_builtins(value))}")
+            else:
+                values = value if isinstance(value, list | tuple) else [value]
+                flags += [f"{_flag(name)}={each}" for each in values]
     return flags
 
 
@@ -99,7 +115,7 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     for field in msgspec.structs.fields(Settings):
         flag, about = _flag(field.name), _description(field.name)
-        if field.default is False:
+        if get_args(_TYPES[field.name])[0] in (bool, bool | None):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=about)
         else:
             if isinstance(field.default, str | int | float):
@@ -111,14 +127,19 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _convert(name: str, source: str, value: object) -> Any:
-    """Convert a raw value to its setting's type, or raise a SettingsError that names `source`."""
+def _convert(name: str, source: str, value: object, *, folder: Path = Path()) -> Any:
+    """Convert a raw value to its setting's type, or raise a SettingsError that names `source`.
+
+    The paths in a model's table are relative to `folder`.
+    """
+    if name == "models":
+        value = _read_tables(value, source, folder)
     if isinstance(value, str) and name in _PATHS:
         value = _expand_home(value)
     if isinstance(value, str) and name == "model":  # whole, since a path may hold anything
         value = [value]
     if isinstance(value, str) and name == "kv":
-        value = value.lower().replace("q8_0", "q8")  # as llama.cpp spells it
+        value = _kv_type(value)
     if isinstance(value, str) and _is_list(name):
         value = value.replace(",", " ").split()
     try:
@@ -127,6 +148,61 @@ def _convert(name: str, source: str, value: object) -> Any:
         raise SettingsError(
             f"{source} cannot be {value!r} ({error}). It sets: {_description(name)}"
         ) from None
+
+
+def _kv_type(text: str) -> str:
+    """Return a type of KV cache in Laneway's spelling, given that or llama.cpp's."""
+    return text.lower().replace("q8_0", "q8")
+
+
+def _read_tables(tables: object, source: str, folder: Path) -> dict[str, ModelSettings]:
+    """Return each model's settings by its name, from TOML tables or from JSON text."""
+    try:
+        tables = json.loads(tables) if isinstance(tables, str) else tables
+        checked = msgspec.convert(tables, dict[str, dict[str, Any]])
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise SettingsError(
+            f"{source} must have a table for each model, as in [models.NAME] ({error}); for a "
+            "list of models, the key is `model`"
+        ) from None
+    return {
+        name: _read_table(table, f"the model {name!r} of {source}", folder)
+        for name, table in checked.items()
+    }
+
+
+def _read_table(table: Mapping[str, Any], source: str, folder: Path) -> ModelSettings:
+    """Return one model's settings, with its template read from the file that it may name."""
+    if any(isinstance(value, dict) for value in table.values()):
+        raise SettingsError(f'{source} holds a table; quote a name with a dot: [models."a.b"]')
+    values = {}
+    for name, value in _normalize_keys(table, source, _MODEL_TYPES).items():
+        if isinstance(value, str) and name in ("aliases", "stop"):
+            value = [value]
+        if isinstance(value, str) and name == "kv":
+            value = _kv_type(value)
+        try:
+            values[name] = msgspec.convert(value, _MODEL_TYPES[name], strict=False)
+        except msgspec.ValidationError as error:
+            raise SettingsError(f"{source}: {name} cannot be {value!r:.200} ({error})") from None
+    if (given := values.get("source")) and os.path.lexists(path := folder / local_path(given)):
+        values["source"] = str(path.absolute())
+    if given := values.get("template"):
+        values["template"] = _read_template(given, source, folder)
+    return ModelSettings(**values)
+
+
+def _read_template(given: str, source: str, folder: Path) -> str:
+    """Return a chat template that is given as Jinja or as a path, once it is known to compile."""
+    from laneway_daemon.text.template import check_template  # Jinja is slow to import
+
+    try:
+        is_jinja = "{{" in given or "{%" in given
+        text = given if is_jinja else (folder / local_path(given)).read_text("utf-8-sig")
+        check_template(text)
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"{source}: its template cannot be used: {error}") from None
+    return text
 
 
 def _expand_home(path: str) -> str:
@@ -140,19 +216,21 @@ def _read_file(path: Path) -> dict[str, object]:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"cannot read the configuration {path}: {error}") from None
-    return _normalize_keys(table, str(path))
+    return _normalize_keys(table, str(path), _TYPES)
 
 
-def _normalize_keys(table: Mapping[str, object], source: str) -> dict[str, object]:
+def _normalize_keys(
+    table: Mapping[str, object], source: str, known: Collection[str]
+) -> dict[str, object]:
     """Return a TOML table with its keys in lower case, and with underscores for hyphens.
 
-    Raise SettingsError, naming `source`, if a key is no setting or two keys name the same one.
+    Raise SettingsError, naming `source`, if a key is not `known` or two keys name the same one.
     """
     values: dict[str, object] = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")
-        if name not in _TYPES:
-            nearest = difflib.get_close_matches(name, _TYPES, 1, cutoff=0)[0]
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, 1, cutoff=0)[0]
             raise SettingsError(f"{source} has an unknown key {key!r}; did you mean {nearest!r}?")
         if name in values:
             raise SettingsError(f"{source} sets {name} twice")

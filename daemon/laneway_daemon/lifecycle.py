@@ -3,17 +3,19 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
 from laneway_abi.errors import Error
-from laneway_abi.model_spec import ModelSpec
 from laneway_daemon.controllers.plugin import ControllerPlugin
 from laneway_daemon.doors.keys import Key
 from laneway_daemon.doors.listeners import Listeners
 from laneway_daemon.doors.unix import UnixDoor
+from laneway_daemon.library.plugin import LibraryPlugin
+from laneway_daemon.library.reload import Reloader
 from laneway_daemon.packer import Packer
+from laneway_daemon.served import ServedModels
 from laneway_daemon.serving.service import Service
 from laneway_daemon.settings import Settings
 from laneway_daemon.systemd import Notifier
@@ -22,16 +24,17 @@ log = logging.getLogger("laneway")
 
 
 async def serve(
-    settings: Settings,
-    models: list[ModelSpec],
+    served: ServedModels,
+    read_settings: Callable[[], Settings],
     listeners: Listeners,
     keys: list[Key],
-    packer: Packer | None,
+    first: tuple[str, Packer] | None,
 ) -> None:
-    """Run the daemon until it is signalled to stop, or raise if its only model fails to load.
+    """Run the daemon until it is signalled to stop, or raise if its first model fails to load.
 
     The first SIGTERM or SIGINT gives running requests `--drain-timeout` seconds to finish, and a
-    second cuts that short. With a `packer`, the only model is loaded at once.
+    second cuts that short. SIGHUP reloads, by `read_settings`. `first` is the name of a model to
+    load at once, with the packer that is preparing it.
     """
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -55,11 +58,15 @@ async def serve(
         notifier.ready()
         await asyncio.Future()
 
-    notifier, service = Notifier(), Service(settings, models, [ControllerPlugin(settings)])
+    settings, notifier, service = served.settings, Notifier(), Service(served)
+    reloader = Reloader(read_settings, service, keys)
+    service.plugins += [ControllerPlugin(settings), LibraryPlugin(service, reloader)]
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_signal)
     notifier.loading()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(service.stop)
-        loading = service.preload(packer) if packer else None
+        loading = service.preload(*first) if first else None
+        service.fetch_missing()
         if listeners.http:
             from laneway_daemon.doors.http.server import HttpDoor  # aiohttp is slow to import
 

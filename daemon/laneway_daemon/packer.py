@@ -1,8 +1,11 @@
-"""The daemon runs the packer to download and convert a model, if that has not been done."""
+"""The daemon runs the packer for all work on a model's files, such as downloading and packing."""
 
 import asyncio
+import json
+import os
 import subprocess
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -10,54 +13,90 @@ from laneway_abi import defaults
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import child_environment
 from laneway_abi.processes.packer import (
-    KIND,
+    PACKER_COMMAND,
+    Folders,
     PackedModel,
-    checked_output,
-    packer_command,
+    PackerTask,
+    Prepare,
     read_packer_output,
 )
-from laneway_abi.protocol.records import ModelKind
+from laneway_abi.protocol.answers import Progress
 from laneway_daemon.machine import Machine
 from laneway_daemon.settings import Settings
 
+PROCESS_BYTES = 100 * 2**20  # for each of a model's workers, and again for its text process
+
+
+def folders_of(settings: Settings) -> Folders:
+    """Return the folders that a daemon's packers work in."""
+    return Folders(settings.cache_dir or str(defaults.cache_dir()), settings.extra_hub_cache)
+
+
+def prepare_task(settings: Settings, model: ModelSpec, **fields: Any) -> Prepare:
+    """Return the task of preparing a model within the daemon's memory, with more `fields`."""
+    memory_bytes = min(Machine().total_bytes(), settings.memory_bytes)
+    if model.uses_gpu:
+        memory_bytes = 0  # the GPU's memory is llama.cpp's to judge
+    process_bytes = (settings.workers + 1) * PROCESS_BYTES
+    return Prepare(folders_of(settings), model, memory_bytes, process_bytes, **fields)
+
 
 class Packer:
-    """This runs the process that downloads a model and converts its weights, if that is needed.
+    """This runs the process that performs one `PackerTask`, perhaps with a token for the hub.
 
     The process starts on construction, which needs no event loop. Await `result` for its outcome.
     """
 
-    def __init__(self, settings: Settings, model: ModelSpec, *flags: str) -> None:
-        cache_dir = Path(settings.cache_dir) if settings.cache_dir else defaults.cache_dir()
-        memory_bytes = min(Machine().total_bytes(), settings.memory_bytes)
-        if model.uses_gpu:
-            memory_bytes = 0  # the GPU's memory is llama.cpp's to judge
-        self._process = subprocess.Popen(
-            packer_command(model, cache_dir, memory_bytes, *flags),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            env=child_environment(),
-            start_new_session=True,
-        )
+    def __init__(self, task: PackerTask, token: str | None = None) -> None:
+        with open(os.memfd_create("task"), "w+") as written:  # noqa: PTH123  (it is a descriptor)
+            json.dump(msgspec.to_builtins(task), written)
+            written.seek(0)
+            self._process = subprocess.Popen(
+                PACKER_COMMAND,
+                stdin=written,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE if isinstance(task, Prepare) and task.reports else None,
+                env=child_environment() | ({"HF_TOKEN": token} if token else {}),
+                start_new_session=True,
+            )
 
-    async def result(self) -> PackedModel:
-        """Wait for the packer process to exit, and return the `PackedModel` that it printed.
+    async def result(
+        self, kind: Any = PackedModel, report: Callable[[Progress], None] = lambda progress: None
+    ) -> Any:
+        """Wait for the process to exit, and return its outcome as a `kind`.
 
-        Raise Unavailable if it failed. Cancelling the wait kills the process.
+        `report` gets the progress and the remarks of a task that `reports`. Raise Unavailable if it
+        failed. Cancelling the wait kills the process.
         """
-        return read_packer_output(*await self.output())
-
-    async def output(self) -> tuple[int, bytes]:
-        """Wait for the packer process to exit, and return its status and what it printed."""
+        process, lines = self._process, list[bytes]()
         try:
-            output, _ = await asyncio.to_thread(self._process.communicate)
+            async with asyncio.TaskGroup() as readers:
+                readers.create_task(_read_pipe(process.stdout, lines.append))
+                if process.stderr:
+                    await _read_pipe(process.stderr, lambda line: report(_as_progress(line)))
+            await asyncio.to_thread(process.wait)
         finally:
-            self._process.kill()  # if the wait was cancelled
-        return self._process.returncode, output
+            process.kill()  # if the wait was cancelled
+            await asyncio.to_thread(process.wait)
+        return read_packer_output(process.returncode, b"".join(lines), kind)
 
 
-async def read_kind(settings: Settings, model: ModelSpec) -> ModelKind:
-    """Have a packer find out which kind of request a model takes, or raise Unavailable."""
-    printed = checked_output(*await Packer(settings, model, KIND).output())
-    kind: ModelKind = msgspec.json.decode(printed, type=ModelKind)
-    return kind
+async def _read_pipe(pipe: Any, take_line: Callable[[bytes], None]) -> None:
+    """Read a pipe to its end. No thread waits on it, since a download may take hours."""
+    reader = asyncio.StreamReader(limit=2**30)
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), pipe
+    )
+    try:
+        async for line in reader:
+            take_line(line)
+    finally:
+        transport.close()
+
+
+def _as_progress(line: bytes) -> Progress:
+    """Return a line of the packer's standard error as its progress, or else as a remark."""
+    try:
+        return msgspec.json.decode(line, type=Progress)
+    except (msgspec.DecodeError, UnicodeError):
+        return Progress(0, line.decode(errors="replace").rstrip()[:2000])

@@ -2,13 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from laneway_abi import defaults
 from laneway_abi.defaults import DEFAULT_MODEL
-from laneway_abi.model_spec import EngineSetting, KernelFamilyName, KVType, Switch, WeightType
+from laneway_abi.model_spec import KernelFamilyName, KVType, Switch
+from laneway_abi.protocol import options as o
+from laneway_abi.protocol.records import EngineSetting, WeightType
 
 
 class SettingsError(Exception):
@@ -25,6 +27,43 @@ Small = Annotated[int, Meta(ge=1, le=256)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 Pause = Annotated[float, Meta(ge=0, le=86400)]
 Text = Annotated[str, Meta(min_length=1)]
+Layers = Annotated[int, Meta(ge=-1, le=2**16)]
+
+MAX_MODELS = 256  # in the settings, and again in the library
+
+
+class ModelSettings(Struct, frozen=True, omit_defaults=True):
+    """These are one model's own settings, from its `[models.NAME]` table or from the library.
+
+    One that is None is left to the daemon's setting of that name, or else to the model's files.
+    """
+
+    source: Text | None = None
+    aliases: Annotated[tuple[Text, ...], Meta(max_length=64)] | None = None
+    unload_after: Pause | None = None
+    engine: EngineSetting | None = None
+    weights: WeightType | None = None
+    kv: KVType | None = None
+    context: Positive | None = None
+    kv_tokens: Positive | None = None
+    gpu_layers: Layers | None = None
+    template: Text | None = None  # Jinja; a config file may name a file that holds it
+    system: str | None = None
+    temperature: o.TemperatureValue | None = None
+    top_k: o.Count | None = None
+    top_p: o.Fraction | None = None
+    min_p: o.Fraction | None = None
+    repetition_penalty: o.RepetitionFactor | None = None
+    presence_penalty: o.Penalty | None = None
+    frequency_penalty: o.Penalty | None = None
+    seed: o.Count | None = None
+    max_tokens: o.Count | None = None
+    stop: Annotated[tuple[o.StopString, ...], Meta(max_length=o.MAX_STOP_STRINGS)] | None = None
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Return the settings that are not None: those of these names, or else all."""
+        values = {name: getattr(self, name) for name in names or self.__struct_fields__}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 class Settings(Struct, frozen=True):
@@ -35,12 +74,25 @@ class Settings(Struct, frozen=True):
 
     model: Annotated[
         tuple[Text, ...],
-        Meta(min_length=1, max_length=256),
+        Meta(max_length=MAX_MODELS),
         _about(
             "a Hugging Face id, a checkpoint folder, a GGUF file, repo:quant or ollama:NAME[:TAG]; "
-            f"repeat it for several (default: {DEFAULT_MODEL})"
+            f"repeat it for several; by default the library, which starts with {DEFAULT_MODEL}"
         ),
-    ] = (DEFAULT_MODEL,)
+    ] = ()
+    models: Annotated[
+        dict[Text, ModelSettings],
+        Meta(max_length=MAX_MODELS),
+        _about("each model's own settings by its name, as [models.NAME] in the file, or as JSON"),
+    ] = {}
+    library: Annotated[
+        bool | None,
+        _about("serve what `laneway pull` has added; by default, unless --model is set"),
+    ] = None
+    default_model: Annotated[
+        Text | None, _about("the model for requests that name none, or an unknown one")
+    ] = None
+    on_demand: Annotated[bool, _about("download and load nothing until a request comes")] = False
     unload_after: Annotated[
         Pause | None,
         _about(
@@ -58,14 +110,22 @@ class Settings(Struct, frozen=True):
     http: Annotated[str | None, _about("HOST:PORT to serve HTTP on; off by default")] = None
     api_key_file: Annotated[Text | None, _about("HTTP's keys, one on a line")] = None
     allow_keyless: Annotated[bool, _about("serve HTTP beyond loopback without keys")] = False
+    allow_manage: Annotated[
+        bool, _about("let HTTP pull, copy and delete models; with keys, only an admin's")
+    ] = False
     allow_host: Annotated[list[Text], _about("a Host name that loopback HTTP also answers to")] = []
     allow_origin: Annotated[list[Text], _about("a web origin whose pages may use HTTP")] = []
     sse_keepalive: Annotated[
         Pause,
         _about("seconds between comments on a stream; 0 for none"),
     ] = 15.0
-    state_dir: Annotated[Text | None, _about("where conversations are stored")] = None
+    state_dir: Annotated[Text | None, _about("where conversations and the library are stored")] = (
+        None
+    )
     cache_dir: Annotated[Text | None, _about("where packed weights are kept")] = None
+    extra_hub_cache: Annotated[
+        Text | None, _about("another Hugging Face cache to find models in, which is only read")
+    ] = None
     engine: Annotated[
         EngineSetting,
         _about("auto, native or llama.cpp; auto takes llama.cpp only if a GGUF or a flag needs it"),
@@ -80,7 +140,7 @@ class Settings(Struct, frozen=True):
         KernelFamilyName | None, _about("force avx512, avx512bw, avx2, neon or portable")
     ] = None
     gpu_layers: Annotated[
-        int, Meta(ge=-1, le=2**16), _about("the layers that llama.cpp puts on the GPU; -1 for all")
+        Layers, _about("the layers that llama.cpp puts on the GPU; -1 for all")
     ] = 0
     flash_attention: Annotated[Switch, _about("on llama.cpp: auto, on or off")] = "auto"
     micro_batch: Annotated[
@@ -157,8 +217,13 @@ class Settings(Struct, frozen=True):
     ] = "info"
 
     @property
+    def serves_library(self) -> bool:
+        """Return whether the models in the library are served."""
+        return not self.model if self.library is None else self.library
+
+    @property
     def state_path(self) -> Path:
-        """Return the folder for conversations and controllers: `--state-dir`, or the default."""
+        """Return the folder for what users store: `--state-dir`, or the default."""
         return Path(self.state_dir) if self.state_dir else defaults.state_dir()
 
     @property

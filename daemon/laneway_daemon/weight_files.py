@@ -1,10 +1,12 @@
 """A loaded model's weight files are held open, so that all its processes get the same ones.
 
 A file that is then deleted or replaced goes on being served, also by a restarted process. Holding
-a file does not protect it from being overwritten in place, so that is watched for.
+a file does not protect it from being overwritten in place, so that is watched for. A shared
+lock tells `laneway rm` and `laneway prune`, of any daemon, that the file is in use.
 """
 
-from contextlib import ExitStack, closing
+import fcntl
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from laneway_abi.errors import Unavailable
@@ -26,6 +28,9 @@ class WeightFiles:
                 {stack.enter_context(Path(path).open("rb")).fileno(): path for path in paths}
                 for paths in (packed.weights_files, packed.gguf_files if native else [])
             )
+            for fd in (*mapped, *sources):
+                with suppress(OSError):
+                    fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             self._mapped = stack.enter_context(closing(OverwriteWatch(mapped)))
             self._sources = stack.enter_context(closing(OverwriteWatch(sources)))
             self.fds = list(mapped)

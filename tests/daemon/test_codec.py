@@ -16,9 +16,9 @@ from laneway_daemon.text.reasoning import ReasoningSplitter
 from laneway_daemon.text.reply import ReplyText
 from laneway_daemon.text.template import ChatTemplate
 from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
-from laneway_engine.checkpoint.hub import locate
 from tests.support import tiny
 from tests.support.daemons import REAL_MODEL
+from tests.support.hub import locate
 
 HELLO = [Message("user", "hello")]
 BARE_TOOL = Tool(function=FunctionSpec("f"))

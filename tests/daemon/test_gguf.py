@@ -10,10 +10,9 @@ import pytest
 import laneway
 from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.codec import Codec
-from laneway_engine.checkpoint.hub import locate
 from tests.support import tiny
 from tests.support.daemons import LANEWAY, REAL_MODEL, Daemons, clean_environment
-from tests.support.hub import serve_hub
+from tests.support.hub import locate, serve_hub
 
 pytestmark = pytest.mark.gguf
 GREEDY = {"temperature": 0, "ignore_eos": True}

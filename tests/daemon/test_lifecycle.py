@@ -13,8 +13,8 @@ from laneway_abi.processes.children import EXIT_CANNOT_START
 from laneway_abi.protocol.requests import Tokenize
 from laneway_daemon.backend import Caller
 from laneway_daemon.configuration import load_settings
-from laneway_daemon.models import model_specs
-from laneway_daemon.packer import Packer
+from laneway_daemon.packer import Packer, prepare_task
+from laneway_daemon.served import ServedModels
 from laneway_daemon.serving.service import Service
 from tests.support import tiny
 from tests.support.daemons import ENDLESS, children_of, is_running, until
@@ -45,9 +45,10 @@ def test_a_request_that_comes_as_a_failed_start_winds_down_is_given_the_cause(tm
     async def come_late():
         flags = [f"--model={tmp_path}/absent", f"--state-dir={tmp_path}", f"--cache-dir={tmp_path}"]
         settings = load_settings(flags, {})
-        service = Service(settings, model_specs(settings))
+        service = Service(ServedModels(settings))
         try:
-            await service.preload(Packer(settings, service.models[0]))
+            (model,) = service.models
+            await service.preload(model.name, Packer(prepare_task(settings, model.spec)))
             await service.drain()
             service.submit(Tokenize(1, ""), Caller("uid:0", 0), print)
         finally:

@@ -2,12 +2,12 @@
 
 import pytest
 
-from laneway_abi.model_spec import ModelSpec
 from laneway_abi.preset import Preset
 from laneway_abi.protocol.options import Options
 from laneway_abi.protocol.requests import Message
-from laneway_daemon.models import find_model
+from laneway_daemon.models import resolve_models
 from laneway_daemon.serving.presets import fill_chat, fill_options
+from laneway_daemon.settings import Settings
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
@@ -49,9 +49,10 @@ def test_a_presets_template_replaces_the_models_own_and_its_reasoning_tags(tmp_p
 
 
 def test_http_finds_an_ollama_model_by_the_name_that_ollama_gives_it():
-    models = [ModelSpec(name, name) for name in ("ollama:a", "ollama:b:latest", "ollama:b:1b", "a")]
+    names = ("ollama:a", "ollama:b:latest", "ollama:b:1b", "a")
+    models = resolve_models(Settings(model=names), {})
     asked = {"ollama:a:latest": 0, "ollama:b": 1, "b": 1, "b:latest": 1, "b:1b": 2, "a:latest": 3}
-    assert {n: models.index(find_model(models, n, loosely=True)) for n in asked} == asked
+    assert {n: names.index(models.find(n, loosely=True).name) for n in asked} == asked
 
 
 @pytest.fixture(

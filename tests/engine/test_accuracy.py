@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from laneway_engine.checkpoint.hub import locate
 from laneway_engine.checkpoint.layout import Layout
 from laneway_engine.contract import Span
 from laneway_engine.kernels.binding import KernelFamily
 from tests.support import oracle, tiny
 from tests.support.daemons import REAL_MODEL
+from tests.support.hub import locate
 
 # llama.cpp's file, and its perplexity on the reference's passage
 Q4_K_M_FILE_BYTES, Q4_K_M_PERPLEXITY = 105_453_696, 18.217

@@ -12,12 +12,12 @@ import pytest
 from safetensors.numpy import save_file
 
 from laneway_engine.checkpoint import integrity
-from laneway_engine.checkpoint.hub import locate
 from laneway_engine.checkpoint.packed import PackedWeights, content_digest
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import KernelFamily, OpKind, runnable_families
 from laneway_engine.models import graph_for
 from tests.support import tiny
+from tests.support.hub import locate
 
 INDEX = "model.safetensors.index.json"
 

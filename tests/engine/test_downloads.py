@@ -6,11 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import laneway
 from laneway_abi.model_spec import ModelSpec
-from laneway_abi.processes.packer import packer_command, read_packer_output
+from laneway_abi.processes.packer import PACKER_COMMAND, Folders, Prepare, read_packer_output
 from laneway_engine.checkpoint.gguf.files import _choose_file
 from tests.support import embedders, tiny
 from tests.support.daemons import LANEWAY, clean_environment
@@ -30,15 +31,18 @@ class Computer:
     def __init__(self, folder, url):
         self.cache_dir, self.hub_cache = folder / "cache", folder / "hub"
         self._variables = {"HF_ENDPOINT": url, "HF_HUB_CACHE": self.hub_cache, "HF_HOME": folder}
+        self._variables |= {
+            "LANEWAY_STATE_DIR": folder / "state",
+            "LANEWAY_SOCKET": folder / "none",
+        }
 
-    def _run(self, *command):
+    def _run(self, *command, stdin=b""):
         environment = clean_environment(**self._variables)
-        return subprocess.run(command, env=environment, capture_output=True)
+        return subprocess.run(command, input=stdin, env=environment, capture_output=True)
 
     def pack(self, model=REPOSITORY):
-        done = self._run(
-            *packer_command(ModelSpec(model, model, engine_for(model)), self.cache_dir)
-        )
+        task = Prepare(Folders(str(self.cache_dir)), ModelSpec(model, model, engine_for(model)))
+        done = self._run(*PACKER_COMMAND, stdin=msgspec.json.encode(task))
         return read_packer_output(done.returncode, done.stdout)
 
     def start(self, model=REPOSITORY):

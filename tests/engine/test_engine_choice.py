@@ -4,10 +4,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from laneway_abi.model_spec import ModelSpec, ollama_name
-from laneway_abi.processes.packer import packer_command
+from laneway_abi.model_spec import ModelSpec
+from laneway_abi.processes.packer import PACKER_COMMAND, Folders, Prepare
+from laneway_abi.sources import ollama_name
 from laneway_engine.checkpoint import prepare
 from laneway_engine.contract import LoadError
 from tests.support import tiny
@@ -24,7 +26,9 @@ def pack(tmp_path, monkeypatch):
     def pack(source, *, extra=True, memory_bytes=0, **settings):
         monkeypatch.setattr(prepare, "find_spec", lambda name: extra)
         spec = ModelSpec("model", str(source), **settings)
-        return prepare.Preparation(spec, tmp_path / "cache", memory_bytes, update=False).run()
+        return prepare.Preparation(
+            Prepare(Folders(str(tmp_path / "cache")), spec, memory_bytes)
+        ).run()
 
     return pack
 
@@ -131,10 +135,12 @@ def test_a_hub_repository_of_the_owner_ollama_is_not_looked_for_in_a_store():
 def test_only_the_first_start_of_a_gguf_shows_progress_or_imports_large_libraries(
     tiny_gguf, tmp_path
 ):
-    command = packer_command(ModelSpec("model", str(tiny_gguf)), tmp_path)
+    task = msgspec.json.encode(Prepare(Folders(str(tmp_path)), ModelSpec("model", str(tiny_gguf))))
     environment = clean_environment(PYTHONPROFILEIMPORTTIME=1)
     first, second = (
-        subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stderr
+        subprocess.run(
+            PACKER_COMMAND, input=task, env=environment, capture_output=True, check=True
+        ).stderr.decode()
         for _ in range(2)
     )
     assert ("Packing the GGUF" in first, "100%" in first, " numpy\n" in first) == (True,) * 3

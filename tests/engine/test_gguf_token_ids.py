@@ -12,9 +12,9 @@ from laneway_daemon.text.fragments import FragmentEncoder
 from laneway_engine.checkpoint.gguf.container import read_gguf
 from laneway_engine.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from laneway_engine.checkpoint.gguf.vocabulary import TokenType
-from laneway_engine.checkpoint.hub import locate
 from tests.support import tiny
 from tests.support.daemons import REAL_MODEL
+from tests.support.hub import locate
 from tests.support.vocabularies import (
     ADDED,
     WORDS,

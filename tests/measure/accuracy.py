@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from laneway_engine.checkpoint.hub import locate
 from laneway_engine.contract import Span
 from laneway_engine.kernels.binding import KernelFamily
 from tests.support import oracle, tiny
 from tests.support.daemons import REAL_MODEL
+from tests.support.hub import locate
 
 TYPES = [
     ("bf16", "f32"),

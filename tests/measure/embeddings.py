@@ -18,9 +18,9 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Padding, Tokenizer
 
 from laneway_bench.trial import USUAL_TOKEN_IDS, Trial
-from laneway_engine.checkpoint.hub import locate
 from tests.support.daemons import ANY_PORT, Daemons
 from tests.support.embedders import REAL_EMBEDDER, cosines
+from tests.support.hub import locate
 
 ROUNDS, PASSAGES, QUERIES = 3, 1000, 200
 

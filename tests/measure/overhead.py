@@ -3,11 +3,11 @@
 import statistics
 import time
 
-from laneway_engine.checkpoint.hub import locate
 from laneway_engine.contract import Span
 from laneway_engine.kernels.binding import KernelFamily
 from tests.support import tiny
 from tests.support.daemons import REAL_MODEL
+from tests.support.hub import locate
 
 ROUNDS, TOKENS = 60, 64
 

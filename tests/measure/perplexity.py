@@ -21,13 +21,13 @@ from tokenizers import Tokenizer
 
 from laneway_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
 from laneway_engine.checkpoint.gguf.container import read_gguf
-from laneway_engine.checkpoint.hub import locate
 from laneway_engine.contract import Span
 from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.kernels.types import WEIGHT_CODES
 from tests.measure.accuracy import print_row
 from tests.support import ggufs, oracle, tiny
 from tests.support.daemons import REAL_MODEL
+from tests.support.hub import locate
 
 WINDOWS, WINDOW = 16, 512  # as in llama-perplexity, the second half of each window is scored
 WIDTH = 768

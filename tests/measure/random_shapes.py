@@ -11,10 +11,10 @@ import gguf
 import numpy as np
 
 from laneway_engine.checkpoint.gguf.tensor_names import gguf_name
-from laneway_engine.checkpoint.hub import locate
 from laneway_engine.models import graph_for
 from tests.support import converter, ggufs
 from tests.support.daemons import REAL_MODEL
+from tests.support.hub import locate
 
 
 def decoder(model_type, vocabulary, width, inner, layers, heads, **more):

@@ -7,6 +7,11 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from laneway_abi.model_spec import ModelSpec
+from laneway_engine.checkpoint.hub.repository import HubAccess
+from laneway_engine.checkpoint.locate import locate_model
+from laneway_engine.checkpoint.memory_limit import MemoryLimit
+
 
 def commit_of(files):
     return hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
@@ -54,3 +59,8 @@ def serve_hub(files, *, lists_trees=True):
             yield f"http://127.0.0.1:{server.server_port}", downloaded
         finally:
             server.shutdown()
+
+
+def locate(repository):
+    """The folder of a real checkpoint, which is downloaded if need be."""
+    return locate_model(ModelSpec(repository, repository), HubAccess(), MemoryLimit()).folder

@@ -5,8 +5,11 @@ from msgspec.structs import replace
 
 from laneway_abi.errors import Error, error_for
 from laneway_abi.protocol.records import (
+    EngineName,
     FinishReason,
+    FreedFile,
     Hit,
+    ModelDetails,
     ModelSummary,
     Resources,
     Status,
@@ -25,6 +28,7 @@ class Welcome(Struct, tag="welcome"):
     protocol: int
     version: str
     frame_limit_bytes: int
+    may_manage: bool = False  # whether this client may send a `ManageRequest`
 
 
 class Goodbye(Struct, tag="goodbye"):
@@ -168,6 +172,44 @@ class Models(Answer, tag="models"):
     """This answer to `ListModels` describes the daemon's models, in the operator's order."""
 
     models: list[ModelSummary]
+    unserved: list[str] = []  # with `offers`, the library's names that this daemon does not serve
+
+
+class Details(Answer, tag="details"):
+    """This answer to `ShowModel` describes one model."""
+
+    model: ModelDetails
+
+
+class Progress(Answer, tag="progress"):
+    """This says how far one stage of a `PullModel` has come. With no `total`, it is a remark."""
+
+    status: str
+    done: int = 0  # bytes
+    total: int = 0
+
+
+class Pulled(Answer, tag="pulled"):
+    """This last answer to `PullModel` says how the model will run, and under which name."""
+
+    name: str
+    served: bool  # False if this daemon does not serve the library
+    engine: EngineName
+    engine_reason: str
+    weights: str  # as `--weights` names it, or "GGUF"
+    path: str  # of the weights that the engine maps
+
+
+class Stopped(Answer, tag="stopped"):
+    """This answer to `StopModel` says how many open requests still keep the model loaded."""
+
+    open_requests: int
+
+
+class Freed(Answer, tag="freed"):
+    """This answer to `RemoveModel` or `Prune` lists the files that were deleted."""
+
+    files: list[FreedFile]
 
 
 class Tokens(Answer, tag="tokens"):
@@ -232,6 +274,11 @@ AnyAnswer = (
     | Vectors
     | Hits
     | Models
+    | Details
+    | Progress
+    | Pulled
+    | Stopped
+    | Freed
     | Tokens
     | TokenCount
     | Text
@@ -246,4 +293,4 @@ AnyAnswer = (
 
 def is_last(answer: Answer) -> bool:
     """Return whether an answer ends its request. Every request gets exactly one that does."""
-    return not isinstance(answer, Started | LogitsRing | Chunk)
+    return not isinstance(answer, Started | LogitsRing | Chunk | Progress)

@@ -28,6 +28,7 @@ TemperatureValue = Annotated[float, Meta(ge=0, le=100)]
 RepetitionFactor = Annotated[float, Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, Meta(ge=-100, le=100)]
 Biases = dict[TokenId, Annotated[float, Meta(le=1e9)]]
+KeepAlive = Annotated[float, Meta(ge=-1, le=1e9)]  # idle seconds before an unload; -1 for never
 ToolName = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}\Z")]
 ControllerId = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]  # the module's SHA-256
 StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
@@ -151,6 +152,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     controller: ControllerId | None = None
     controller_arg: Any = None
     date: datetime.date | None = None  # all that a chat template sees of the clock
+    keep_alive: KeepAlive | None = None
 
     @property
     def stop_strings(self) -> list[str]:

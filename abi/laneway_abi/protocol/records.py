@@ -1,12 +1,15 @@
 """A daemon reports these records, and the client library hands them to its caller."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
 from laneway_abi.protocol.options import Priority
 
 EngineName = Literal["native", "llama.cpp"]
+EngineSetting = Literal["auto", "native", "llama.cpp"]
+WeightType = Literal["q8", "q6", "q5", "q4", "bf16"]
+ModelOrigin = Literal["settings", "library", "ollama"]
 ModelKind = Literal["chat", "embedding", "rerank"]
 ModelState = Literal["unloaded", "loading", "ready", "failed"]
 FinishReason = Literal["eos", "length", "stop_token", "stop_string", "cancelled"]
@@ -132,10 +135,50 @@ class ModelStatus(Struct, frozen=True):
 
 
 class ModelSummary(Struct, frozen=True):
-    """This names a model that a daemon serves, and says which kind of request it takes."""
+    """This describes a model, whether or not it is loaded, as a line of `laneway list` does.
+
+    If its files are not here yet or cannot be read, `problem` says so, and `kind` is None.
+    """
 
     name: str
-    kind: ModelKind | None  # None if its files are not here yet, or cannot be read
+    kind: ModelKind | None
+    size_bytes: int = 0  # of the weights as they run: a GGUF's size, or else the packed size
+    loaded: bool = False
+    source: str = ""
+    origin: ModelOrigin = "settings"  # "ollama" is an offer, which is served once it is pulled
+    aliases: list[str] = []
+    default: bool = False  # it is `--default-model`
+    format: str = ""  # "gguf" or "safetensors"
+    quantisation: str = ""
+    engine: EngineName | None = None
+    family: str = ""  # its architecture, as its files name that
+    parameters: int = 0
+    context: int = 0  # until it is loaded, what it gets if memory allows
+    capabilities: list[str] = []  # in Ollama's words, such as "tools" and "thinking"
+    digest: str = ""  # changes with its files or its settings
+    disk_bytes: int = 0  # of its source and its packed weights, which other names may share
+    memory_bytes: int = 0  # while it is loaded, with a full KV pool
+    # These three are times in ISO 8601.
+    modified_at: str | None = None  # of its files
+    used_at: str | None = None
+    expires_at: str | None = None  # when it will be unloaded for being idle, if ever
+    problem: str = ""
+
+
+class ModelDetails(ModelSummary, frozen=True):
+    """This adds to a model's summary what `laneway show` prints."""
+
+    system: str = ""
+    template: str = ""
+    options: dict[str, Any] = {}  # the defaults that its settings or its Ollama store give
+    files: list[str] = []  # its source's weights, and then any packed weights
+
+
+class FreedFile(Struct, frozen=True):
+    """This names a download or a file of packed weights that was deleted, or would be."""
+
+    path: str
+    size_bytes: int
 
 
 class Hit(Struct, frozen=True):
@@ -180,3 +223,5 @@ class Status(Struct, frozen=True):
     workers: list[WorkerStatus] = []
     totals: Totals = field(default_factory=Totals)
     models: list[ModelStatus] = []
+    state_dir: str = ""
+    cache_dir: str = ""

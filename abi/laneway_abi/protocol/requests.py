@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from laneway_abi.protocol.options import ControllerId, Count, Options, Priority, TokenId
+from laneway_abi.protocol.options import ControllerId, Count, KeepAlive, Options, Priority, TokenId
+from laneway_abi.protocol.records import EngineSetting, WeightType
 
 MAX_TOKENS = 2**20  # in a list; with these, no frame holds up the daemon's loop for long
 MAX_MESSAGES = 4096
@@ -185,6 +186,7 @@ class InputsRequest(Request, kw_only=True):
     priority: Priority = "normal"
     truncate: bool = False  # an input over the model's length is cut, and not refused
     first_index: Count = 0  # of its first input, in a list that takes several requests
+    keep_alive: KeepAlive | None = None
 
 
 class Embed(InputsRequest, tag="embed"):
@@ -206,7 +208,71 @@ class Rerank(InputsRequest, tag="rerank"):
 
 
 class ListModels(Request, tag="list_models"):
-    """This request asks for the name and the kind of every model, and loads none."""
+    """This request asks for a summary of every model, and loads none."""
+
+    offers: bool = False  # for a caller who may manage, add the models of local Ollama stores
+    wait: bool = False  # for the models in the daemon's settings that it is still downloading
+
+
+class ShowModel(Request, tag="show_model"):
+    """This request asks for the details of one model, and does not load it."""
+
+    model: str
+
+
+class LoadModel(Request, tag="load_model"):
+    """This request loads a model. With a `keep_alive` of 0, it unloads it once it is idle."""
+
+    model: str
+    keep_alive: KeepAlive | None = None
+
+
+class ManageRequest(Request):
+    """This is the base of the requests that only those who manage the daemon may send."""
+
+
+class PullModel(ManageRequest, tag="pull_model"):
+    """This request downloads and packs a model, and adds it to the library.
+
+    The daemon answers with any number of `Progress` reports, and then `Pulled` or `Failed`.
+    """
+
+    source: Annotated[str, Meta(min_length=1, max_length=4096)]  # or a model's name, to update it
+    name: Name | None = None
+    weights: WeightType | None = None
+    engine: EngineSetting | None = None
+    token: Annotated[str, Meta(pattern=r"^[!-~]{1,4096}\Z")] | None = None  # for this download
+
+
+class CopyModel(ManageRequest, tag="copy_model"):
+    """This request adds a model to the library under another name, with the same settings."""
+
+    model: str
+    target: Name
+
+
+class StopModel(ManageRequest, tag="stop_model"):
+    """This request unloads a model, now or as soon as its open requests have ended."""
+
+    model: str
+
+
+class RemoveModel(ManageRequest, tag="remove_model"):
+    """This request takes a model out of the library, and deletes what only that model needed."""
+
+    model: str
+
+
+class Prune(ManageRequest, tag="prune"):
+    """This request deletes the downloads and packed weights that no model needs."""
+
+    dry_run: bool = False
+
+
+class Reload(ManageRequest, tag="reload"):
+    """This request has the daemon read its models and its API keys again."""
+
+    keys: str | None = None  # the text of a key file that the daemon itself may not read
 
 
 class Tokenize(Request, tag="tokenize"):
@@ -299,5 +365,9 @@ StoreRequest = (
     | DeleteConversation
 )
 ModelCall = Score | Tokenize | CountTokens | Detokenize | GetVocabulary
-Call = ModelCall | Embed | Rerank | ListModels | GetStatus | UploadController | StoreRequest
+Inquiry = GetStatus | ListModels | ShowModel  # these are answered whatever the daemon's state
+Management = PullModel | CopyModel | StopModel | RemoveModel | Prune | Reload
+Call = (
+    ModelCall | Embed | Rerank | LoadModel | Inquiry | Management | UploadController | StoreRequest
+)
 AnyRequest = Generate | Chat | Turn | Cancel | ReleaseRows | Call

@@ -2,8 +2,6 @@
 
 import json
 import os
-import signal
-import subprocess
 import sys
 from datetime import datetime
 from functools import partial
@@ -15,15 +13,14 @@ import typer
 from typer import Argument, Option
 
 import laneway
-from laneway._cli import service
-from laneway._cli.replies import TerminalChat, chat_on_terminal, read_prompt
+from laneway._cli import library, service
+from laneway._cli.flags import SOURCE_HELP, AsJson, Engine, Socket
+from laneway._cli.piped import gather_prompt
+from laneway._cli.replies import TerminalChat
 from laneway._cli.serve import exec_module
-from laneway._cli.session import connect_or_start_daemon
+from laneway._cli.session import connect_or_start_daemon, exit_cleanly_on_signals
 from laneway._requests import Options
 from laneway_abi import defaults
-from laneway_abi.model_spec import EngineSetting, ModelSpec, WeightType
-from laneway_abi.processes.children import child_environment
-from laneway_abi.processes.packer import UPDATE, packer_command, read_packer_output
 from laneway_abi.protocol.options import Priority
 
 app = typer.Typer(
@@ -34,21 +31,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+app.add_typer(library.app)
 app.add_typer(service.app, name="service")
 
 _ANY_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
-_MODEL_HELP = "A Hugging Face id, a checkpoint folder, a GGUF file, repo:quant or ollama:NAME."
-Socket = Annotated[
-    Path | None,
-    Option(metavar="PATH", help="The daemon's socket; by default this user's, then the system's."),
-]
-Engine = Annotated[
-    EngineSetting | None,
-    Option(
-        envvar="LANEWAY_ENGINE",
-        help="What runs a GGUF. By default, auto: the native engine if it can.",
-    ),
-]
 
 
 def _show_version(wanted: bool) -> None:
@@ -56,12 +42,6 @@ def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"laneway {laneway.__version__}")
         raise typer.Exit
-
-
-def _exit_cleanly_on_signals() -> None:
-    """Make SIGTERM and SIGHUP end the command as an exit does, which stops a private daemon."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 @app.callback()
@@ -77,7 +57,9 @@ def _root(
 def run(
     words: Annotated[
         list[str] | None,
-        Argument(metavar="PROMPT", help="Without one: standard input, or a chat on a terminal."),
+        Argument(
+            metavar="PROMPT", help="Standard input is added to it. With neither, a chat opens."
+        ),
     ] = None,
     model: Annotated[
         str | None,
@@ -85,7 +67,8 @@ def run(
             "--model",
             metavar="MODEL",
             envvar="LANEWAY_MODEL",
-            help=f"{_MODEL_HELP} By default the daemon's first chat model, or else "
+            help=f"A name from `laneway list`, or a source. {SOURCE_HELP} By default "
+            "the daemon's default or first chat model, or else "
             f"{defaults.DEFAULT_MODEL}.",
         ),
     ] = None,
@@ -120,15 +103,32 @@ def run(
     controller_arg: Annotated[
         str | None, Option(metavar="TEXT", help="The controller's argument.")
     ] = None,
+    stdin: Annotated[
+        bool | None,
+        Option(
+            help="Wait for all of standard input, or ignore it. By default, with a PROMPT, it is "
+            "read until it gives nothing for 3 s.",
+            show_default=False,
+        ),
+    ] = None,
+    stats: Annotated[
+        bool | None,
+        Option(
+            help="Whether each reply's tokens and speed go to standard error. By default, if that "
+            "is a terminal.",
+            show_default=False,
+        ),
+    ] = None,
+    history: Annotated[
+        bool, Option(help="Whether a chat's lines are stored, for the up arrow to bring back.")
+    ] = True,
     socket: Socket = None,
 ) -> None:
     """Answer a prompt, on the running daemon or else on a private one."""
-    _exit_cleanly_on_signals()
+    exit_cleanly_on_signals()
     if raw and system is not None:
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
-    prompt = " ".join(words) if words else None
-    if prompt is None and not sys.stdin.isatty():
-        prompt = read_prompt()
+    prompt = gather_prompt(" ".join(words) if words else None, use_stdin=stdin)
     daemon = connect_or_start_daemon(socket, model, engine, controllers=bool(controller))
     with daemon as (client, served):
         options = Options(
@@ -142,9 +142,12 @@ def run(
             controller=client.upload_controller(controller.read_bytes()) if controller else None,
             controller_arg=controller_arg,
         )
-        chat = TerminalChat(client, options, system, raw=raw)
+        shows_stats = sys.stderr.isatty() if stats is None else stats
+        chat = TerminalChat(client, options, system, raw=raw, shows_stats=shows_stats)
         if prompt is None:
-            chat_on_terminal(chat)
+            from laneway._cli.chat import chat_on_terminal  # prompt_toolkit is slow to import
+
+            chat_on_terminal(chat, keeps_history=history)
         else:
             chat.ask(prompt)
 
@@ -160,7 +163,7 @@ def embed(
         Option(
             "--model",
             metavar="MODEL",
-            help=f"{_MODEL_HELP} By default the daemon's first embedding model, or else "
+            help=f"{SOURCE_HELP} By default the daemon's first embedding model, or else "
             f"{defaults.DEFAULT_EMBEDDING_MODEL}.",
         ),
     ] = None,
@@ -181,7 +184,7 @@ def embed(
     """Write the vector of each line that is not blank, as JSON lines or a NumPy array."""
     from laneway._cli.embed import embed_lines, read_lines, write_vectors  # NumPy is slow to import
 
-    _exit_cleanly_on_signals()
+    exit_cleanly_on_signals()
     if out and not os.access(out if out.exists() else out.parent, os.W_OK):
         raise laneway.InvalidRequest(f"cannot write {out}: no such folder, or no permission")
     lines = read_lines(None if str(file) == "-" else file)
@@ -218,9 +221,7 @@ def cluster(context: typer.Context) -> None:
 
 
 @app.command()
-def status(
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False, socket: Socket = None
-) -> None:
+def status(as_json: AsJson = False, socket: Socket = None) -> None:
     """Show the daemon's models, workers, lanes and queue."""
     with laneway.connect(socket, reconnect_s=0) as client:
         report = client.status()
@@ -248,29 +249,3 @@ def top(
         )
     with laneway.connect(socket, reconnect_s=0) as client:
         show_live(client.status, interval)
-
-
-@app.command()
-def pull(
-    model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)],
-    weights: Annotated[
-        WeightType, Option(envvar="LANEWAY_WEIGHTS", help="The type to pack safetensors as.")
-    ] = "q8",
-    engine: Engine = None,
-    cache_dir: Annotated[
-        Path | None,
-        Option(metavar="DIR", envvar="LANEWAY_CACHE_DIR", help="Where packed weights are kept."),
-    ] = None,
-) -> None:
-    """Download a model, or its newest revision, and pack its weights ahead of time."""
-    cache = cache_dir.expanduser() if cache_dir else defaults.cache_dir()
-    command = packer_command(ModelSpec(model, model, engine or "auto", weights), cache, 0, UPDATE)
-    packer = subprocess.run(
-        command, stdout=subprocess.PIPE, env=child_environment(), start_new_session=True
-    )
-    packed = read_packer_output(packer.returncode, packer.stdout)
-    print(
-        f"It runs on the {packed.choice.engine} engine because {packed.choice.reason}.",
-        file=sys.stderr,
-    )
-    print(f"{model} is ready as {weights if packed.folder else 'GGUF'}: {packed.weights_files[0]}")

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from laneway_abi.model_spec import local_path
+from laneway_abi.sources import local_path
 
 _SERVICE_GROUP = "ollama"  # which Ollama's installer makes, and gives its service's store to
 

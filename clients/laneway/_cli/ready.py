@@ -12,15 +12,16 @@ _WAIT_S = 0.05
 def connect_when_ready(daemon: subprocess.Popen[bytes], socket: Path) -> laneway.Client | None:
     """Wait for a daemon to serve, and return a client of it, or None if it stops first.
 
-    If the daemon has a single model, this also waits for it to load. The client does not reconnect.
+    If it loads a model as it starts, this waits for that too. The client does not reconnect.
     """
     while daemon.poll() is None:
         try:
             with ExitStack() as stack:
                 client = laneway.connect(socket, wait_s=_WAIT_S, reconnect_s=0)
                 stack.enter_context(client)
-                if len(client.status().models) == 1:
-                    client.tokenize("")  # answered once the model has loaded
+                for model in client.status().models[:1]:
+                    if model.state != "unloaded":
+                        client.tokenize("", model=model.name)  # answered once it has loaded
                 stack.pop_all()
                 return client
         except laneway.Unavailable:

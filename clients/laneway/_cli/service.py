@@ -6,13 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 from typer import Option
 
 import laneway
-from laneway._cli import user_state
+from laneway._cli import hub_access, user_state
 from laneway_abi import defaults
-from laneway_abi.model_spec import EngineSetting
+from laneway_abi.protocol.records import EngineSetting
+from laneway_abi.sources import local_path
 
 app = typer.Typer(no_args_is_help=True, help="Run the daemon under systemd.")
 
@@ -60,6 +62,8 @@ def install(
     if user_namespaces is not None and not user:
         raise laneway.InvalidRequest("only a service installed with --user has user namespaces")
     plan = InstallPlan(user, model or [], http, api_key_file, engine=engine)
+    if user or os.path.isdir(beneath_root(hub_access.own_cache())):  # noqa: PTH112  (Path may raise)
+        plan = replace(plan, shared_hub_cache=hub_access.own_cache())
     config = beneath_root(plan.config_path)
     state_folder, notices = defaults.state_dir(), []
     if user:
@@ -81,12 +85,16 @@ def install(
                 f"{config} is never overwritten; set the {'model' if model else 'engine'} there, "
                 "and install again"
             )
-        plan = replace(plan, models=_configured_models(config))
+        models, library = _configured_models(config)
+        plan = replace(plan, models=models, library=library)
+        if not library:
+            notices.append(f"To serve what `laneway pull` adds, put `library = true` in {config}.")
     files |= {beneath_root(path): text for path, text in plan.units().items()}
     os.umask(0o022)  # the service's user must be able to read its configuration
     try:
         if user:
             user_state.create_state_folder(config.parent, path := beneath_root(state_folder))
+            (path := beneath_root(hub_access.own_cache())).mkdir(parents=True, exist_ok=True)
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8")
@@ -114,10 +122,33 @@ def _obstacle_to_user_namespaces(root: Path) -> str | None:
     return None if available_to_services() else "This machine restricts user namespaces"
 
 
-def _configured_models(config: Path) -> list[str]:
-    """Return the models that a TOML file names, or raise `InvalidRequest` if it is unreadable."""
+def _configured_models(config: Path) -> tuple[list[str], bool]:
+    """Return the sources and templates that a TOML file names, and whether it serves the library.
+
+    Raise `InvalidRequest` if it is unreadable.
+    """
     try:
-        models = tomllib.loads(config.read_text("utf-8-sig")).get("model", [])
-    except (OSError, ValueError) as error:
+        table = tomllib.loads(config.read_text("utf-8-sig"))
+        settings = msgspec.convert(_in_lower_case(table), _ConfiguredModels, strict=False)
+    except (OSError, ValueError, msgspec.ValidationError) as error:
         raise laneway.InvalidRequest(f"cannot read the configuration {config}: {error}") from None
-    return list(map(str, models)) if isinstance(models, list) else [str(models)]
+    named = [settings.model] if isinstance(settings.model, str) else list(settings.model)
+    for name, own in settings.models.items():
+        own = _in_lower_case(own)
+        named.append(str(own.get("source", name)))
+        if os.path.isfile(template := local_path(str(own.get("template")))):  # noqa: PTH113
+            named.append(str(template))
+    return named, not settings.model if settings.library is None else settings.library
+
+
+class _ConfiguredModels(msgspec.Struct):
+    """These are the keys of a configuration that decide what the service must be able to read."""
+
+    model: str | list[str] = []
+    models: dict[str, dict[str, object]] = {}
+    library: bool | None = None
+
+
+def _in_lower_case(table: dict[str, object]) -> dict[str, object]:
+    """Return a table with its keys in lower case, as the daemon reads them."""
+    return {key.lower(): value for key, value in table.items()}

@@ -9,10 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from laneway import InvalidRequest
-from laneway._cli import ollama_access
+from laneway._cli import hub_access, ollama_access
 from laneway_abi.defaults import DEFAULT_MODEL, SYSTEM_SOCKET
-from laneway_abi.model_spec import EngineSetting, local_path, ollama_name
 from laneway_abi.processes.children import EXIT_BAD_SETTINGS, EXIT_CANNOT_START
+from laneway_abi.protocol.records import EngineSetting
+from laneway_abi.sources import local_path, ollama_name
 
 # ProtectHome and PrivateTmp hide these from the service.
 _HIDDEN_FOLDERS = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
@@ -30,6 +31,8 @@ StartLimitIntervalSec=0
 [Service]
 Type=notify
 ExecStart={executable} serve --config {config}{keys}
+# With "+", this runs outside the sandbox, where it can read the key file and send it to the daemon.
+ExecReload=+{executable} reload --socket %t/laneway/{socket}{key_file}
 SyslogIdentifier=laneway
 WatchdogSec=30
 Restart=on-failure
@@ -40,7 +43,7 @@ KillMode=mixed
 OOMPolicy=continue
 {state}
 CacheDirectory=laneway
-Environment=HF_HOME=%C/laneway/huggingface
+{hub}
 UMask=0077
 
 NoNewPrivileges=yes
@@ -106,6 +109,8 @@ class InstallPlan:
     full_sandbox: bool = True  # a user's service needs user namespaces for it
     state_folder: Path | None = None  # None leaves it to systemd, as for the system's service
     engine: EngineSetting | None = None
+    library: bool = True
+    shared_hub_cache: Path | None = None  # the installing user's
 
     @property
     def _config_home(self) -> Path:
@@ -130,7 +135,7 @@ class InstallPlan:
         }
 
     def config_text(self) -> str:
-        """Return the text of a new `laneway.toml`, which names only the models and any engine.
+        """Return the text of a new `laneway.toml`, which serves its models and the library.
 
         A model that is a local path is made absolute.
         """
@@ -140,6 +145,7 @@ class InstallPlan:
         ]
         line = f"model = {json.dumps(names if len(names) > 1 else names[0], ensure_ascii=False)}"
         line += f'\nengine = "{self.engine}"' if self.engine else ""
+        line += "\nlibrary = true  # also serve what `laneway pull` adds"
         return f"# Every flag of `laneway serve --help` can be a key here.\n{line}\n"
 
     def _service_unit(self) -> str:
@@ -151,8 +157,15 @@ class InstallPlan:
             sandbox.append(f"LoadCredential=api-keys:{source}")
         return _SERVICE.format(
             executable=_quote_path(Path(sys.argv[0]).absolute()),
-            config=_quote_path(self.config_path).replace("$", "$$"),
+            config=_quote_argument(self.config_path),
             keys=" --api-key-file ${CREDENTIALS_DIRECTORY}/api-keys" if self.api_key_file else "",
+            socket=SYSTEM_SOCKET.name,
+            key_file=(
+                f" --api-key-file {_quote_argument(self.api_key_file.absolute())}"
+                if self.api_key_file
+                else ""
+            ),
+            hub="\n".join(self._hub_settings()),
             no_restart=" ".join(map(str, (EXIT_BAD_SETTINGS, EXIT_CANNOT_START, *_SETUP_FAILURES))),
             state=(
                 f'Environment="STATE_DIRECTORY={_escape_path(self.state_folder)}"'
@@ -163,10 +176,28 @@ class InstallPlan:
             target="default.target" if self.user else "multi-user.target",
         )
 
+    def _hub_settings(self) -> list[str]:
+        """Return the service unit's lines that lead the daemon to the Hugging Face caches.
+
+        A user's service shares the user's cache and token, and still reads the cache that release
+        0.1.0 gave it. The system's service has its own, and only reads the installing user's.
+        """
+        own = "%C/laneway/huggingface"
+        if self.user:
+            given = hub_access.own_variables().items()
+            lines = [f'Environment="{name}={_escape_path(path)}"' for name, path in given]
+            return [*lines, f"Environment=LANEWAY_EXTRA_HUB_CACHE={own}/hub"]
+        lines = [f"Environment=HF_HOME={own}"]
+        if self.shared_hub_cache:
+            lines.append(
+                f'Environment="LANEWAY_EXTRA_HUB_CACHE={_escape_path(self.shared_hub_cache)}"'
+            )
+        return lines
+
     @property
     def _serves_ollama(self) -> bool:
-        """Return whether any of the models is in an Ollama store."""
-        return any(map(ollama_name, self.models))
+        """Return whether any of the models is in an Ollama store, or the library's might be."""
+        return self.library or any(map(ollama_name, self.models))
 
     def _ollama_settings(self) -> list[str]:
         """Return the service unit's lines that lead the daemon to its models' Ollama stores."""
@@ -184,13 +215,20 @@ class InstallPlan:
         if self.user:
             # Never for the system: in a user namespace, every peer would have the same uid.
             lines += ["PrivateUsers=yes", "ProtectHome=read-only", "ReadWritePaths=%C/laneway"]
+            if self.shared_hub_cache:
+                lines.append(f'ReadWritePaths="-{_escape_path(self.shared_hub_cache)}"')
         else:
             lines += ["DynamicUser=yes", "ProtectHome=tmpfs"]
         if self.state_folder:  # with "-", the daemon still serves if the folder was deleted
             lines.append(f'ReadWritePaths="-{_escape_path(self.state_folder)}"')
-        return lines + [
-            f"BindReadOnlyPaths={_quote_path(path)}" for path in self._folders_to_expose()
-        ]
+        lines += [f"BindReadOnlyPaths={_quote_path(path)}" for path in self._folders_to_expose()]
+        stores = [ollama_access.own_store()] * self._serves_ollama
+        stores += [self.shared_hub_cache] * (not self.user)
+        # With "-", the service still starts after a store is deleted, as by uninstalling Ollama.
+        hidden = (
+            path for path in stores if path and any(map(path.is_relative_to, _HIDDEN_FOLDERS))
+        )
+        return lines + [f'BindReadOnlyPaths="-{_escape_path(path)}"' for path in hidden]
 
     def _folders_to_expose(self) -> list[Path]:
         """Return the folders of code and models that `ProtectHome` or `PrivateTmp` would hide."""
@@ -207,8 +245,6 @@ class InstallPlan:
                 folder = model if model.is_dir() else model.parent  # a GGUF may have more parts
                 files = folder.iterdir() if model.is_dir() else [model]
                 wanted += [folder, *(file.resolve().parent for file in files)]
-        if self._serves_ollama and (store := ollama_access.own_store()) and store.exists():
-            wanted.append(store)
         needed = set(map(Path, wanted))
         outermost = (path for path in needed if not needed & set(path.parents))
         return sorted(path for path in outermost if any(map(path.is_relative_to, _HIDDEN_FOLDERS)))
@@ -251,3 +287,8 @@ def _escape_path(path: Path) -> str:
 def _quote_path(path: Path) -> str:
     """Return a path escaped for a systemd unit and in quotes, so that it may hold spaces."""
     return f'"{_escape_path(path)}"'
+
+
+def _quote_argument(path: Path) -> str:
+    """Return a path as an argument of a unit's command, in which `$` would start a variable."""
+    return _quote_path(path).replace("$", "$$")

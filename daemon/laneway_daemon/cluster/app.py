@@ -10,6 +10,7 @@ from ray.serve.config import RequestRouterConfig
 
 from laneway_daemon.cluster.gateway import Gateway
 from laneway_daemon.cluster.replica import Replica
+from laneway_daemon.cluster.settings import cluster_settings
 from laneway_daemon.configuration import settings_from
 from laneway_daemon.doors.http.server import MAX_OPEN_REQUESTS
 from laneway_daemon.doors.keys import Key, keys_for
@@ -43,6 +44,7 @@ def assemble(
     Without the setting `threads`, a daemon takes all of its node's cores, so no node gets two.
     `home` is the daemons' HOME, for when Ray runs with another.
     """
+    settings = cluster_settings(settings)
     placement: dict[str, Any] = {"max_replicas_per_node": 1} if not settings.threads else {}
     daemons = serve.deployment(
         Replica,

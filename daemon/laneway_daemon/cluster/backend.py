@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 from typing import Any, cast
 
@@ -10,17 +10,16 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from laneway_abi.errors import ShuttingDown, Unavailable, Unsupported
-from laneway_abi.model_spec import ModelSpec
-from laneway_abi.protocol.answers import Answer, Failed, Vocabulary, is_last
+from laneway_abi.protocol.answers import Answer, Failed, Models, Vocabulary, is_last
 from laneway_abi.protocol.frames import encode
-from laneway_abi.protocol.records import Status
-from laneway_abi.protocol.requests import Call, GetVocabulary, Hello, StreamRequest
+from laneway_abi.protocol.records import ModelKind, Status
+from laneway_abi.protocol.requests import Call, GetVocabulary, Hello, ListModels, StreamRequest
 from laneway_abi.protocol.resume import ResumeState
 from laneway_abi.versions import RELEASE, SOCKET_PROTOCOL
 from laneway_daemon.backend import Caller, Handle, Sink, last_answer
 from laneway_daemon.cluster.prefixes import prefixes_of
 from laneway_daemon.cluster.status import merge_statuses
-from laneway_daemon.models import model_specs
+from laneway_daemon.models import resolve_models
 from laneway_daemon.observe.metrics import render_status
 from laneway_daemon.observe.updates import Update
 from laneway_daemon.settings import Settings
@@ -64,7 +63,7 @@ class ClusterBackend:
     """
 
     def __init__(self, settings: Settings, handle: Any) -> None:
-        self.models: Sequence[ModelSpec] = model_specs(settings)
+        self.models = resolve_models(settings, {})
         self._settings, self._handle = settings, handle
         self._relay = handle.options(method_name="relay", stream=True)
         self._spellings: dict[str | None, list[bytes]] = {}
@@ -79,6 +78,15 @@ class ClusterBackend:
         handle.task = asyncio.create_task(self._answer(request, caller, sink, handle))
         handle.task.add_done_callback(lambda task: sink(last_answer(request.id, task)))
         return handle
+
+    async def kinds(self) -> dict[str, ModelKind | None]:
+        """Return each model's kind by its name, as a replica knows it."""
+        asked = ListModels(0, wait=True)
+        answer = await self._relay_with_failover(asked, Caller("http", "door"), lambda *_: None)
+        if isinstance(answer, Failed):
+            raise answer.to_error()
+        assert isinstance(answer, Models)
+        return {model.name: model.kind for model in answer.models}
 
     async def status(self) -> Status:
         """Return the whole cluster's status. Callers at the same time share one poll of it."""
@@ -173,6 +181,6 @@ class ClusterBackend:
             report for report in reports if isinstance(report, tuple)
         )
         if not statuses:
-            model = self.models[0]
+            model = self.models.models[0].spec
             return Status(False, "no replica is running", RELEASE, 0, model.name, model.weights)
         return merge_statuses(statuses)

@@ -13,9 +13,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from laneway_abi.errors import Unavailable
+from laneway_daemon.cluster.settings import cluster_settings
 from laneway_daemon.doors.keys import keys_for
 from laneway_daemon.doors.listeners import http_address, listen_http, url_of
 from laneway_daemon.machine import Machine
+from laneway_daemon.models import resolve_models
 from laneway_daemon.settings import Settings
 
 log = logging.getLogger("laneway")
@@ -29,6 +31,7 @@ def launch(settings: Settings, replicas: int, gateways: int, address: str | None
 
     With no address, a private Ray is started on this machine. Raise Unavailable if deploying fails.
     """
+    settings = cluster_settings(settings)
     host, port = http_address(settings)
     keys = keys_for(settings)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
@@ -63,7 +66,7 @@ def launch(settings: Settings, replicas: int, gateways: int, address: str | None
             raise Unavailable(f"cannot deploy on Ray: {str(e).strip().splitlines()[-1]}") from None
         log.info(
             "serving %s on %d replicas at %s",
-            ", ".join(settings.model),
+            ", ".join(model.name for model in resolve_models(settings, {})),
             replicas,
             url_of(host, port),
         )

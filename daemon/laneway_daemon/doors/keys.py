@@ -15,11 +15,13 @@ _PRIORITIES: dict[str, Priority] = {priority: priority for priority in PRIORITIE
 class Key:
     """A key is one API key from `--api-key-file`, kept only as its SHA-256.
 
-    `highest` is the highest priority that requests with this key may have.
+    `highest` is the highest priority that requests with this key may have. An `admin` may manage
+    models, if `--allow-manage` is set.
     """
 
     digest: bytes
     highest: Priority
+    admin: bool = False
 
     @property
     def owner(self) -> str:
@@ -38,30 +40,35 @@ def keys_for(settings: Settings) -> list[Key]:
 
 
 def read_keys(path: Path) -> list[Key]:
-    """Read a file of API keys, in which each line is a key and perhaps its highest priority.
-
-    Raise SettingsError if the file is unreadable, malformed or lists no key. No error message
-    quotes the file.
-    """
+    """Read a file of API keys, or raise SettingsError if it is unreadable or malformed."""
     try:
-        lines = path.read_text("utf-8-sig").splitlines()
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise SettingsError(f"cannot read the API keys in {path}: {error.strerror}") from None
     except UnicodeError:
         raise SettingsError(f"the API keys in {path} are not UTF-8 text") from None
+    return parse_keys(text, str(path))
+
+
+def parse_keys(text: str, path: str) -> list[Key]:
+    """Read API keys, each on a line with perhaps its highest priority and the word `admin`.
+
+    Raise SettingsError if the text is malformed or lists no key. No error message quotes it.
+    """
     keys: dict[str, Key] = {}
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(text.splitlines(), 1):
         if not (words := f" {line.expandtabs()}".partition(" #")[0].split()):
             continue
-        key, highest = words[0], _PRIORITIES.get(" ".join(words[1:]).lower() or "interactive")
+        key, marks = words[0], [word.lower() for word in words[1:]]
+        highest = _PRIORITIES.get(" ".join(m for m in marks if m != "admin") or "interactive")
         if not highest or not (key.isascii() and key.isprintable()) or set(key) & set(",;\"'"):
             raise SettingsError(
                 f"{path}, line {number}: write a key (ASCII, with no comma, semicolon or quote), "
-                f"and then perhaps a space and one of {', '.join(_PRIORITIES)}"
+                f"and then perhaps one of {', '.join(_PRIORITIES)}, and perhaps admin"
             )
         if key in keys:
             raise SettingsError(f"{path}, line {number}: this key is listed twice")
-        keys[key] = Key(_digest(key), highest)
+        keys[key] = Key(_digest(key), highest, "admin" in marks)
     if not keys:
         raise SettingsError(f"{path} lists no API key")
     return list(keys.values())

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import struct
 from collections.abc import Callable, Sequence
@@ -91,7 +92,8 @@ class _ClientConnection:
         self, sock: socket.socket, backend: Backend, forget: Callable[["_ClientConnection"], None]
     ) -> None:
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self._caller = Caller(f"uid:{_CREDENTIALS.unpack(credentials)[1]}", object())
+        uid = _CREDENTIALS.unpack(credentials)[1]
+        self._caller = Caller(f"uid:{uid}", object(), may_manage=uid in (0, os.geteuid()))
         self._backend, self._forget = backend, forget
         self._handles: dict[int, Handle] = {}
         self._greeted = False
@@ -141,9 +143,11 @@ class _ClientConnection:
                 f"there is no protocol {protocol}; this daemon speaks 1 to {SOCKET_PROTOCOL}"
             )
         client = (owner, hello.client) if hello.client else self._caller.client
-        self._caller, self._greeted = Caller(owner, client, hello.tenant), True
+        manages = self._caller.may_manage and not hello.tenant  # a proxy's tenant is someone else
+        self._caller, self._greeted = Caller(owner, client, hello.tenant, manages), True
         self._hello_timer.cancel()
-        self.link.send(Welcome(min(protocol, SOCKET_PROTOCOL), RELEASE, REQUEST_LIMIT_BYTES))
+        spoken = min(protocol, SOCKET_PROTOCOL)
+        self.link.send(Welcome(spoken, RELEASE, REQUEST_LIMIT_BYTES, manages))
 
     def _dispatch(self, request: AnyRequest) -> None:
         """Submit a new request to the Backend, or apply `Cancel` or `ReleaseRows` to an open one.

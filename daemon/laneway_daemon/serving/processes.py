@@ -14,7 +14,8 @@ from laneway_abi.preset import Preset
 from laneway_abi.processes.packer import PackedModel
 from laneway_abi.processes.plans import EngineInfo
 from laneway_abi.versions import RELEASE
-from laneway_daemon.packer import Packer
+from laneway_daemon.models import ServedModel
+from laneway_daemon.packer import Packer, prepare_task
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.settings import Settings
 from laneway_daemon.text.messages import TextInfo
@@ -34,11 +35,13 @@ class ModelProcesses:
     """
 
     def __init__(
-        self, spec: ModelSpec, settings: Settings, shared: SharedResources, model_index: int
+        self, served: ServedModel, settings: Settings, shared: SharedResources, model_index: int
     ) -> None:
-        self._spec, self._settings, self._model_count = spec, settings, shared.model_count
+        self._served, self._spec = served, served.spec
+        self._settings, self._model_count = settings, shared.model_count
         self._text = TextService(settings.template_timeout)
-        self.workers = WorkerPool(spec.name, settings, shared, model_index)
+        self.workers = WorkerPool(served.name, settings, shared, model_index)
+        self.packed: PackedModel | None = None
         self.weights: WeightFiles | None = None  # once the packer has found them
         self.fixed_bytes = self.kv_bytes = 0  # the memory that it has been promised
 
@@ -61,8 +64,12 @@ class ModelProcesses:
             self._text.spawn()
             for supervisor in self.workers.supervisors:
                 supervisor.spawn()
-        packed = await (packer or Packer(self._settings, self._spec)).result()
-        spec = _settled_spec(self._spec, packed)
+        download = "never" if self._served.origin == "library" else "missing"
+        task = prepare_task(self._settings, self._spec, download=download, yields_cpu=True)
+        self.packed = packed = await (packer or Packer(task)).result()
+        packed = replace(packed, preset=(preset := self._served.preset_over(packed.preset)))
+        spec = settled_spec(self._spec, preset, packed.context, pools=bool(packed.pooling))
+        spec = replace(spec, engine=packed.choice.engine)
         self.weights = WeightFiles(packed)
         wanted_bytes = fixed_bytes(spec, packed, workers)
         room_bytes = await make_room(wanted_bytes - packed.pageable_bytes, wanted_bytes)
@@ -97,7 +104,6 @@ class ModelProcesses:
         self.kv_bytes = sum(engine.kv_bytes for engine in engines)
         for warning in packed.preset.warnings:
             log.warning("%s: %s", spec.name, warning)
-        preset = replace(packed.preset, sampling=spec.sampling.over(packed.preset.sampling))
         model = LoadedModel(
             spec=spec,
             choice=packed.choice,
@@ -122,15 +128,15 @@ class ModelProcesses:
             self.weights.close()
 
 
-def _settled_spec(spec: ModelSpec, packed: PackedModel) -> ModelSpec:
-    """Return a model's spec with the packer's choice of engine, and its preset's context.
+def settled_spec(spec: ModelSpec, preset: Preset, longest: int, *, pools: bool) -> ModelSpec:
+    """Return a model's spec with its preset's context. `longest` is the model's own context.
 
-    All models share `--context` and `--kv`, which suit a chat model. So for a model that pools,
+    Models share `--context` and `--kv`, which suit a chat model. So for a model that pools,
     the first is only an upper bound, and the second does not apply.
     """
-    spec = replace(spec, engine=packed.choice.engine, context=spec.context or packed.preset.context)
-    if packed.pooling:
-        return replace(spec, context=min(spec.context or packed.context, packed.context), kv="f16")
+    spec = replace(spec, context=spec.context or preset.context)
+    if pools:
+        return replace(spec, context=min(spec.context or longest, longest), kv="f16")
     return spec
 
 

@@ -1,18 +1,21 @@
-"""Each model that the operator listed loads on first use, and unloads only while it is idle."""
+"""Each model that is served loads on first use, and unloads only while it is idle."""
 
 import asyncio
+import itertools
 import logging
+import math
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from laneway_abi.errors import Error, Overloaded, Unavailable, error_for
+from laneway_abi.errors import Error, ModelNotFound, Overloaded, Unavailable, error_for
 from laneway_abi.model_spec import EngineChoice, ModelSpec
-from laneway_abi.protocol.records import ModelKind, ModelSummary
+from laneway_abi.protocol.records import ModelKind
 from laneway_daemon.backend import reportable
 from laneway_daemon.machine import Machine
-from laneway_daemon.packer import Packer, read_kind
+from laneway_daemon.models import ModelSet, ServedModel
+from laneway_daemon.packer import Packer
 from laneway_daemon.restarts import ChildDied
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.serving.processes import ModelProcesses
@@ -23,115 +26,156 @@ log = logging.getLogger("laneway")
 
 DEFAULT_UNLOAD_AFTER_S = 300.0
 PRESSURE_CHECK_S = 5.0
-_READ_AGAIN_S = 60.0
 _SHORT_OF_MEMORY = 0.05  # memory is short when less than this share of it is available
 
 
 @dataclass(eq=False)
 class RegistryEntry:
-    """This is `ModelRegistry`'s record of one configured model, whether or not it is loaded.
+    """This is `ModelRegistry`'s record of one served model, whether or not it is loaded.
 
     It holds the model's processes and its load task, how many requests are using it, when it was
     last used, and why its last load failed.
     """
 
-    spec: ModelSpec
+    served: ServedModel
     index: int
     processes: ModelProcesses | None = None  # from the start of a load
     loading: asyncio.Task[LoadedModel | Error] | None = None  # it stays once it is done
     model: LoadedModel | None = None
     users: int = 0
     used_s: float = 0.0
+    keep_alive_s: float | None = None  # a client's, which holds until the model unloads
     failure: str = ""  # why its last load failed
     choice: EngineChoice | None = None  # of its last load
     kind: ModelKind | None = None  # once its files have been read
-    reading_kind: asyncio.Task[None] | None = None
-    read_again_s: float = 0.0
+
+    @property
+    def spec(self) -> ModelSpec:
+        """Return the model's spec."""
+        return self.served.spec
+
+    @property
+    def is_busy(self) -> bool:
+        """Return whether the model has an open request, or is loading."""
+        return bool(self.users or (self.loading and not self.model))
 
 
 class ModelRegistry:
-    """This loads each of a daemon's configured models on first use, and unloads idle ones.
+    """This loads each of a daemon's models on first use, and unloads idle ones.
 
     `Service` owns it, and requests get their model through `use`. An idle model is unloaded after
-    `--unload-after`, or when another model or the machine needs its memory.
+    its idle time, or when another model or the machine needs its memory. A model that is removed or
+    changed is retired: it takes no more requests, and is unloaded once its open ones have ended.
     """
 
-    def __init__(
-        self,
-        models: Sequence[ModelSpec],
-        settings: Settings,
-        shared: SharedResources,
-        machine: Machine,
-    ) -> None:
-        self.entries = {spec.name: RegistryEntry(spec, i) for i, spec in enumerate(models)}
+    def __init__(self, settings: Settings, shared: SharedResources, machine: Machine) -> None:
+        self.entries: dict[str, RegistryEntry] = {}
+        self._retired: list[RegistryEntry] = []
         self._settings, self._shared, self._machine = settings, shared, machine
-        self._unload_after_s = settings.unload_after
-        if settings.unload_after is None and len(models) > 1:
-            self._unload_after_s = DEFAULT_UNLOAD_AFTER_S
         self._timer: asyncio.TimerHandle | None = None
+        self._check_at_s = math.inf
         self._stopping: set[asyncio.Task[None]] = set()
 
+    @property
+    def all_entries(self) -> list[RegistryEntry]:
+        """Return the entries of the served models, and then those that are retired."""
+        return [*self.entries.values(), *self._retired]
+
+    def set_models(self, models: ModelSet) -> None:
+        """Serve these models from now on. One that would run as it did stays loaded."""
+        wanted = {model.name: model for model in models}
+        for name, entry in list(self.entries.items()):
+            if name not in wanted or wanted[name].behaviour != entry.served.behaviour:
+                self._retired.append(self.entries.pop(name))
+        for name, model in wanted.items():  # which also puts them in order
+            entry = self.entries.pop(name) if name in self.entries else self._new_entry(model)
+            self.entries[name], entry.served = entry, model
+        self._shared.model_count = len(wanted)
+        self._unload_expired()
+
+    def renew(self, is_outdated: Callable[[RegistryEntry], bool]) -> None:
+        """Retire the outdated models, so that their next requests load them from their files."""
+        for name, entry in self.entries.items():
+            if is_outdated(entry):
+                self.entries[name] = self._new_entry(entry.served)
+                self._retired.append(entry)
+        self._unload_expired()
+
     @asynccontextmanager
-    async def use(self, spec: ModelSpec) -> AsyncIterator[LoadedModel]:
+    async def use(self, name: str, keep_alive_s: float | None = None) -> AsyncIterator[LoadedModel]:
         """Yield a model, loading it if need be, and keep it loaded during the `with` block.
 
         Raise Unavailable if it cannot load or its file was overwritten while in use, and Overloaded
         if busy models hold the memory that it needs. Cancelling the caller does not stop a load.
         """
-        entry = self.entries[spec.name]
+        if not (entry := self.entries.get(name)):
+            raise ModelNotFound.of_field("model", f"{name!r} is no longer served")
         if refusal := self._retire_if_overwritten(entry):
             raise refusal
         entry.users += 1
+        if keep_alive_s is not None:
+            entry.keep_alive_s = keep_alive_s if keep_alive_s >= 0 else math.inf
         try:
-            outcome = await asyncio.shield(entry.loading or self.begin_load(spec))
+            outcome = await asyncio.shield(entry.loading or self.begin_load(name))
             if isinstance(outcome, Error):
                 raise error_for(outcome.code, str(outcome))
             yield outcome
         finally:
             entry.users -= 1
+            entry.used_s = time.monotonic()
             self._retire_if_overwritten(entry)
-            self._mark_used(entry)
-
-    async def summaries(self) -> list[ModelSummary]:
-        """Return every model's name and kind, having a packer read the kinds that are unknown.
-
-        A model that could not be read is tried again after `_READ_AGAIN_S`, or when it loads.
-        """
-        for entry in self.entries.values():
-            if not (entry.kind or entry.reading_kind) and time.monotonic() >= entry.read_again_s:
-                entry.reading_kind = asyncio.create_task(self._read_kind(entry))
-        if reads := [entry.reading_kind for entry in self.entries.values() if entry.reading_kind]:
-            await asyncio.wait(reads)
-        return [ModelSummary(name, entry.kind) for name, entry in self.entries.items()]
-
-    async def _read_kind(self, entry: RegistryEntry) -> None:
-        """Record a model's kind in its entry, if its files can be read."""
-        with suppress(Unavailable, OSError):
-            entry.kind = await read_kind(self._settings, entry.spec)
-        entry.reading_kind, entry.read_again_s = None, time.monotonic() + _READ_AGAIN_S
+            self._unload_expired()
 
     def begin_load(
-        self, spec: ModelSpec, packer: Packer | None = None
+        self, name: str, packer: Packer | None = None
     ) -> asyncio.Task[LoadedModel | Error]:
         """Start loading a model, and return a task whose result is the model or its error.
 
         `packer` is one that was started for this model ahead of time, if there is one.
         """
-        entry = self.entries[spec.name]
-        entry.processes = ModelProcesses(spec, self._settings, self._shared, entry.index)
+        entry = self.entries[name]
+        entry.processes = ModelProcesses(entry.served, self._settings, self._shared, entry.index)
         entry.loading = asyncio.create_task(self._load(entry, entry.processes, packer))
         return entry.loading
 
+    async def unload_when_idle(self, name: str) -> int:
+        """Unload a model now or once it is idle, and return its number of open requests."""
+        entry = self.entries[name]
+        if entry.loading:
+            entry.keep_alive_s = 0
+            self._unload_expired()
+        await self.wait_for_unloads()
+        return entry.users
+
+    async def wait_for_unloads(self) -> None:
+        """Wait until the processes of the models that have been unloaded are gone."""
+        if self._stopping:
+            await asyncio.wait(self._stopping)
+
+    def idle_limit_s(self, entry: RegistryEntry) -> float:
+        """Return how long a model may be idle before it is unloaded, which may be infinite."""
+        if entry in self._retired:
+            return 0
+        if entry.keep_alive_s is not None:
+            return entry.keep_alive_s
+        if (limit_s := entry.served.unload_after_s) is None and len(self.entries) > 1:
+            return DEFAULT_UNLOAD_AFTER_S
+        return limit_s or math.inf
+
     async def stop(self) -> None:
         """Abandon the loads that are under way, and unload every model."""
-        tasks = (task for e in self.entries.values() for task in (e.loading, e.reading_kind))
-        loads = [task for task in tasks if task]
+        loads = [entry.loading for entry in self.all_entries if entry.loading]
         for load in loads:
             load.cancel()
         await asyncio.gather(*loads, return_exceptions=True)
-        for entry in self.entries.values():
+        for entry in self.all_entries:
             self._unload(entry)
         await asyncio.gather(*self._stopping)
+
+    def _new_entry(self, model: ServedModel) -> RegistryEntry:
+        """Return an entry for a model, with the lowest index that no other has."""
+        taken = {entry.index for entry in self.all_entries}
+        return RegistryEntry(model, next(i for i in itertools.count() if i not in taken))
 
     async def _load(
         self, entry: RegistryEntry, processes: ModelProcesses, packer: Packer | None
@@ -149,7 +193,7 @@ class ModelRegistry:
             reason = f"cannot load {entry.spec.name}: {cause}"
             if isinstance(error, Overloaded):
                 return Overloaded(reason)
-            if len(self.entries) > 1:  # with one model, the daemon logs it as it exits
+            if not packer:  # or else the daemon logs it as it exits
                 log.error("%s", reason)
             entry.failure = reason
             return Unavailable(reason)
@@ -160,14 +204,14 @@ class ModelRegistry:
             *model.choice,
         )
         entry.model, entry.choice, entry.failure = model, model.choice, ""
-        entry.kind = model.kind
-        self._mark_used(entry)
+        entry.kind, entry.used_s = model.kind, time.monotonic()
+        self._unload_expired()
         return model
 
     def _unload(self, entry: RegistryEntry, why: str = "") -> None:
         """Mark a model as unloaded now, and stop its processes in the background."""
         processes = entry.processes
-        entry.processes = entry.loading = entry.model = None
+        entry.processes = entry.loading = entry.model = entry.keep_alive_s = None
         if why:
             log.info("unloading %s: %s", entry.spec.name, why)
         if processes:
@@ -192,12 +236,12 @@ class ModelRegistry:
 
     def _idle_entries(self) -> list[RegistryEntry]:
         """Return the loaded models that no request is using, the least recently used first."""
-        idle = (entry for entry in self.entries.values() if entry.model and not entry.users)
+        idle = (entry for entry in self.all_entries if entry.model and not entry.users)
         return sorted(idle, key=lambda entry: entry.used_s)
 
     def _room_bytes(self) -> int:
         """Return the bytes left for another model, by both the memory setting and free memory."""
-        running = [entry.processes for entry in self.entries.values() if entry.processes]
+        running = [entry.processes for entry in self.all_entries if entry.processes]
         fixed = sum(processes.fixed_bytes for processes in running)
         promised = sum(processes.memory_bytes for processes in running)
         return min(self._settings.memory_bytes - promised, self._machine.available_bytes() - fixed)
@@ -209,7 +253,7 @@ class ModelRegistry:
         in use hold the memory, and Unavailable if the model could never fit.
         """
         while (room_bytes := self._room_bytes()) < wanted_bytes:
-            held = {e: e.processes.memory_bytes for e in self.entries.values() if e.processes}
+            held = {e: e.processes.memory_bytes for e in self.all_entries if e.processes}
             idle = self._idle_entries()
             if self._stopping:
                 await asyncio.wait(self._stopping)
@@ -228,25 +272,26 @@ class ModelRegistry:
                 )
         return room_bytes
 
-    def _mark_used(self, entry: RegistryEntry) -> None:
-        """Restart a model's idle time."""
-        entry.used_s = time.monotonic()
-        if not self._timer:
-            self._schedule_idle_check()
-
-    def _schedule_idle_check(self) -> None:
-        """Set the timer for `_unload_idle`, unless there is no idle model that may be unloaded."""
-        self._timer = None
-        if (self._unload_after_s or len(self.entries) > 1) and self._idle_entries():
-            delay_s = min(PRESSURE_CHECK_S, self._unload_after_s or PRESSURE_CHECK_S)
-            self._timer = asyncio.get_running_loop().call_later(delay_s, self._unload_idle)
-
-    def _unload_idle(self) -> None:
-        """Unload the models that have been idle for too long, and one more if memory is short."""
+    def _unload_expired(self) -> None:
+        """Unload the models that have been idle for too long, and set the timer for the next."""
+        now_s, due_s = time.monotonic(), math.inf
         for entry in self._idle_entries():
-            if self._unload_after_s and time.monotonic() - entry.used_s >= self._unload_after_s:
-                self._unload(entry, "it is idle")
+            if (expiry_s := entry.used_s + self.idle_limit_s(entry)) <= now_s:
+                why = "it was removed or changed" if entry in self._retired else "it is idle"
+                self._unload(entry, why)
+            elif expiry_s < math.inf or len(self.entries) > 1:
+                due_s = min(due_s, expiry_s, now_s + PRESSURE_CHECK_S)
+        self._retired = [entry for entry in self._retired if entry.processes or entry.users]
+        if due_s < self._check_at_s:
+            if self._timer:
+                self._timer.cancel()
+            self._check_at_s = due_s
+            self._timer = asyncio.get_running_loop().call_later(due_s - now_s, self._check_idle)
+
+    def _check_idle(self) -> None:
+        """Unload one idle model if memory is short, and any that have been idle for too long."""
+        self._timer, self._check_at_s = None, math.inf
         idle, machine = self._idle_entries(), self._machine
         if idle and machine.available_bytes() < _SHORT_OF_MEMORY * machine.total_bytes():
             self._unload(idle[0], "the machine is short of memory")
-        self._schedule_idle_check()
+        self._unload_expired()

@@ -2,44 +2,50 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from laneway_abi.errors import Error, ShuttingDown, Unavailable, Unsupported
-from laneway_abi.model_spec import ModelSpec
 from laneway_abi.protocol import requests as r
-from laneway_abi.protocol.answers import Answer, Failed, Finished, Models, StatusReport
+from laneway_abi.protocol.answers import Answer, Details, Done, Failed, Finished, StatusReport
 from laneway_abi.protocol.records import ModelKind, Status
+from laneway_abi.sources import hub_name
 from laneway_daemon.backend import Caller, Handle, Sink
 from laneway_daemon.machine import Machine
-from laneway_daemon.models import KIND_NAMES, choose_model, find_model
+from laneway_daemon.models import KIND_NAMES, ModelSet
 from laneway_daemon.observe.trace import Trace
 from laneway_daemon.observe.updates import Update
-from laneway_daemon.packer import Packer
+from laneway_daemon.packer import Packer, folders_of
+from laneway_daemon.served import ServedModels
 from laneway_daemon.serving.budgets import LogitsBudget, Queue, QueueBudget
 from laneway_daemon.serving.inputs import answer_embed, answer_rerank
+from laneway_daemon.serving.listing import Listing
 from laneway_daemon.serving.model import LoadedModel
+from laneway_daemon.serving.model_files import FactsCache, fetch_missing
 from laneway_daemon.serving.registry import ModelRegistry
 from laneway_daemon.serving.request import RequestHandle
 from laneway_daemon.serving.status import build_status
 from laneway_daemon.serving.turn_order import TurnOrder
 from laneway_daemon.serving.turns import answer_turn
-from laneway_daemon.settings import Settings, SettingsError
+from laneway_daemon.settings import SettingsError
 from laneway_daemon.store.database import Database
 from laneway_daemon.store.requests import answer_store_request
 from laneway_daemon.workers.shared import SharedResources
 
 _KINDS: dict[type, ModelKind] = {r.Embed: "embedding", r.Rerank: "rerank"}  # the rest are for chat
-_ANY_KIND = r.Tokenize | r.Detokenize | r.GetVocabulary
+_ANY_KIND = r.Tokenize | r.Detokenize | r.GetVocabulary | r.LoadModel
 
 
 class Plugin(Protocol):
     """This is the interface of a feature that takes over some requests from `Service`.
 
-    `Service` offers each request to its plugins first. `ControllerPlugin` implements it.
+    `Service` offers each request to its plugins first. `ControllerPlugin` and `LibraryPlugin`
+    implement it.
     """
 
     def claims(self, request: r.StreamRequest | r.Call) -> bool:
@@ -59,14 +65,18 @@ class Service:
     in a `RequestHandle`. A request that needs a model waits until the model has loaded.
     """
 
-    def __init__(
-        self, settings: Settings, models: Sequence[ModelSpec], plugins: Sequence[Plugin] = ()
-    ) -> None:
-        self.models = models
-        self._settings, self._plugins, machine = settings, plugins, Machine()
-        trace = _open_trace(settings.trace) if settings.trace else None
-        self._shared = SharedResources(settings, len(models), machine, trace)
-        self._registry = ModelRegistry(models, settings, self._shared, machine)
+    def __init__(self, served: ServedModels) -> None:
+        self.served, self._settings = served, (settings := served.settings)
+        self.plugins: list[Plugin] = []
+        trace, machine = _open_trace(settings.trace) if settings.trace else None, Machine()
+        self._shared = SharedResources(settings, machine, trace)
+        self.registry = ModelRegistry(settings, self._shared, machine)
+        self.registry.set_models(served.current())
+        served.on_change = self.registry.set_models
+        self.facts = FactsCache(settings)
+        self._listing = Listing(served, self.registry, self.facts)
+        self._fetches: set[asyncio.Task[None]] = set()
+        self._preloading: asyncio.Task[LoadedModel | Error] | None = None
         self._database = Database(settings.state_path / "conversations.sqlite3")
         self._turn_order = TurnOrder(settings.state_path)
         self._queue = QueueBudget(settings.lanes * settings.workers, settings.max_queue)
@@ -75,8 +85,37 @@ class Service:
         self._draining = False
         self._fatal = ""  # why the daemon cannot start
 
-    def preload(self, packer: Packer) -> Awaitable[LoadedModel | Error]:
-        """Start loading the daemon's only model, and return an awaitable of the outcome.
+    @property
+    def models(self) -> ModelSet:
+        """Return the models that are served now."""
+        return self.served.current()
+
+    async def kinds(self) -> dict[str, ModelKind | None]:
+        """Return each model's kind by its name, once any that are being fetched are here."""
+        if self._fetches:
+            await asyncio.wait(self._fetches)
+        entries = list(self.registry.entries.values())
+        unloaded = [entry for entry in entries if not entry.model]
+        facts = await self.facts.read([entry.spec for entry in unloaded]) if unloaded else []
+        for entry, known in zip(unloaded, facts, strict=True):
+            entry.kind = entry.model.kind if entry.model else known.kind
+        return {entry.spec.name: entry.kind for entry in entries}
+
+    def fetch_missing(self) -> None:
+        """Start to download the models that the settings name, so that no request has to."""
+        models = [
+            entry.spec
+            for entry in self.registry.entries.values()
+            if entry.served.origin == "settings" and not entry.loading
+            if hub_name(entry.spec.source)
+        ]
+        if models and not self._settings.on_demand:
+            task = asyncio.create_task(fetch_missing(self._settings, models, self.facts))
+            self._fetches.add(task)
+            task.add_done_callback(self._fetches.discard)
+
+    def preload(self, name: str, packer: Packer) -> Awaitable[LoadedModel | Error]:
+        """Start loading the daemon's first model, and return an awaitable of the outcome.
 
         Awaiting it gives the `LoadedModel`, or gives the `Error` without raising it. If the load
         fails, later requests are refused with Unavailable and the cause.
@@ -87,7 +126,7 @@ class Service:
             if not load.cancelled() and isinstance(outcome := load.result(), Error):
                 self._fatal = str(outcome)
 
-        load = self._registry.begin_load(self.models[0], packer)
+        self._preloading = load = self.registry.begin_load(name, packer)
         load.add_done_callback(note_failure)
         return asyncio.shield(load)
 
@@ -98,7 +137,7 @@ class Service:
         and none has failed to load.
         """
         self._draining = True
-        settled = any(entry.failure or entry.model for entry in self._registry.entries.values())
+        settled = any(entry.failure or entry.model for entry in self.registry.all_entries)
         if settled and (tasks := [handle.task for handle in self._open]):
             await asyncio.wait(tasks, timeout=self._settings.drain_timeout)
 
@@ -113,8 +152,11 @@ class Service:
 
     async def stop(self) -> None:
         """End every child process, and close the store and the trace."""
-        plugins = (plugin.stop() for plugin in self._plugins)
-        await asyncio.gather(self._registry.stop(), self._database.close(), *plugins)
+        for fetch in self._fetches:
+            fetch.cancel()
+        plugins = (plugin.stop() for plugin in self.plugins)
+        await asyncio.gather(self.registry.stop(), self._database.close(), *plugins)
+        await self._listing.last_use.close()
         if self._shared.trace:
             self._shared.trace.close()
 
@@ -122,7 +164,7 @@ class Service:
         """Start answering a request in a task, and return the handle that can cancel or pause it.
 
         Answers and later failures go to `sink`. A refusal is raised at once, as Overloaded,
-        ShuttingDown, Unavailable or ModelNotFound. `GetStatus` is never refused.
+        ShuttingDown, Unavailable or ModelNotFound. An `Inquiry` is never refused.
         """
         handle = RequestHandle(
             request.id,
@@ -133,7 +175,7 @@ class Service:
             self._logits,
         )
         work = partial(self._answer, request, handle)
-        if isinstance(request, r.GetStatus):  # it is answered whatever the daemon's state
+        if isinstance(request, r.Inquiry):
             handle.start(work, lambda answer: None)
             return handle
         queue = self._admit(request)
@@ -152,8 +194,13 @@ class Service:
 
     async def status(self) -> Status:
         """Return the state of the models, workers and lanes."""
-        entries = list(self._registry.entries.values())
-        return build_status(entries, self._shared.totals, len(self._open), draining=self._draining)
+        self.served.current()
+        is_starting = self._preloading and not self._preloading.done()
+        unready = "shutting down" if self._draining else "loading the model" * bool(is_starting)
+        status = build_status(self.registry, self._shared.totals, len(self._open), unready)
+        folders = self._settings.state_path, Path(folders_of(self._settings).cache_dir)
+        state_dir, cache_dir = (str(folder.absolute()) for folder in folders)
+        return replace(status, state_dir=state_dir, cache_dir=cache_dir)
 
     async def render_metrics(self) -> bytes:
         """Return the metrics in Prometheus's text format."""
@@ -177,7 +224,7 @@ class Service:
                 "the daemon is shutting down; send the request again once it is back"
             )
         if (name := _model_named(request)) is not None:
-            find_model(self.models, name)
+            self.models.find(name)
         queue = _queue_of(request)
         try:
             self._queue.take(queue, resumed=resumed)
@@ -189,16 +236,27 @@ class Service:
     async def _answer(self, request: r.StreamRequest | r.Call, handle: RequestHandle) -> Answer:
         """Route a request by its type, and return its last answer.
 
-        Plugins are asked first. The rest go to the status, the conversation store, `answer_turn`,
-        `answer_embed`, `answer_rerank` or `RequestHandle.answer`.
+        Plugins are asked first. The rest go to the status, the listing, the conversation store,
+        `answer_turn`, `answer_embed`, `answer_rerank` or `RequestHandle.answer`.
         """
-        for plugin in self._plugins:
+        for plugin in self.plugins:
             if plugin.claims(request):
                 return await plugin.answer(request, handle)
         if isinstance(request, r.GetStatus):
             return StatusReport(request.id, await self.status())
         if isinstance(request, r.ListModels):
-            return Models(request.id, await self._registry.summaries())
+            if request.wait:
+                await self.kinds()
+            return await self._listing.answer(request, may_manage=handle.caller.may_manage)
+        if isinstance(request, r.ShowModel):
+            (details,) = await self._listing.describe([self.models.named(request.model)])
+            return Details(request.id, details)
+        if isinstance(request, r.LoadModel):
+            if request.keep_alive == 0:
+                await self.registry.unload_when_idle(self.models.named(request.model).name)
+            else:
+                await handle.use_model()
+            return Done(request.id)
         if isinstance(request, r.Embed):
             return await answer_embed(request, handle)
         if isinstance(request, r.Rerank):
@@ -216,13 +274,14 @@ class Service:
 
         Raise Unsupported if the model is of another kind, or else as `ModelRegistry.use` does.
         """
-        kind, registry = _KINDS.get(type(request), "chat"), self._registry
-        spec = await choose_model(self.models, _model_named(request), kind, registry.summaries)
-        async with registry.use(spec) as model:
+        kind = _KINDS.get(type(request), "chat")
+        name = (await self.models.choose(_model_named(request), kind, self.kinds)).name
+        async with self.registry.use(name, _keep_alive_of(request)) as model:
+            self._listing.last_use.note(name)
             if model.kind != kind and not isinstance(request, _ANY_KIND):
                 raise Unsupported.of_field(
                     "model",
-                    f"{spec.name} is {KIND_NAMES[model.kind]}, and this request needs "
+                    f"{name} is {KIND_NAMES[model.kind]}, and this request needs "
                     f"{KIND_NAMES[kind]}",
                 )
             yield model
@@ -242,7 +301,16 @@ def _model_named(request: r.StreamRequest | r.Call) -> str | None:
     """Return the name of the model that a request asks for, if it names one."""
     if isinstance(request, r.StreamRequest | r.CountTokens):
         return request.options.model
-    return request.model if isinstance(request, r.ModelCall | r.InputsRequest) else None
+    if isinstance(request, r.ModelCall | r.InputsRequest | r.LoadModel):
+        return request.model
+    return None
+
+
+def _keep_alive_of(request: r.StreamRequest | r.Call) -> float | None:
+    """Return how long a request asks for its model to stay loaded afterwards, if it does."""
+    if isinstance(request, r.StreamRequest):
+        return request.options.keep_alive
+    return request.keep_alive if isinstance(request, r.InputsRequest | r.LoadModel) else None
 
 
 def _queue_of(request: r.StreamRequest | r.Call) -> Queue:

@@ -15,7 +15,7 @@ from laneway_abi.protocol.records import (
 from laneway_abi.versions import RELEASE
 from laneway_daemon.machine import process_use
 from laneway_daemon.scheduler.lane_table import Lane
-from laneway_daemon.serving.registry import RegistryEntry
+from laneway_daemon.serving.registry import ModelRegistry, RegistryEntry
 from laneway_daemon.workers.sizing import CpuShare
 from laneway_daemon.workers.supervisor import Supervisor
 
@@ -24,16 +24,21 @@ _FORMATS = {True: "gguf", False: "safetensors"}
 
 
 def build_status(
-    entries: list[RegistryEntry], totals: Totals, open_requests: int, *, draining: bool
+    registry: ModelRegistry, totals: Totals, open_requests: int, unready: str
 ) -> Status:
-    """Return a daemon's status, from the state of each of its models."""
+    """Return a daemon's status, from the state of each of its models.
+
+    `unready` says why the daemon cannot serve whatever their state, if that is so.
+    """
     supervisors = [
         (entry.spec.name, *each)
-        for entry in entries
+        for entry in registry.all_entries
         if (processes := entry.processes)
         for each in zip(processes.workers.supervisors, processes.workers.shares, strict=True)
     ]
+    entries = list(registry.entries.values())
     models = list(map(_model_status, entries))
+    first = models[0] if models else ModelStatus("", "unloaded", "", "native")
     workers = [_worker_status(*each) for each in supervisors]
     lanes = [
         _lane_status(index, lane)
@@ -42,16 +47,16 @@ def build_status(
     ]
     texts = [entry.model.text_info for entry in entries if entry.model]
     confined = all(t.confined for t in texts) and all(w.confined for w in workers if w.ready)
-    detail = "shutting down" if draining else _why_none_serves(models)
+    detail = unready or _why_none_serves(models)
     return Status(
         ready=not detail,
         detail=detail,
         version=RELEASE,
         pid=os.getpid(),
-        model=models[0].name,
-        weights=models[0].weights or entries[0].spec.weights,
-        context=models[0].context,
-        fingerprint=models[0].fingerprint,
+        model=first.name,
+        weights=first.weights or (entries[0].spec.weights if entries else ""),
+        context=first.context,
+        fingerprint=first.fingerprint,
         confined=bool(texts) and confined,
         queued=max(0, open_requests - len(lanes)),
         lanes=lanes,
@@ -64,11 +69,11 @@ def build_status(
 def _why_none_serves(models: list[ModelStatus]) -> str:
     """Return why no model can serve, or an empty string if one can.
 
-    A model that will load when it is asked for counts as able to serve.
+    A model that will load when it is asked for counts as able to serve. So does an empty library.
     """
     if len(models) == 1 and models[0].state == "loading":
         return "loading the model"
-    return models[0].detail if all(model.detail for model in models) else ""
+    return models[0].detail if models and all(model.detail for model in models) else ""
 
 
 def _model_status(entry: RegistryEntry) -> ModelStatus:

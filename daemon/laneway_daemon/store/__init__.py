@@ -1,1 +1,1 @@
-"""The store keeps named conversations in SQLite."""
+"""The store keeps named conversations in SQLite, and the library's list of models."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
+from jinja2.exceptions import TemplateSyntaxError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -104,6 +105,16 @@ def _compile_template(source: str) -> Template:
     )
     environment.filters["tojson"] = _to_json
     return environment.from_string(source, {"raise_exception": _refuse_chat})
+
+
+def check_template(source: str) -> None:
+    """Raise ValueError unless an operator's template is valid Jinja that writes a chat."""
+    try:
+        _compile_template(source)
+    except (TemplateSyntaxError, RecursionError) as error:
+        raise ValueError(f"it is not valid Jinja ({error})") from None
+    if "messages" not in source:
+        raise ValueError("it never uses `messages`")
 
 
 def _find_tool_form(text: str) -> ToolForm | None:

@@ -53,10 +53,8 @@ class SharedResources:
     model has one worker on each share, and a `TimeSharing` for that share picks among them.
     """
 
-    def __init__(
-        self, settings: Settings, model_count: int, machine: Machine, trace: Trace | None
-    ) -> None:
-        self.model_count = model_count
+    def __init__(self, settings: Settings, machine: Machine, trace: Trace | None) -> None:
+        self.model_count = 0  # `ModelRegistry` keeps it current
         self.totals, self.metrics, self.trace = Totals(), Metrics(), trace
         self.latency = LatencyDemand()
         self.shares = cpu_shares(settings, machine)

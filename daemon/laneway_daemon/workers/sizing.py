@@ -7,12 +7,12 @@ from typing import TypeVar
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.packer import PackedModel
 from laneway_daemon.machine import Machine
+from laneway_daemon.packer import PROCESS_BYTES
 from laneway_daemon.settings import Settings
 
 _KV_SHARE = 0.5  # of the memory that is left; the machine has other work
 _LEFT_BESIDE_EXPERTS = 1 / 8  # of the memory, for the KV pools and the machine's other work
 _MODELS_AT_ONCE = 4  # at most this many are expected to divide that share
-_PROCESS_BYTES = 100 * 2**20  # for each worker, and again for the text process
 _SPINS = 10_000  # before one of llama.cpp's threads sleeps; OpenMP's own count lasts milliseconds
 
 
@@ -97,7 +97,7 @@ def _joined(cores: list[list[int]]) -> list[int]:
 
 def fixed_bytes(model: ModelSpec, packed: PackedModel, workers: int) -> int:
     """Return the memory that a model needs besides its KV pools. Workers share the weights."""
-    return (0 if model.uses_gpu else packed.resident_bytes) + (workers + 1) * _PROCESS_BYTES
+    return (0 if model.uses_gpu else packed.resident_bytes) + (workers + 1) * PROCESS_BYTES
 
 
 def paged_out_bytes(wanted_bytes: int, pageable_bytes: int, room_bytes: int) -> int:

@@ -1,34 +1,48 @@
-"""The packer is a short-lived process that downloads and packs a model, so a worker only reads.
+"""The packer is a short-lived process that looks after models' files, so a worker only reads.
 
-usage: python -m laneway_engine.checkpoint MODEL_SPEC_JSON CACHE_DIR MEMORY_BYTES [FLAG]
-
-It prints a PackedModel as JSON, or the reason why not and exits 1. Progress goes to standard error.
+It reads a `PackerTask` as JSON from standard input. It prints the outcome as JSON, or else the
+reason why not and exits 1. Progress goes to standard error.
 """
 
 import json
 import sys
-from pathlib import Path
 
 import msgspec
 
-from laneway_abi.model_spec import ModelSpec
+from laneway_abi.processes import packer as tasks
 from laneway_abi.processes.children import die_with_parent
-from laneway_abi.processes.packer import KIND, UPDATE
 from laneway_engine.checkpoint.prepare import Preparation
 from laneway_engine.contract import LoadError
 
 
-def main(spec: str, cache_dir: str, memory_bytes: str, *flags: str) -> int:
-    """Run the packer: find or download the model in the JSON `spec`, and pack it if need be.
+def perform(task: tasks.PackerTask) -> object:
+    """Return a task's outcome. Only `Prepare` is waited for at a start, so the rest import late."""
+    match task:
+        case tasks.Fetch():
+            Preparation(task).fetch()
+            return None
+        case tasks.Prepare():
+            return Preparation(task).run()
+        case tasks.Describe():
+            from laneway_engine.checkpoint.describe import describe
 
-    Print a `PackedModel` as JSON and return 0, or print the reason for a failure and return 1.
-    With the flag KIND, only the model's kind is printed.
-    """
+            return [describe(model, task.folders) for model in task.models]
+        case tasks.ListOllama():
+            from laneway_engine.checkpoint.ollama.store import list_sources
+
+            return list_sources()
+        case tasks.Clean():
+            from laneway_engine.checkpoint.clean import clean
+
+            return clean(task)
+
+
+def main() -> int:
+    """Perform the task on standard input, print its outcome, and return the exit status."""
     die_with_parent()
-    model = msgspec.convert(json.loads(spec), ModelSpec)
+    task = msgspec.convert(json.load(sys.stdin), tasks.PackerTask)
     try:
-        preparation = Preparation(model, Path(cache_dir), int(memory_bytes), UPDATE in flags)
-        outcome = preparation.read_kind() if KIND in flags else preparation.run()
+        outcome = perform(task)
     except (LoadError, OSError) as error:
         print(error)
         return 1
@@ -37,4 +51,4 @@ def main(spec: str, cache_dir: str, memory_bytes: str, *flags: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -5,19 +5,18 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from laneway_abi.model_spec import WeightType
+from laneway_abi.protocol.records import WeightType
 from laneway_engine.checkpoint.integrity import is_intact, record_intact
 from laneway_engine.checkpoint.layout import Layout
 from laneway_engine.checkpoint.packed import FORMAT_VERSION
+from laneway_engine.checkpoint.packed_files import LOCK, FileStamps, Origin, note_origin
+from laneway_engine.checkpoint.progress import Progress
 from laneway_engine.checkpoint.source import Checkpoint
 from laneway_engine.contract import LoadError
-
-Progress = Callable[[int, int], None]
-FileStamps = list[tuple[str, int, int, str]]  # each file's path, size, mtime and sampled contents
 
 # Raise this when a checkpoint would be packed into other values or text files, in the same layout.
 _PACKER_REVISION = 1
@@ -33,18 +32,35 @@ def ensure_packed(
     weights: WeightType,
     cache_dir: Path,
     progress: Progress = lambda done, total: None,
+    source: str = "",
 ) -> Path:
     """Return the path of a checkpoint's packed file, writing it if it is missing or damaged.
 
     The file is in `cache_dir`, where one process packs at a time. Raise LoadError if the checkpoint
-    is unusable or changes meanwhile, or if the file cannot be written.
+    is unusable or changes meanwhile, or if the file cannot be written. `source` is for the file's
+    `Origin`.
     """
-    layout, stamps = Layout.plan(checkpoint, weights), _stamp_files(checkpoint)
+    layout, stamps = Layout.plan(checkpoint, weights), stamp_files(checkpoint.files)
+    path = packed_path(cache_dir, layout, stamps)
+    _pack_unless_intact(path, layout, checkpoint, stamps, progress)
+    note_origin(path, Origin(source, stamps))
+    return path
+
+
+def packed_path(cache_dir: Path, layout: Layout, stamps: FileStamps) -> Path:
+    """Return where a checkpoint's packed file belongs, given the stamps of its files."""
     name = f"{_cache_key(layout, stamps)}-{layout.weight_type}-v{FORMAT_VERSION}.weights"
-    path = cache_dir / name
+    return cache_dir / name
+
+
+def _pack_unless_intact(
+    path: Path, layout: Layout, checkpoint: Checkpoint, stamps: FileStamps, progress: Progress
+) -> None:
+    """Write a packed file under the cache's lock, unless it is there and undamaged."""
+    cache_dir = path.parent
     try:
         if is_intact(path):
-            return path
+            return
     except OSError as error:
         raise CacheUnusable(f"cannot read packed weights from {path}: {error.strerror}") from None
     # Only now, so that a warm start does not wait for NumPy.
@@ -52,10 +68,10 @@ def ensure_packed(
 
     try:
         cache_dir.mkdir(parents=True, exist_ok=True)
-        with (cache_dir / "lock").open("w") as lock:
+        with (cache_dir / LOCK).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if is_intact(path):  # the last holder of the lock packed it
-                return path
+                return
             if path.exists():
                 print(f"{path} is damaged, so the model is packed again", file=sys.stderr)
                 path.unlink()  # the disk need not have room for both
@@ -66,17 +82,16 @@ def ensure_packed(
         raise CacheUnusable(
             f"cannot write {layout.size:,} bytes of packed weights to {cache_dir}: {error.strerror}"
         ) from None
-    return path
 
 
-def _stamp_files(checkpoint: Checkpoint) -> FileStamps:
+def stamp_files(files: Iterable[Path]) -> FileStamps:
     """Return a stamp for each of a checkpoint's files that is there.
 
     Each has a hash of a few pieces of its file. Two fine-tunes of one model have the same size, and
     some ways of copying give every file the same modification time.
     """
     stamps = []
-    for path in filter(Path.is_file, checkpoint.files):
+    for path in filter(Path.is_file, files):
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             offsets = (status.st_size * index // _SAMPLES for index in range(_SAMPLES))
@@ -88,7 +103,7 @@ def _stamp_files(checkpoint: Checkpoint) -> FileStamps:
 
 def _check_unchanged(checkpoint: Checkpoint, stamps: FileStamps) -> None:
     """Raise LoadError if one of a checkpoint's files has changed since it had these `stamps`."""
-    if changed := sorted(set(stamps) - set(_stamp_files(checkpoint))):
+    if changed := sorted(set(stamps) - set(stamp_files(checkpoint.files))):
         raise LoadError(f"{changed[0][0]} changed while it was being packed; try again")
 
 

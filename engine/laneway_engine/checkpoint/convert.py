@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from laneway_engine.checkpoint.layout import Layout, Segment
 from laneway_engine.checkpoint.packed import content_digest, preamble
+from laneway_engine.checkpoint.packed_files import PARTIAL
 from laneway_engine.checkpoint.source import Checkpoint
 from laneway_engine.contract import LoadError
 from laneway_engine.kernels.binding import STRIP, round_up_to_strips
@@ -41,8 +42,8 @@ def write_packed(
     what a killed one left. `before_rename` may raise to prevent that. The caller must hold the
     cache folder's lock.
     """
-    steps = len(layout.all_segments) + 2
-    progress(0, steps)
+    steps, size = len(layout.all_segments) + 2, layout.size
+    progress(0, size)
     texts = checkpoint.text_files()
     sizes = {name: len(text) for name, text in texts.items()}
     layout = Layout(msgspec.structs.replace(layout.table, text_files=sizes))
@@ -50,7 +51,7 @@ def write_packed(
         _small_arrays(layout, checkpoint, texts),
         *(_segment_arrays(layout, checkpoint, segment) for segment in layout.all_segments),
     ]
-    scratch = path.with_name("partial")
+    scratch = path.with_name(PARTIAL)
     try:
         with (
             scratch.open("w+b") as file,
@@ -59,13 +60,13 @@ def write_packed(
             fd = file.fileno()
             os.posix_fallocate(fd, 0, layout.size)
             for done, _ in enumerate(threads.map(partial(_write_arrays, fd), jobs), 1):
-                progress(done, steps)
+                progress(size * done // steps, size)
             os.fsync(fd)  # first, since Linux cannot drop pages that it has yet to write
             _write_at(fd, memoryview(preamble(layout, content_digest(fd, layout))), 0)
             os.fsync(fd)
         before_rename()
         scratch.replace(path)
-        progress(steps, steps)
+        progress(size, size)
     finally:
         scratch.unlink(missing_ok=True)
 

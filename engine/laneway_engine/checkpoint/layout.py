@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 from msgspec import Struct
 
-from laneway_abi.model_spec import WeightType
+from laneway_abi.protocol.records import WeightType
 from laneway_engine.checkpoint.recipes import choose_type
 from laneway_engine.checkpoint.source import Checkpoint
 from laneway_engine.kernels.binding import packed_bytes, round_up_to_strips

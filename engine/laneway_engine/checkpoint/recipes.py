@@ -1,6 +1,6 @@
 """Each value of `--weights` is a recipe, which gives every matrix of a model its packed type."""
 
-from laneway_abi.model_spec import WeightType
+from laneway_abi.protocol.records import WeightType
 from laneway_engine.models.operations import Matrix
 
 _TYPES = {"bf16": "BF16", "q8": "Q8_0", "q6": "Q6_K", "q5": "Q5_K", "q4": "Q4_K"}

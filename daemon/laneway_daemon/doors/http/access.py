@@ -31,11 +31,13 @@ Route = Callable[[web.Request, HttpCaller], Awaitable[web.StreamResponse]]
 class AccessPolicy:
     """The access policy checks an HTTP request's Host, Origin and API key for `HttpDoor`.
 
-    It follows the API keys, `--allow-host`, `--allow-origin` and `--allow-keyless`.
+    It follows the API keys, `--allow-host`, `--allow-origin`, `--allow-keyless` and
+    `--allow-manage`. A reload changes the list of keys in place.
     """
 
     def __init__(self, settings: Settings, keys: list[Key]) -> None:
         self._keys, self._allow_keyless = keys, settings.allow_keyless
+        self._allow_manage = settings.allow_manage
         self._hosts = set(
             map(_host_name, ["localhost", socket.gethostname(), *settings.allow_host])
         )
@@ -72,7 +74,8 @@ class AccessPolicy:
         `invalid_api_key` for a missing or wrong key. If the daemon has no keys, raise `forbidden`
         beyond loopback unless `--allow-keyless` is set.
         """
-        caller, highest = Caller("http", request.remote), PRIORITIES[0]
+        caller = Caller("http", request.remote, may_manage=self._allow_manage)
+        highest = PRIORITIES[0]
         if self._keys:
             scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
             key = find_key(self._keys, bearer.strip() if scheme.lower() == "bearer" else "")
@@ -81,7 +84,8 @@ class AccessPolicy:
                     "invalid_api_key",
                     "send a valid key, as `Authorization: Bearer KEY` or `x-api-key: KEY`",
                 )
-            caller, highest = Caller(key.owner, key.owner), key.highest
+            caller = Caller(key.owner, key.owner, may_manage=self._allow_manage and key.admin)
+            highest = key.highest
         elif not (self._allow_keyless or _came_by_loopback(request)):  # on a listener of Ray's
             raise error_for("forbidden", "beyond loopback, set api_key_file or allow_keyless")
         asked = request.headers.get("x-laneway-priority", "normal").lower()

@@ -6,9 +6,9 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from laneway_abi.protocol.answers import Answer, Models
-from laneway_abi.protocol.records import ModelKind, ModelSummary
-from laneway_abi.protocol.requests import Call, ListModels, StreamRequest
+from laneway_abi.protocol.answers import Answer, Details, Models
+from laneway_abi.protocol.records import ModelDetails, ModelKind, ModelSummary
+from laneway_abi.protocol.requests import Call, ListModels, ShowModel, StreamRequest
 from laneway_daemon.backend import Backend, Caller
 from laneway_daemon.doors.http.access import HttpCaller
 from laneway_daemon.doors.http.answer_queue import AnswerQueue
@@ -16,7 +16,6 @@ from laneway_daemon.doors.http.bodies import read_object
 from laneway_daemon.doors.http.events import stream_events
 from laneway_daemon.doors.http.translation.fields import Json
 from laneway_daemon.doors.http.translation.writers import Writer
-from laneway_daemon.models import choose_model, find_model
 from laneway_daemon.settings import Settings
 
 A = TypeVar("A", bound=Answer)
@@ -32,30 +31,26 @@ class Relay:
     def __init__(self, settings: Settings, backend: Backend) -> None:
         self.settings, self.backend = settings, backend
 
-    @property
-    def served_names(self) -> list[str]:
-        """Return the names of all the models that are served."""
-        return [model.name for model in self.backend.models]
-
-    def served_name(self, asked: object) -> str:
-        """Return the name of the served model that an HTTP client's `model` value refers to.
-
-        Any value reaches an only model. With several, the tag `:latest` is ignored, and an unknown
-        name raises ModelNotFound.
-        """
-        return find_model(self.backend.models, asked, loosely=True).name
-
     async def summaries(self) -> list[ModelSummary]:
-        """Return the name and the kind of every served model."""
+        """Return the summary of every served model."""
         return (await self.call(_THE_DOOR, ListModels(0), Models)).models
 
-    async def read(self, request: web.Request, kind: ModelKind = "chat") -> Json:
-        """Read a request's JSON body, with `model` resolved to the name of a served model.
+    async def details(self, asked: object) -> ModelDetails:
+        """Return the details of the model that a request with this `model` value would reach."""
+        name = self.backend.models.find(asked, loosely=True).name
+        return (await self.call(_THE_DOOR, ShowModel(0, name), Details)).model
 
-        A name that is missing or unknown reaches the only model of this `kind`.
+    async def read(self, request: web.Request, kind: ModelKind = "chat") -> Json:
+        """Read a request's JSON body, with `model` resolved as `resolve` does."""
+        return await self.resolve(await read_object(request), kind)
+
+    async def resolve(self, fields: Json, kind: ModelKind = "chat") -> Json:
+        """Return a body with the name of a served model as its `model`.
+
+        A name that is missing or unknown reaches the default model, or the only one of this `kind`.
         """
-        fields, models = await read_object(request), self.backend.models
-        model = await choose_model(models, fields.get("model"), kind, self.summaries, loosely=True)
+        models, kinds = self.backend.models, self.backend.kinds
+        model = await models.choose(fields.get("model"), kind, kinds, loosely=True)
         return fields | {"model": model.name}
 
     async def call(self, sender: HttpCaller, call: Call, kind: type[A]) -> A:

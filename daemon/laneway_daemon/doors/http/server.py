@@ -19,6 +19,7 @@ from laneway_daemon.doors.http.anthropic.routes import AnthropicRoutes, speaks_a
 from laneway_daemon.doors.http.errors import ErrorWriter, error_response
 from laneway_daemon.doors.http.native import NativeRoutes
 from laneway_daemon.doors.http.ollama import embeddings as ollama_vectors
+from laneway_daemon.doors.http.ollama import library
 from laneway_daemon.doors.http.ollama.errors import ollama_error
 from laneway_daemon.doors.http.ollama.routes import OllamaRoutes
 from laneway_daemon.doors.http.openai.embeddings import embeddings
@@ -93,6 +94,9 @@ class HttpDoor:
                 web.post(
                     "/api/embeddings", self._require_key(partial(ollama_vectors.embeddings, relay))
                 ),
+                web.post("/api/pull", self._require_key(partial(library.pull, relay))),
+                web.post("/api/copy", self._require_key(partial(library.copy, relay))),
+                web.delete("/api/delete", self._require_key(partial(library.delete, relay))),
                 web.post("/api/show", self._require_key(ollama.show)),
                 web.get("/api/tags", self._require_key(ollama.tags)),
                 web.get("/api/ps", self._require_key(ollama.ps)),
@@ -212,12 +216,12 @@ def _error_in_dialect(request: web.Request, error: Error) -> web.Response:
 
 
 def _answer_preflight(request: web.Request) -> web.Response:
-    """Answer a browser's CORS preflight, allowing GET, POST and any headers that it asks for."""
+    """Answer a browser's CORS preflight, allowing the routes' methods and any headers."""
     asked = request.headers.get("Access-Control-Request-Headers", "")
     return web.Response(
         status=204,
         headers={
-            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Allow-Methods": "GET, POST, DELETE",
             "Access-Control-Allow-Headers": asked,
         },
     )

@@ -1,16 +1,25 @@
 """A GGUF's files are found by their path, or as repo:quant on the Hugging Face hub."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from laneway_abi.model_spec import local_path
-from laneway_engine.checkpoint import hub
+from laneway_abi.sources import HubName
 from laneway_engine.checkpoint.folder import refuse_lfs_pointer
-from laneway_engine.checkpoint.revisions import RevisionRecord
+from laneway_engine.checkpoint.layout import MOST_ON_DISK
+from laneway_engine.checkpoint.memory_limit import MemoryLimit
 from laneway_engine.contract import LoadError
 
+if TYPE_CHECKING:
+    from laneway_engine.checkpoint.hub.download import Downloader
+
+USUAL_QUANT = "latest"  # it stands for the first of `_USUAL_QUANTS` that a repository has
+_USUAL_QUANTS = ("Q4_K_M", "Q8_0")
+_MOST_NAMED = 40
+_HEADER_START_BYTES = 2**20  # a model's sizes come before its vocabulary
+_LOOKUP_SHARE = 1 / 8  # of a dense model, the embeddings that may stay on disk
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _MAGIC = b"GGUF"
 _DRAFT_HEADS = "mtp|eagle3|dflash|dspark"  # for speculation; they are no models by themselves
@@ -20,27 +29,8 @@ _MENTIONS_DRAFT = re.compile(rf"(^|[-._/])({_DRAFT_HEADS})([-._/]|$)", re.IGNORE
 _OTHER_SPELLING = {"mxfp4": "mxfp4_moe", "mxfp4_moe": "mxfp4"}
 
 
-def locate_gguf(
-    model: str,
-    check_size: Callable[[int], None],
-    record: RevisionRecord,
-    *,
-    update: bool,
-    download: bool = True,
-) -> list[Path]:
-    """Return the files of the GGUF at a path or a hub's repo:quant, downloading if need be.
-
-    `check_size` gets their total bytes, before any download too, and may raise. `record` and
-    `update` are as for `hub.obtain`. Raise LoadError if a file is missing or is no GGUF, or if it
-    would have to be fetched and `download` is false.
-    """
-    path, (repository, _, quant) = local_path(model), model.partition(":")
-    if not path.exists() and quant and hub.is_repository(repository):
-        on_hub = _HubGguf(repository, quant, check_size)
-        if not (download or hub.find_here(on_hub, record)):
-            raise LoadError(f"{model} has not been downloaded")
-        revision = hub.obtain(on_hub, record, update=update)
-        path = hub.snapshot_folder(repository, revision.commit) / revision.files[0]
+def checked_parts(path: Path) -> list[Path]:
+    """Return the files of the GGUF at a path, or raise LoadError if one is missing or no GGUF."""
     parts = [Path(name).absolute() for name in _part_names(str(path))]
     for part in parts:
         if not part.is_file():
@@ -51,7 +41,6 @@ def locate_gguf(
                 raise LoadError(
                     f"{part} is not a GGUF file; of a safetensors checkpoint, name the folder"
                 )
-    check_size(sum(part.stat().st_size for part in parts))
     return parts
 
 
@@ -67,9 +56,14 @@ def _part_names(name: str) -> list[str]:
 def _choose_file(names: Iterable[str], quant: str) -> str | None:
     """Return the GGUF among `names` whose name ends in `quant`, such as Q4_K_M, or None.
 
-    A plain quant beats Unsloth's `UD-` variant of it, and after that the shortest name wins.
+    A plain quant beats Unsloth's `UD-` variant of it, and after that the shortest name wins. If a
+    repository has only one model, that is its USUAL_QUANT.
     """
     models = _model_files(names)
+    if quant == USUAL_QUANT:
+        chosen = (_choose_file(models, usual) for usual in _USUAL_QUANTS)
+        wholes = {_part_names(name)[0] for name in models}
+        return next(filter(None, chosen), wholes.pop() if len(wholes) == 1 else None)
     if not _MENTIONS_DRAFT.search(quant):  # if all names mention one, the models include a head
         models = [name for name in models if not _MENTIONS_DRAFT.search(name)] or models
     for spelling in (quant, _OTHER_SPELLING.get(quant.lower(), quant)):
@@ -98,15 +92,12 @@ def _model_files(names: Iterable[str]) -> list[str]:
     return [n for n in names if n.lower().endswith(".gguf") and not _COMPANION.search(n)]
 
 
-class _HubGguf:
-    """This `HubModel` picks and downloads the files of a GGUF that is named as repo:quant.
+class HubGguf:
+    """This `HubModel` picks and downloads the files of a GGUF that is named as repo:quant."""
 
-    `locate_gguf` makes one and passes it to `hub.obtain`.
-    """
-
-    def __init__(self, repository: str, quant: str, check_size: Callable[[int], None]) -> None:
-        self.name, self.repository = f"{repository}:{quant}", repository
-        self._quant, self._check_size = quant, check_size
+    def __init__(self, name: HubName, limit: MemoryLimit, *, is_packed: bool) -> None:
+        self._repository, self._quant = name
+        self._limit, self._is_packed = limit, is_packed
 
     def files_in(self, snapshot: Path, *, guess: bool) -> list[str]:
         """Return the names of the quant's files in a cached commit, or [] if none matches.
@@ -118,34 +109,48 @@ class _HubGguf:
         from huggingface_hub import errors, get_cached_repo_tree
 
         with suppress(errors.CachedRepoTreeNotFoundError):
-            tree = get_cached_repo_tree(self.repository, revision=snapshot.name)
+            tree = get_cached_repo_tree(
+                self._repository, revision=snapshot.name, cache_dir=snapshot.parents[2]
+            )
             chosen = _choose_file((entry.path for entry in tree), self._quant)
             return _part_names(chosen) if chosen else []
         chosen = _choose_file(
             (str(p.relative_to(snapshot)) for p in snapshot.rglob("*")), self._quant
         )
-        return (
-            _part_names(chosen)
-            if chosen and (guess or not _is_variant(chosen, self._quant))
-            else []
-        )
+        exact = _USUAL_QUANTS[0] if self._quant == USUAL_QUANT else self._quant
+        is_sure = chosen and not _is_variant(chosen, exact)
+        if chosen and self._quant == USUAL_QUANT:
+            is_sure = is_sure and _ends_in(chosen, exact)
+        return _part_names(chosen) if chosen and (guess or is_sure) else []
 
-    def download(self, commit: str) -> list[str]:
-        """Download the quant's files at a commit into the hub's cache, and return their names.
+    def download(self, downloader: "Downloader") -> list[str]:
+        """Download the quant's files, and return their names.
 
-        Raise LoadError if the repository has no such quant. `check_size` may refuse the files
-        first.
+        Raise LoadError if the repository has no such quant, or if it cannot fit in memory.
         """
-        from huggingface_hub import HfApi, RepoFile
-
-        tree = HfApi().list_repo_tree(self.repository, recursive=True, revision=commit)
-        sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
-        if not (chosen := _choose_file(sizes, self._quant)):
-            offered = ", ".join(_model_files(sizes)[:40]) or "none"
+        models = sorted({_part_names(name)[0] for name in _model_files(downloader.offered)})
+        models = models[:_MOST_NAMED]
+        if not (chosen := _choose_file(downloader.offered, self._quant)):
+            wanted = " or ".join(_USUAL_QUANTS) if self._quant == USUAL_QUANT else self._quant
             raise LoadError(
-                f"{self.repository} has no GGUF of the type {self._quant}; it has: {offered}"
+                f"{self._repository} has no GGUF of the type {wanted}; it has: "
+                f"{', '.join(models) or 'none'}"
             )
-        parts = _part_names(chosen)
-        self._check_size(sum(sizes.get(part, 0) for part in parts))
-        hub.download_files(self.repository, commit, parts)
-        return parts
+
+        def size_of(name: str) -> int:
+            return sum(downloader.sizes(downloader.offered.intersection(_part_names(name))))
+
+        if not self._limit.allows(size := size_of(chosen)):
+            self._limit.check(
+                size,
+                _share_on_disk(downloader.read_start(_part_names(chosen)[0], _HEADER_START_BYTES)),
+                lambda: {f"{self._repository}:{name}": size_of(name) for name in models},
+            )
+        downloader.download(_part_names(chosen), packed_bytes=size * self._is_packed)
+        return _part_names(chosen)
+
+
+def _share_on_disk(start: bytes) -> float:
+    """Return the most of a GGUF that could stay on disk, judging by the start of its header."""
+    is_dense = b".block_count" in start and not re.search(rb"\.expert_count|_per_layer", start)
+    return _LOOKUP_SHARE if is_dense else MOST_ON_DISK

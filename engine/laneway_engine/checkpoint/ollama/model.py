@@ -50,6 +50,7 @@ class OllamaModel:
     weights: list[Path]  # a GGUF, or the parts of a split one
     config: Config
     texts: Mapping[str, bytes]  # the contents of its `_TEXT_LAYERS`, by kind
+    manifest_path: Path
 
     def preset(self, gguf: GgufFile) -> Preset:
         """Return how the model is to be prompted and sampled, given the GGUF of its `weights`.
@@ -117,7 +118,7 @@ def locate_ollama(name: str) -> OllamaModel:
         weights = [store.check_blob(it.digest, it.size) for it in layers if it.kind == "model"]
         digests = {layer.kind: layer.digest for layer in layers}  # the last one wins, as in Ollama
         texts = {kind: store.read_blob(digests[kind]) for kind in _TEXT_LAYERS if kind in digests}
-    return OllamaModel(parsed, weights, config, texts)
+    return OllamaModel(parsed, weights, config, texts, path)
 
 
 def _check_servable(name: ModelName, config: Config, layers: list[Layer]) -> None:

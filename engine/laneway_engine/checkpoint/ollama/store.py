@@ -5,9 +5,10 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from laneway_abi.model_spec import local_path
+from laneway_abi.sources import OLLAMA_PREFIX, local_path
 from laneway_engine.checkpoint.ollama.names import PUBLIC_HOSTS, ModelName
 from laneway_engine.contract import LoadError
 
@@ -89,6 +90,15 @@ def find_model(name: ModelName) -> tuple[Store, Path]:
         f"there is no Ollama model {name} in {searched}. {_describe_contents(stores, name)} "
         f"Run `ollama pull {name}`, or set OLLAMA_MODELS to the store that has it"
     )
+
+
+def list_sources() -> list[str]:
+    """Return `ollama:NAME:TAG` for each model in the stores that can be read."""
+    names = set()
+    for root in _roots():
+        with suppress(OSError):
+            names |= {str(name) for name, _ in Store(root).manifests()}
+    return [f"{OLLAMA_PREFIX}{name}" for name in sorted(names) if name.isprintable()]
 
 
 def _roots() -> list[Path]:

@@ -6,6 +6,7 @@ from functools import partial
 from aiohttp import web
 
 from laneway_abi.protocol.answers import TokenCount
+from laneway_abi.protocol.records import ModelSummary
 from laneway_abi.protocol.requests import CountTokens
 from laneway_daemon.doors.http.access import HttpCaller
 from laneway_daemon.doors.http.anthropic.requests import FIELD_NAMES, translate_message
@@ -45,21 +46,23 @@ class AnthropicRoutes:
 
     async def models(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /v1/models with all the served models, on one page."""
-        names = self._relay.served_names
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return web.json_response({"data": list(map(self._describe_model, names)), **page})
+        models = await self._relay.summaries()
+        first, last = (models[0].name, models[-1].name) if models else (None, None)
+        page = {"has_more": False, "first_id": first, "last_id": last}
+        return web.json_response({"data": list(map(self._describe_model, models)), **page})
 
     async def model(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /v1/models/NAME with the description of one served model."""
-        name = self._relay.served_name(request.match_info["name"])
-        return web.json_response(self._describe_model(name))
+        model = await self._relay.details(request.match_info["name"])
+        return web.json_response(self._describe_model(model))
 
-    def _describe_model(self, name: str) -> Json:
+    def _describe_model(self, model: ModelSummary) -> Json:
         """Return a model as Anthropic's API describes one."""
         return {
             "type": "model",
-            "id": name,
-            "display_name": name,
+            "id": model.name,
+            "display_name": model.name,
+            "max_input_tokens": model.context or None,
             "created_at": self._created_at,
             "lifecycle": "active",
         }

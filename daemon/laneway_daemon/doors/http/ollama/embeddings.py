@@ -9,6 +9,7 @@ from msgspec import Struct
 from laneway_abi.protocol.answers import Vectors
 from laneway_abi.protocol.requests import Embed
 from laneway_daemon.doors.http.access import HttpCaller
+from laneway_daemon.doors.http.ollama.keep_alive import read_keep_alive
 from laneway_daemon.doors.http.relay import Relay, json_response
 from laneway_daemon.doors.http.translation.fields import (
     Json,
@@ -18,7 +19,7 @@ from laneway_daemon.doors.http.translation.fields import (
 )
 from laneway_daemon.doors.http.translation.vectors import json_list
 
-_ACCEPTED = {"keep_alive", "options"}  # the options are for loading and sampling
+_ACCEPTED = {"options"}  # they are for loading and sampling
 
 
 class _Body(Struct):
@@ -29,6 +30,7 @@ class _Body(Struct):
     truncate: bool = True
     dimensions: int = 0  # for all of them
     prompt_name: str | None = None
+    keep_alive: float | str | None = None
 
 
 class _OlderBody(Struct):
@@ -36,6 +38,7 @@ class _OlderBody(Struct):
 
     model: str
     prompt: str = ""
+    keep_alive: float | str | None = None
 
 
 async def embed(relay: Relay, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
@@ -43,7 +46,10 @@ async def embed(relay: Relay, request: web.Request, sender: HttpCaller) -> web.S
     began_ns = time.monotonic_ns()
     body = read_fields(await relay.read(request, "embedding"), _Body, _ACCEPTED)
     fields: Json = {"truncate": body.truncate, "normalize": True, "prompt": body.prompt_name}
-    fields |= {"dimensions": body.dimensions or None}
+    fields |= {
+        "dimensions": body.dimensions or None,
+        "keep_alive": read_keep_alive(body.keep_alive),
+    }
     with rename_error_fields({"inputs": "input", "prompt": "prompt_name"}):
         answer = await _call(relay, sender, body.model, body.input, fields)
     return json_response(
@@ -60,7 +66,7 @@ async def embed(relay: Relay, request: web.Request, sender: HttpCaller) -> web.S
 async def embeddings(relay: Relay, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
     """Answer POST /api/embeddings with a vector that is not normalised, or none for no text."""
     body = read_fields(await relay.read(request, "embedding"), _OlderBody, _ACCEPTED)
-    fields = {"truncate": True, "normalize": False}
+    fields = {"truncate": True, "normalize": False, "keep_alive": read_keep_alive(body.keep_alive)}
     answer = await _call(relay, sender, body.model, body.prompt, fields)
     return json_response({"embedding": np.frombuffer(answer.values, "<f4").tolist()})
 

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from laneway_abi.errors import InvalidRequest, Unsupported
 from laneway_abi.protocol.options import Priority, Tool
 from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Generate, Message, TextPart
+from laneway_daemon.doors.http.ollama.keep_alive import read_keep_alive
 from laneway_daemon.doors.http.ollama.options import translate_options
 from laneway_daemon.doors.http.translation.chats import (
     ANY_OBJECT,
@@ -39,7 +40,6 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     "shift": [False],
 }
 _ACCEPTED = {"metadata"}
-_UNLOAD_AT_ONCE = (0, "0", "0s", "0m", "0h")
 
 
 class _Function(Struct):
@@ -117,7 +117,7 @@ def translate_chat(fields: Json, priority: Priority) -> OllamaRequest:
     """
     body = read_fields(fields, _ChatBody, _ACCEPTED, _NEUTRAL_VALUES)
     if not body.messages:
-        return _translate_load(body)
+        return _wrap_request(body, None)
     messages = [_translate_message(index, message) for index, message in enumerate(body.messages)]
     refuse_continuation(messages)
     options = _translate_body_options(body, priority) | {
@@ -134,7 +134,7 @@ def translate_generate(fields: Json, priority: Priority) -> OllamaRequest:
     """
     body = read_fields(fields, _GenerateBody, _ACCEPTED, _NEUTRAL_VALUES)
     if not body.prompt:
-        return _translate_load(body)
+        return _wrap_request(body, None)
     options = _translate_body_options(body, priority)
     if not body.raw:
         system = [Message("system", body.system)] if body.system else []
@@ -151,16 +151,6 @@ def _wrap_request(body: _Body, request: Chat | Generate | None) -> OllamaRequest
     return OllamaRequest(request, body.model, body.stream, isinstance(body, _ChatBody))
 
 
-def _translate_load(body: _Body) -> OllamaRequest:
-    """Return an `OllamaRequest` that only loads the model, for a body with nothing to answer.
-
-    Raise Unsupported if `keep_alive` is zero, which asks to unload it.
-    """
-    if body.keep_alive in _UNLOAD_AT_ONCE:
-        raise Unsupported.of_field("keep_alive", "clients share a model, so none may unload it")
-    return _wrap_request(body, None)
-
-
 def _translate_body_options(body: _Body, priority: Priority) -> Json:
     """Return the request options from the fields that /api/chat and /api/generate share."""
     logprobs = logprobs_option(body.logprobs, body.top_logprobs)
@@ -171,6 +161,7 @@ def _translate_body_options(body: _Body, priority: Priority) -> Json:
         "think": None if body.think is None else body.think not in (False, "", "none", "false"),
         "json_schema": None if schema == "" else schema,
         "logprobs": logprobs,
+        "keep_alive": read_keep_alive(body.keep_alive),
     }
 
 

@@ -1,17 +1,17 @@
 """Ollama's routes serve replies and describe the models."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 
 from aiohttp import web
 
-from laneway_abi.protocol.answers import Tokens
+from laneway_abi.protocol.answers import Done
 from laneway_abi.protocol.options import Priority
-from laneway_abi.protocol.requests import Tokenize
+from laneway_abi.protocol.requests import LoadModel
 from laneway_abi.versions import RELEASE
 from laneway_daemon.doors.http.access import HttpCaller
 from laneway_daemon.doors.http.bodies import read_object
+from laneway_daemon.doors.http.ollama.keep_alive import read_keep_alive
 from laneway_daemon.doors.http.ollama.models import (
     describe_for_ps,
     describe_for_show,
@@ -34,8 +34,7 @@ class OllamaRoutes:
     """These handlers serve Ollama's API under /api/: chat, generate, tags, ps, show and version."""
 
     def __init__(self, relay: Relay) -> None:
-        self._relay, self._status = relay, relay.backend.status
-        self._modified = {"modified_at": datetime.now(UTC).isoformat()}
+        self._relay = relay
 
     async def chat(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer POST /api/chat with a reply, or only load the model if there are no messages."""
@@ -47,27 +46,19 @@ class OllamaRoutes:
 
     async def tags(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /api/tags with all the served models."""
-        models = [
-            describe_for_tags(model) | self._modified for model in (await self._status()).models
-        ]
-        return web.json_response({"models": models})
+        models = await self._relay.summaries()
+        return web.json_response({"models": list(map(describe_for_tags, models))})
 
     async def ps(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /api/ps with the models that are loaded."""
-        models = [
-            describe_for_ps(model)
-            for model in (await self._status()).models
-            if model.state == "ready"
-        ]
-        return web.json_response({"models": models})
+        models = [model for model in await self._relay.summaries() if model.loaded]
+        return web.json_response({"models": list(map(describe_for_ps, models))})
 
     async def show(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer POST /api/show with the description of one model."""
         fields = await read_object(request)
-        name = self._relay.served_name(fields.get("model") or fields.get("name"))
-        model = next(model for model in (await self._status()).models if model.name == name)
-        kind = model.kind or {each.name: each.kind for each in await self._relay.summaries()}[name]
-        return web.json_response(describe_for_show(model, kind or "chat") | self._modified)
+        model = await self._relay.details(fields.get("model") or fields.get("name"))
+        return web.json_response(describe_for_show(model))
 
     async def version(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /api/version with the release of Ollama that is imitated, and Laneway's."""
@@ -79,9 +70,16 @@ class OllamaRoutes:
         sender: HttpCaller,
         translate: Callable[[Json, Priority], OllamaRequest],
     ) -> web.StreamResponse:
-        """Translate a body and send its reply, or only load the model if it has no prompt."""
+        """Translate a body and send its reply, or with no prompt load or unload the model.
+
+        To unload a model takes its own name, so that a mistaken one unloads no other.
+        """
+        fields = await read_object(request)
+        keep_alive = read_keep_alive(fields.get("keep_alive"))
+        if keep_alive == 0 and not (fields.get("prompt") or fields.get("messages")):
+            self._relay.backend.models.named(fields.get("model"))
         with rename_error_fields(FIELD_NAMES):
-            asked = translate(await self._relay.read(request), sender.priority)
+            asked = translate(await self._relay.resolve(fields), sender.priority)
             if asked.request:
                 return await self._relay.respond(
                     request,
@@ -90,8 +88,9 @@ class OllamaRoutes:
                     partial(OllamaWriter, asked),
                     stream=asked.stream,
                 )
-        await self._relay.call(sender, Tokenize(0, "", asked.model), Tokens)  # which loads it
-        loaded = reply_line(asked) | {"done": True, "done_reason": "load"}
+        await self._relay.call(sender, LoadModel(0, asked.model, keep_alive), Done)
+        ending = {"done": True, "done_reason": "unload" if keep_alive == 0 else "load"}
         return web.Response(
-            body=OllamaWriter.framing.frame(loaded), content_type="application/json"
+            body=OllamaWriter.framing.frame(reply_line(asked) | ending),
+            content_type="application/json",
         )

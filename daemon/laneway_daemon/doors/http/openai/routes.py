@@ -8,6 +8,7 @@ from aiohttp import web
 
 from laneway_abi.errors import InvalidRequest
 from laneway_abi.protocol.options import Priority
+from laneway_abi.protocol.records import ModelSummary
 from laneway_daemon.doors.http.access import HttpCaller
 from laneway_daemon.doors.http.openai.requests import (
     CompletionRequest,
@@ -28,14 +29,15 @@ class OpenAIRoutes:
 
     async def models(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /v1/models with all the served models."""
+        models = await self._relay.summaries()
         return web.json_response(
-            {"object": "list", "data": list(map(self._describe_model, self._relay.served_names))}
+            {"object": "list", "data": list(map(self._describe_model, models))}
         )
 
     async def model(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /v1/models/NAME with the description of one served model."""
         return web.json_response(
-            self._describe_model(self._relay.served_name(request.match_info["name"]))
+            self._describe_model(await self._relay.details(request.match_info["name"]))
         )
 
     async def chat(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
@@ -46,9 +48,15 @@ class OpenAIRoutes:
         """Answer POST /v1/completions with `n` replies to each prompt, whole or streamed."""
         return await self._complete(request, sender, translate_completion)
 
-    def _describe_model(self, name: str) -> Json:
-        """Return a model as OpenAI's API describes one."""
-        return {"id": name, "object": "model", "created": self._created, "owned_by": "laneway"}
+    def _describe_model(self, model: ModelSummary) -> Json:
+        """Return a model as OpenAI's API does, with its context as vLLM and OpenRouter name it."""
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "laneway",
+            **dict.fromkeys(("context_length", "max_model_len"), model.context or None),
+        }
 
     async def _complete(
         self,

@@ -12,13 +12,14 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from laneway_abi.sources import HubName
 from laneway_engine.contract import LoadError
 
 
 class Revision(Struct, frozen=True):
     """A revision names one commit of a Hugging Face repository, and a model's files in it.
 
-    `hub.obtain` returns one, and `RevisionRecord` stores it as JSON.
+    `RevisionRecord` stores it as JSON.
     """
 
     commit: str
@@ -33,10 +34,10 @@ class RevisionRecord:
     version. The packer sets `chosen` and calls `save`.
     """
 
-    def __init__(self, cache_dir: Path, source: str) -> None:
-        repository, _, quant = source.partition(":")
+    def __init__(self, cache_dir: Path, name: HubName) -> None:
+        repository, quant = name
         key = hashlib.sha256(f"{repository}:{quant.lower()}".encode(errors="replace"))
-        self._path = cache_dir / "revisions" / f"{key.hexdigest()[:24]}.json"
+        self.path = cache_dir / "revisions" / f"{key.hexdigest()[:24]}.json"
         self.stored = self._read()
         self.chosen: Revision | None = None  # what `save` will store
 
@@ -49,22 +50,22 @@ class RevisionRecord:
         if self.chosen in (None, self.stored):
             return
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with self._path.with_name("lock").open("w") as lock:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.with_name("lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 if updating or self._read() == self.stored:
-                    scratch = self._path.with_name("partial")
+                    scratch = self.path.with_name("partial")
                     scratch.write_bytes(msgspec.json.encode(self.chosen))
-                    scratch.replace(self._path)
+                    scratch.replace(self.path)
                     self.stored = self.chosen
         except OSError as error:
             if updating and self.stored:
                 raise LoadError(
-                    f"cannot record the new revision in {self._path.parent}: {error.strerror}"
+                    f"cannot record the new revision in {self.path.parent}: {error.strerror}"
                 ) from None
 
     def _read(self) -> Revision | None:
         """Return the revision that the record's file holds, or None if it cannot be read."""
         with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
-            return msgspec.json.decode(self._path.read_bytes(), type=Revision)
+            return msgspec.json.decode(self.path.read_bytes(), type=Revision)
         return None
