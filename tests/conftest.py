@@ -9,6 +9,7 @@ import pytest
 from laneway_engine.kernels import binding
 from tests.support.daemons import ANY_PORT, REAL_MODEL, Daemons
 from tests.support.tiny import write_checkpoint
+from tests.support.user import new_user
 
 
 def pytest_addoption(parser):
@@ -65,6 +66,13 @@ def daemons(cache_dir):
     """Starts daemons of SmolLM2, or of another `model`, and stops them after the test."""
     with Daemons(REAL_MODEL, cache_dir) as daemons:
         yield daemons
+
+
+@pytest.fixture
+def user(tmp_path, tiny_model):
+    """Someone with empty folders, whose hub has the tiny model."""
+    with new_user(tmp_path, tiny_model) as user:
+        yield user
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ HUB_PREFIX = "hf.co/"
 _HUB_SOURCE = re.compile(
     r"(?P<host>(?:https?://)?(?:hf|huggingface)\.co/)?"
     r"(?P<repository>(?:\w[\w.-]{0,95}/)?\w[\w.-]{0,95})"
-    r"(?::(?P<quant>[^\s:]{1,200})"
+    r"(?::(?P<quant>(?!/)[^\s:]{1,200})"
     r"|(?(host)(?:/|/tree/main/?|/(?:blob|resolve)/main/(?P<file>[^\s:?]{1,200}\.gguf)(?:\?.*)?)?))",
     re.ASCII | re.IGNORECASE,
 )

@@ -1,8 +1,8 @@
 """The settings and the library give the models that a daemon serves, and requests name them."""
 
+import dataclasses
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ _SHARED_SETTINGS = ("engine", "weights", "kv", "context", "kv_tokens", "gpu_laye
 _MOST_NAMED = 20
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ServedModel:
     """This is one name that a daemon serves, with all that the operator has set for it."""
 
@@ -74,7 +74,7 @@ class ServedModel:
         )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ModelSet:
     """These are the models that a daemon serves at one time. A name is never used as a path.
 
@@ -168,22 +168,25 @@ def resolve_models(settings: Settings, library: Mapping[str, ModelSettings]) -> 
     A name in the first two may stand for a model in the library. Raise SettingsError if two of them
     have one name, or if the default model is none that could ever be served.
     """
-    models, taken = [], dict[str, str]()
-    for name in dict.fromkeys([*settings.model, *settings.models]):
-        table = settings.models.get(name, ModelSettings())
-        source = table.source or name
-        own = table
-        if (pulled := library.get(source)) and _stands_for(source, pulled, settings):
-            own = replace(pulled, **{"aliases": None, **table.given(), "source": pulled.source})
-        models.append(model := ServedModel.configure(name, own, settings))
-        for each in model.names:
-            if taken.setdefault(each, name) != name:
-                raise SettingsError(f"{each!r} is a name of both {taken[each]!r} and {name!r}")
+    pulled = ModelSet(
+        tuple(
+            ServedModel.configure(name, own, settings, "library") for name, own in library.items()
+        )
+    )
+    names = [*settings.model, *settings.models]
+    named = {it.name: it for it in (_configure_named(name, pulled, settings) for name in names)}
+    models, taken = list(named.values()), dict[str, str]()
+    for model in models:
+        for name in model.names:
+            if taken.setdefault(name, model.name) != model.name:
+                raise SettingsError(
+                    f"{name!r} is a name of both {taken[name]!r} and {model.name!r}"
+                )
         _check_pool(model)
-    for name, own in library.items() if settings.serves_library else ():
-        if name not in taken:
-            own = replace(own, aliases=tuple(it for it in own.aliases or () if it not in taken))
-            models.append(ServedModel.configure(name, own, settings, "library"))
+    for model in pulled if settings.serves_library else ():
+        if model.name not in taken:
+            aliases = tuple(name for name in model.names[1:] if name not in taken)
+            models.append(dataclasses.replace(model, own=replace(model.own, aliases=aliases)))
     if not (models or settings.serves_library):
         models.append(ServedModel.configure(DEFAULT_MODEL, ModelSettings(), settings))
     is_bare = not (settings.model or settings.models or settings.library)
@@ -221,14 +224,22 @@ _SPELLINGS: tuple[tuple[Callable[[str], str], Callable[[str], str]], ...] = (
 )
 
 
-def _stands_for(name: str, pulled: ModelSettings, settings: Settings) -> bool:
-    """Return whether a source in the settings means the library's model of that name.
+def _configure_named(name: str, pulled: ModelSet, settings: Settings) -> ServedModel:
+    """Return the model that `--model` or a table names, which may be one of the library's.
 
     A daemon that does not serve the library runs a path or a hub id by its own settings alone.
     """
-    if absolute_source(name) == pulled.source:
-        return settings.serves_library
-    return not os.path.lexists(local_path(name))
+    table = settings.models.get(name, ModelSettings())
+    source = table.source or name
+    if found := pulled.get(source):
+        is_source = absolute_source(source) == found.spec.source
+        if settings.serves_library if is_source else not os.path.lexists(local_path(source)):
+            if name not in settings.models:
+                return ServedModel.configure(found.name, found.own, settings)
+            table = replace(
+                found.own, **{"aliases": None, **table.given(), "source": found.spec.source}
+            )
+    return ServedModel.configure(name, table, settings)
 
 
 def _check_pool(model: ServedModel) -> None:

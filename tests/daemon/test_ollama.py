@@ -120,7 +120,7 @@ def test_the_model_is_listed_shown_and_running(api, real_daemon):
         ("generate", {"suffix": "end"}, "the option 'suffix' is not supported"),
         ("generate", {"context": [1]}, "the option 'context' is not supported"),
         ("generate", {"raw": True, "system": "Be brief."}, "system: "),
-        ("generate", {"prompt": "", "keep_alive": 0}, "keep_alive: "),
+        ("generate", {"prompt": "", "keep_alive": "soon"}, "keep_alive: "),
         ("generate", {"prompt": "7" * 9000}, "the prompt has 90"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

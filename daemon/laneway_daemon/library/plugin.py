@@ -136,8 +136,8 @@ class LibraryPlugin:
                 "model",
                 f"the daemon's settings name {model.name}; take it out of them, reload, and prune",
             )
-        tables = self._served.settings.models
-        if users := [user for user, own in tables.items() if own.source == model.name]:
+        known, tables = self._known(), self._served.settings.models
+        if users := [user for user, own in tables.items() if known.get(own.source) == model]:
             raise InvalidRequest.of_field(
                 "model", f"{model.name} is the source of {users[0]} in the daemon's settings"
             )

@@ -149,10 +149,9 @@ class Downloader:
     def _obtain(self, file: _RemoteFile, report: Callable[[_RemoteFile, int], None]) -> None:
         """Download a file's contents unless they are here, and link them into the commit."""
         receipt = file.receipt
-        lock = self._folder.parent / ".locks" / self._folder.name / f"{receipt.etag}.lock"
-        for folder in (lock.parent, receipt.blob.parent, self.snapshot):
+        for folder in (receipt.lock.parent, receipt.blob.parent, self.snapshot):
             folder.mkdir(parents=True, exist_ok=True)
-        with WeakFileLock(lock):  # the one that the hub's client takes
+        with WeakFileLock(receipt.lock):
             if not receipt.blob.exists():
                 self._record(receipt)
                 _fetch(file, lambda size: report(file, size))
@@ -211,7 +210,7 @@ def _append_rest(file: _RemoteFile, partial: BufferedRandom, report: Callable[[i
     timeout_s = client.constants.HF_HUB_DOWNLOAD_TIMEOUT
     with client.get_session().stream("GET", file.url, headers=headers, timeout=timeout_s) as reply:
         client.hf_raise_for_status(reply)
-        if reply.status_code != 206:  # the server ignores ranges
+        if size and reply.status_code != 206:  # the server ignores ranges
             size = partial.truncate(0)
         for piece in reply.iter_bytes():
             if (size := size + partial.write(piece)) > file.size:

@@ -34,18 +34,20 @@ def _explain(repository: str, error: Exception) -> str:
     """Return why the hub did not serve a repository, and what might help."""
     from huggingface_hub import constants, errors, get_token
 
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"it cannot be stored in {constants.HF_HUB_CACHE}: {error.strerror}"
     if isinstance(error, errors.GatedRepoError):
         then = ", with the account that your token is from" if get_token() else f", then {_LOG_IN}"
         return f"it is gated: ask for access at {constants.ENDPOINT}/{repository}{then}"
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    advice = f"check the spelling, or if it is private, {_LOG_IN}"
+    if "/" not in repository:
+        advice = "write OWNER/NAME, or ollama:NAME for a model that Ollama has pulled"
     if isinstance(error, errors.RepositoryNotFoundError) or (status == 401 and not get_token()):
-        advice = f"check the spelling, or if it is private, {_LOG_IN}"
-        if "/" not in repository:
-            advice = "write OWNER/NAME, or ollama:NAME for a model that Ollama has pulled"
         return f"the Hugging Face hub has no such repository; {advice}"
     if status == 401:
         return f"the Hugging Face hub refused your token; {_LOG_IN}"
-    hint = "; check the spelling" if status in (403, 404) else ""
+    hint = f"; {advice}" if status in (403, 404) else ""
     return f"the Hugging Face hub did not serve it: {_on_one_line(error)}{hint}"
 
 

@@ -47,6 +47,12 @@ class Receipt(Struct, frozen=True):
         """Return the path of the contents while they are being downloaded."""
         return self.blob.with_name(f"{self.etag}.laneway.incomplete")
 
+    @property
+    def lock(self) -> Path:
+        """Return the path of the lock that the hub's client takes to download the contents."""
+        folder = Path(self.repository_folder)
+        return folder.parent / ".locks" / folder.name / f"{self.etag}.lock"
+
     def is_valid(self) -> bool:
         """Return whether the blob is still the one that this receipt was written for."""
         return self.blob.exists() and self.blob.stat().st_mtime_ns == self.blob_mtime_ns
@@ -121,6 +127,7 @@ class Receipts:
                 for at, receipt in doomed.items():
                     if not (receipt.is_new_blob and receipt.is_valid()):
                         at.unlink()
+                        receipt.lock.unlink(missing_ok=True)
                 self._remove_empty_folders({it.commit for it in doomed.values()})
         return freed
 
