@@ -77,7 +77,8 @@ class Settings(Struct, frozen=True):
         Meta(max_length=MAX_MODELS),
         _about(
             "a Hugging Face id, a checkpoint folder, a GGUF file, repo:quant or ollama:NAME[:TAG]; "
-            f"repeat it for several; by default the library, which starts with {DEFAULT_MODEL}"
+            "repeat it for several. Without it the library is served, and an empty one gets a "
+            f"first model (default: {DEFAULT_MODEL})"
         ),
     ] = ()
     models: Annotated[

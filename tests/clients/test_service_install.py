@@ -8,6 +8,7 @@ import shutil
 import struct
 import subprocess
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -162,15 +163,15 @@ def test_a_new_configuration_names_the_engine_and_an_ollama_model(home, monkeypa
     monkeypatch.setenv("OLLAMA_MODELS", "/srv/100% models")
     _, unit = home.install("--engine=llama.cpp", "--model=ollama:qwen3:4b", "--no-user-namespaces")
     config = tomllib.loads((home.config / "laneway.toml").read_text())
-    assert config == {"model": "ollama:qwen3:4b", "engine": "llama.cpp"}
+    assert config == {"model": "ollama:qwen3:4b", "engine": "llama.cpp", "library": True}
     assert 'Environment="OLLAMA_MODELS=/srv/100%% models"' in unit.splitlines()
 
 
 def test_the_systems_service_reaches_ollamas_stores_only_if_it_serves_from_them(
     tmp_path, monkeypatch
 ):
-    def lines_for(model):
-        service, _ = InstallPlan(False, [model], None, None).units().values()
+    def lines_for(model, library=False):
+        service, _ = InstallPlan(False, [model], None, None, library=library).units().values()
         return set(service.splitlines())
 
     (store := tmp_path / ".ollama/models").mkdir(parents=True)
@@ -179,8 +180,29 @@ def test_the_systems_service_reaches_ollamas_stores_only_if_it_serves_from_them(
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(ollama_access, "service_group", lambda: "ollama")
     monkeypatch.setattr("laneway._cli.units._HIDDEN_FOLDERS", [tmp_path])
+    assert lines_for("ollama:qwen3") == lines_for("other", library=True)
     assert lines_for("ollama:qwen3") - lines_for("ollama/qwen3:Q4_0") == {
         f'Environment="OLLAMA_MODELS={store}"',
-        f'BindReadOnlyPaths="{store}"',
+        f'BindReadOnlyPaths="-{store}"',
         "SupplementaryGroups=ollama",
     }
+
+
+def test_a_users_service_shares_the_users_hub_cache_and_token(home, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(hub := home.path / "elsewhere"))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    _, unit = home.install("--user-namespaces")
+    assert re.findall(r"^.*(?:HF_|HUB|/hub).*$", unit, re.MULTILINE) == [
+        f'Environment="HF_HOME={hub}"',
+        "Environment=LANEWAY_EXTRA_HUB_CACHE=%C/laneway/huggingface/hub",
+        f'ReadWritePaths="-{hub}/hub"',
+    ]
+    assert (hub / "hub").is_dir()
+
+
+def test_the_systems_service_reads_the_users_downloads_and_reloads_the_real_key_file():
+    hub, keys = Path("/home/a/.cache/huggingface/hub"), Path("/root/$keys")
+    service, _ = InstallPlan(False, [], None, keys, shared_hub_cache=hub).units().values()
+    assert f'Environment="LANEWAY_EXTRA_HUB_CACHE={hub}"\n' in service
+    assert f'BindReadOnlyPaths="-{hub}"\n' in service
+    assert re.search(r'^ExecReload=\+.* reload .* --api-key-file "/root/\$\$keys"$', service, re.M)

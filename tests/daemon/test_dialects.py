@@ -92,7 +92,11 @@ def test_keys_names_and_loading_with_several_models(daemons, tiny_model, tmp_pat
     with pytest.raises(ollama.ResponseError, match=r"^model: this daemon serves.*404"):
         api.show("llama3")
 
-    assert (len(api.list().models), api.ps().models, api.show(other).parameters) == (2, [], "")
+    assert (len(api.list().models), api.ps().models, api.show(other).parameters) == (
+        2,
+        [],
+        "num_ctx 128",
+    )
     assert api.generate(f"{other}:latest").done_reason == "load"
     assert [model.model for model in api.ps().models] == [other]
     assert [line.done_reason for line in api.chat(other, stream=True)] == ["load"]

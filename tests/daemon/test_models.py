@@ -175,7 +175,9 @@ def test_a_model_that_is_too_large_is_refused_before_its_weights_are_downloaded(
         hub = {"HF_ENDPOINT": url, "HF_HUB_CACHE": tmp_path, "HF_HOME": tmp_path}
         daemon = daemons.prepare(model="some/model", memory=50).launch(environment=hub)
         assert daemon.process.wait() == 3
-    assert "its weights take 104 MB, and the daemon may use 50 MB" in daemon.log
+    assert (
+        "its weights take 104 MB and its processes 210 MB, and the daemon may use 50" in daemon.log
+    )
     assert downloaded == ["config.json"]
 
 

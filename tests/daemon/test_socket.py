@@ -25,6 +25,7 @@ def test_a_reply_is_started_chunks_and_finished(real_daemon):
         "protocol": 1,
         "version": "0.1.0",
         "frame_limit_bytes": 4 * 2**20,
+        "may_manage": True,
     }
     assert (started["type"], started["id"], started["ticket"]["max_tokens"]) == ("started", 7, 2)
     assert (chunk["text"], finished["last"]["text"], finished["finish_reason"]) == (

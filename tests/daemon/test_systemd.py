@@ -59,7 +59,7 @@ def install(root, *flags):
 def test_install_writes_units_and_keeps_an_existing_configuration(tmp_path):
     assert install(tmp_path, '--model=a/"b"', "--http=localhost:8080").returncode == 0
     config = tmp_path / "etc/laneway/laneway.toml"
-    assert tomllib.loads(config.read_text()) == {"model": 'a/"b"'}
+    assert tomllib.loads(config.read_text()) == {"model": 'a/"b"', "library": True}
     service = (tmp_path / "etc/systemd/system/laneway.service").read_text()
     assert f'ExecStart="{LANEWAY}" serve --config "/etc/laneway/laneway.toml"\n' in service
     assert not re.search("MemoryDenyWriteExecute|PrivateDevices|PrivateUsers", service)

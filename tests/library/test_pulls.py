@@ -74,7 +74,7 @@ def test_prune_spares_a_running_download_and_takes_an_abandoned_one(user):
         until(lambda: partial_bytes(user) == half)
         (daemon,) = children_of(pull.pid)
         (packer,) = children_of(daemon)
-        assert os.getpriority(os.PRIO_PROCESS, packer) >= 10
+        assert os.getpriority(os.PRIO_PROCESS, packer) == 19
         assert user.json("prune")["files"] == []
         pull.send_signal(signal.SIGINT)
     assert (is_running(packer), partial_bytes(user)) == (False, half)

@@ -157,7 +157,7 @@ class ModelSummary(Struct, frozen=True):
     capabilities: list[str] = []  # in Ollama's words, such as "tools" and "thinking"
     digest: str = ""  # changes with its files or its settings
     disk_bytes: int = 0  # of its source and its packed weights, which other names may share
-    memory_bytes: int = 0  # while it is loaded, with a full KV pool
+    memory_bytes: int = 0  # while it is loaded, with the part of its KV pool that is in use
     # These three are times in ISO 8601.
     modified_at: str | None = None  # of its files
     used_at: str | None = None

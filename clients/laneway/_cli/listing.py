@@ -38,7 +38,7 @@ def print_details(model: ModelDetails) -> None:
     state = "no"
     if model.loaded:
         until = f"for {_span(model.expires_at)} more" if model.expires_at else "with no expiry"
-        state = f"yes, in up to {format_bytes(model.memory_bytes)}, {until}"
+        state = f"yes, in about {format_bytes(model.memory_bytes)}, {until}"
     facts = [
         ("name", model.name + " (the default)" * model.default),
         ("aliases", ", ".join(model.aliases)),
@@ -124,4 +124,4 @@ def _span(time: str) -> str:
     """Return roughly how far a time in ISO 8601 is from now."""
     seconds = abs((datetime.now(UTC) - datetime.fromisoformat(time)).total_seconds())
     unit, size = next((each for each in _UNITS_S if seconds >= 2 * each[1]), ("seconds", 1))
-    return f"{seconds / size:.0f} {unit}"
+    return f"{seconds / size:.0f} {unit}" if seconds >= 2 else "a moment"

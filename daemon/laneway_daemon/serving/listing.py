@@ -101,7 +101,7 @@ class Listing:
         if entry and entry.processes and loaded:
             idle_s = 0 if entry.users else time.monotonic() - entry.used_s
             expires_s = time.time() + self._registry.idle_limit_s(entry) - idle_s
-            memory_bytes = entry.processes.memory_bytes
+            memory_bytes = entry.processes.used_bytes
         identity = [facts.digest, spec.context, spec.kv, preset]
         return ModelDetails(
             name=model.name,

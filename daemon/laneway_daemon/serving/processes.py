@@ -50,6 +50,14 @@ class ModelProcesses:
         """Return the memory that the model takes once its KV pools are full."""
         return self.fixed_bytes + self.kv_bytes
 
+    @property
+    def used_bytes(self) -> int:
+        """Return about the memory that the model takes now, with the KV pages that are in use."""
+        tables = [each.scheduler.lane_table for each in self.workers.supervisors]
+        pages = [table.pages for table in tables if table]
+        share = sum(it.used for it in pages) / max(1, sum(it.capacity for it in pages))
+        return self.fixed_bytes + int(self.kv_bytes * share)
+
     async def load(
         self, packer: Packer | None, make_room: Callable[[int, int], Awaitable[int]]
     ) -> LoadedModel:

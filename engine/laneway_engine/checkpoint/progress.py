@@ -14,8 +14,7 @@ from laneway_abi.protocol import answers
 
 Progress = Callable[[int, int], None]  # it gets the bytes that are done, and their total
 
-# This leaves the packer a tenth of a busy core. At 19, a pull beside batch work would take hours.
-_NICENESS = 10
+_NICENESS = 19  # at 15, a chat beside the packer is still a quarter slower
 _REPORT_EVERY_S = 0.1
 
 
