@@ -33,6 +33,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("family", [binding.KernelFamily(name) for name in names], ids=names)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _apart_from_the_users_own_daemon_and_library(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for variable in ("XDG_STATE_HOME", "XDG_RUNTIME_DIR"):
+            patch.setenv(variable, str(tmp_path_factory.mktemp("xdg")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def reference():
     return json.loads((Path(__file__).parent / "fixtures/reference.json").read_text())

@@ -31,6 +31,13 @@ def cache_dir() -> Path:
     )
 
 
+def hub_cache(home: str = "~") -> Path:
+    """Return where the Hugging Face hub's client keeps downloads, for a user with this home."""
+    usual = os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache"
+    own = os.environ.get("HF_HOME") or f"{usual}/huggingface"
+    return Path(os.path.expanduser(os.environ.get("HF_HUB_CACHE") or f"{own}/hub")).absolute()  # noqa: PTH111
+
+
 def state_dir() -> Path:
     """Return the default folder for what users store, such as conversations."""
     return _directory_from_environment("STATE_DIRECTORY", "XDG_STATE_HOME") or _home_state_dir()

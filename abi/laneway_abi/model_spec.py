@@ -35,6 +35,8 @@ class SamplingDefaults(Struct, frozen=True):
     top_p: Fraction | None = None
     min_p: Fraction | None = None
     repetition_penalty: RepetitionFactor | None = None
+    typical_p: Fraction | None = None
+    penalty_window: Count | None = None
 
     def over(self, others: Self) -> Self:
         """Return these defaults, with each one that is unset taken from `others`.

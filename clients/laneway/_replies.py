@@ -92,6 +92,7 @@ class Result:
     storage: dict[str, bytes] = field(default_factory=dict)
     # The date that a chat template saw. Give it as an option to get this reply on another day.
     date: datetime.date | None = None
+    dropped_messages: int = 0  # the oldest, under the option `truncate`
 
     @property
     def message(self) -> dict[str, Any]:
@@ -248,6 +249,7 @@ class PendingStream(PendingRequest):
             list(branches.values()),
             self._branches.storage,
             self.ticket.date if self.ticket else options.date,
+            self.ticket.dropped_messages if self.ticket else 0,
         )
 
     def _add_chunk(self, chunk: Chunk) -> None:

@@ -53,6 +53,14 @@ class Options(TypedDict, total=False):
     controller_arg: Any
     date: datetime.date | str | None
     keep_alive: float | None
+    typical_p: float | None
+    penalty_window: int | None
+    reasoning_budget: int | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    truncate: bool | None
+    truncate_to: int | None
 
 
 _PIECE_BYTES = 2**20

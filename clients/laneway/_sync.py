@@ -167,13 +167,19 @@ class Client:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+    def generate(
+        self, prompt: Prompt, *, suffix: str | None = None, **options: Unpack[Options]
+    ) -> Stream:
         """Continue text or token ids as they are, with no chat template, and return the stream.
+
+        With a `suffix`, a model for code fills in what lies between the prompt and that.
 
         The options, such as `max_tokens`, `temperature`, `seed`, `stop` and `priority`, are keyword
         arguments. An error that only the daemon can find is raised when the stream is read.
         """
-        return Stream(self._connection, build_request(r.Generate, options, prompt=prompt))
+        return Stream(
+            self._connection, build_request(r.Generate, options, prompt=prompt, suffix=suffix)
+        )
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         """Answer messages by way of the model's chat template, and return the stream.

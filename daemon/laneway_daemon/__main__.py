@@ -17,7 +17,7 @@ from laneway_abi.processes.children import (
     importing,
 )
 from laneway_daemon.child import TEXT_PROCESS, WORKER, start_early
-from laneway_daemon.configuration import load_settings
+from laneway_daemon.configuration import read_configuration
 from laneway_daemon.doors.keys import keys_for
 from laneway_daemon.doors.listeners import open_listeners, turn_away
 from laneway_daemon.observe.logs import start_logging
@@ -38,8 +38,8 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     inherited = inherited_listeners()
     try:
-        read_settings = partial(load_settings, sys.argv[1:], os.environ)
-        settings = read_settings()
+        read_settings = partial(read_configuration, sys.argv[1:], os.environ)
+        settings, models_file = read_settings()
         start_logging(settings.log_level)
         keys = keys_for(settings)
         with open_listeners(settings, inherited) as listeners:
@@ -53,7 +53,9 @@ def main() -> int:
             with importing():
                 from laneway_daemon.lifecycle import serve
 
-            uvloop.run(serve(served, read_settings, listeners, keys, first))
+            uvloop.run(
+                serve(served, lambda: read_settings().settings, models_file, listeners, keys, first)
+            )
     except (SettingsError, Error) as error:
         log.error("%s", error)
         turn_away(inherited)

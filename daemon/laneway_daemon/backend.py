@@ -69,8 +69,8 @@ class Backend(Protocol):
     def models(self) -> ModelSet:
         """Return the models that are served now."""
 
-    async def kinds(self) -> Mapping[str, ModelKind | None]:
-        """Return each model's kind by its name, or None for one whose files cannot be read."""
+    async def kinds(self, wait: bool) -> Mapping[str, ModelKind | None]:
+        """Return each model's kind or None by its name, with `wait` after any downloads."""
 
     def submit(self, request: StreamRequest | Call, caller: Caller, sink: Sink) -> Handle:
         """Start a request in the background, and return the `Handle` that controls it.

@@ -7,7 +7,7 @@ import os
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec.structs import replace
@@ -20,12 +20,24 @@ _TYPES = get_type_hints(Settings, include_extras=True)
 _MODEL_TYPES = get_type_hints(ModelSettings, include_extras=True)
 
 
+class Configuration(NamedTuple):
+    """These are the settings, with the config file if that is what names their models."""
+
+    settings: Settings
+    models_file: Path | None
+
+
 def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> Settings:
     """Build `Settings` from flags, `LANEWAY_` variables and the TOML file, in that precedence.
 
     `--config` or `LANEWAY_CONFIG` names the file. Raise SettingsError for a bad value or file.
     A `--model` overrules the file's tables of other models too, unless the library is served.
     """
+    return read_configuration(arguments, environment).settings
+
+
+def read_configuration(arguments: Sequence[str], environment: Mapping[str, str]) -> Configuration:
+    """Do as `load_settings` does, and also say which file names the models."""
     flags = vars(_build_parser().parse_args(arguments))
     config = flags["config"] or environment.get("LANEWAY_CONFIG")
     path = Path(_expand_home(config or ""))
@@ -46,7 +58,8 @@ def load_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> S
     if is_overruled and not settings.library:
         named = {name: own for name, own in settings.models.items() if name in settings.model}
         settings = replace(settings, models=named)
-    return _check_consistency(settings)
+    decides = config and not is_overruled
+    return Configuration(_check_consistency(settings), path.absolute() if decides else None)
 
 
 def settings_from(table: Mapping[str, object], source: str) -> Settings:
@@ -166,12 +179,12 @@ def _read_tables(tables: object, source: str, folder: Path) -> dict[str, ModelSe
             "list of models, the key is `model`"
         ) from None
     return {
-        name: _read_table(table, f"the model {name!r} of {source}", folder)
+        name: _read_table(name, table, f"the model {name!r} of {source}", folder)
         for name, table in checked.items()
     }
 
 
-def _read_table(table: Mapping[str, Any], source: str, folder: Path) -> ModelSettings:
+def _read_table(model: str, table: Mapping[str, Any], source: str, folder: Path) -> ModelSettings:
     """Return one model's settings, with its template read from the file that it may name."""
     if any(isinstance(value, dict) for value in table.values()):
         raise SettingsError(f'{source} holds a table; quote a name with a dot: [models."a.b"]')
@@ -185,7 +198,7 @@ def _read_table(table: Mapping[str, Any], source: str, folder: Path) -> ModelSet
             values[name] = msgspec.convert(value, _MODEL_TYPES[name], strict=False)
         except msgspec.ValidationError as error:
             raise SettingsError(f"{source}: {name} cannot be {value!r:.200} ({error})") from None
-    if (given := values.get("source")) and os.path.lexists(path := folder / local_path(given)):
+    if os.path.lexists(path := folder / local_path(values.get("source", model))):
         values["source"] = str(path.absolute())
     if given := values.get("template"):
         values["template"] = _read_template(given, source, folder)

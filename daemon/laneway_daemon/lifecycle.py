@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Any
 
 from laneway_abi.errors import Error
@@ -12,6 +13,7 @@ from laneway_daemon.controllers.plugin import ControllerPlugin
 from laneway_daemon.doors.keys import Key
 from laneway_daemon.doors.listeners import Listeners
 from laneway_daemon.doors.unix import UnixDoor
+from laneway_daemon.library.claims import Claims
 from laneway_daemon.library.plugin import LibraryPlugin
 from laneway_daemon.library.reload import Reloader
 from laneway_daemon.packer import Packer
@@ -26,6 +28,7 @@ log = logging.getLogger("laneway")
 async def serve(
     served: ServedModels,
     read_settings: Callable[[], Settings],
+    models_file: Path | None,
     listeners: Listeners,
     keys: list[Key],
     first: tuple[str, Packer] | None,
@@ -54,19 +57,22 @@ async def serve(
         """Wait for the model if one is preloading, announce readiness, and then wait for ever."""
         if loading and isinstance(failure := await loading, Error):
             raise failure
+        await asyncio.to_thread(served.store_default)
+        claims.renew_soon()
         log.info("listening on %s", listeners)
         notifier.ready()
         await asyncio.Future()
 
     settings, notifier, service = served.settings, Notifier(), Service(served)
-    reloader = Reloader(read_settings, service, keys)
-    service.plugins += [ControllerPlugin(settings), LibraryPlugin(service, reloader)]
+    claims = Claims(served, models_file)
+    reloader = Reloader(read_settings, service, keys, claims)
+    service.plugins += [ControllerPlugin(settings), LibraryPlugin(service, reloader, claims)]
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_signal)
     notifier.loading()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(service.stop)
         loading = service.preload(*first) if first else None
-        service.fetch_missing()
+        service.downloads.start(service.models)
         if listeners.http:
             from laneway_daemon.doors.http.server import HttpDoor  # aiohttp is slow to import
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -16,7 +17,9 @@ from laneway_abi.sources import HUB_PREFIX, OLLAMA_PREFIX, absolute_source, loca
 from laneway_daemon.settings import ModelSettings, Settings, SettingsError
 
 KIND_NAMES = {"chat": "a chat model", "embedding": "an embedding model", "rerank": "a reranker"}
-SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+SAMPLING_SETTINGS = tuple(
+    name for name in SamplingDefaults.__struct_fields__ if name != "do_sample"
+)
 OPTION_SETTINGS = ("stop", "presence_penalty", "frequency_penalty", "seed", "max_tokens")
 _SHARED_SETTINGS = ("engine", "weights", "kv", "context", "kv_tokens", "gpu_layers")
 _MOST_NAMED = 20
@@ -133,18 +136,29 @@ class ModelSet:
         self,
         name: object,
         kind: ModelKind,
-        read_kinds: Callable[[], Awaitable[Mapping[str, ModelKind | None]]],
+        read_kinds: Callable[[bool], Awaitable[Mapping[str, ModelKind | None]]],
         *,
         loosely: bool = False,
     ) -> ServedModel:
         """Do as `find` does, among the models of a request's `kind` unless it names another.
 
-        `read_kinds` is called only if the name does not settle the choice. A model of unknown kind
-        may be a chat model, or of a kind that no other model is known to be.
+        `read_kinds` is called only if the name does not settle the choice, and is asked to wait for
+        downloads only if nothing else does. A model of unknown kind may be a chat model, or of a
+        kind that no other model is known to be.
         """
         if self.get(name) or len(self) <= 1 or not (name is None or loosely or self.default):
             return self.find(name, loosely=loosely)
-        kinds = await read_kinds()
+        with suppress(ModelNotFound):
+            kinds = await read_kinds(False)
+            model = self._choose_of_kind(name, kind, kinds, loosely)
+            if kinds.get(model.name):
+                return model
+        return self._choose_of_kind(name, kind, await read_kinds(True), loosely)
+
+    def _choose_of_kind(
+        self, name: object, kind: ModelKind, kinds: Mapping[str, ModelKind | None], loosely: bool
+    ) -> ServedModel:
+        """Return the model of a kind for a request that names none that is served."""
         possible = {kind} if kind != "chat" and kind in kinds.values() else {kind, None}
         of_kind = [model for model in self if kinds.get(model.name) in possible]
         if not of_kind:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from laneway_abi.defaults import DEFAULT_MODEL
 from laneway_abi.errors import Error, Unavailable
@@ -17,21 +18,30 @@ class ServedModels:
     """This keeps a daemon's `ModelSet` current, and tells `on_change` of each new one.
 
     The constructor raises SettingsError if the settings or a library that is served are unusable.
-    If nothing says what to serve, it adds the default model to the library.
+    If nothing says what to serve, the default model counts as being in the library.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.store = settings, LibraryStore(settings.state_path)
         self.on_change: Callable[[ModelSet], None] = lambda models: None
-        self._unstored: dict[str, ModelSettings] = {}  # if the state folder cannot be written
+        self._unstored: dict[str, ModelSettings] = {}
         if settings.library is None and not (self.resolve(settings) or settings.default_model):
-            first = {DEFAULT_MODEL: ModelSettings(absolute_source(DEFAULT_MODEL))}
-            try:
-                self.store.change(lambda models: models.update(first))
-            except Error:
-                self._unstored = first
+            self._unstored[DEFAULT_MODEL] = ModelSettings(absolute_source(DEFAULT_MODEL))
         self._stamp = self.store.stamp()
-        self._models = self.resolve(settings)
+        try:
+            self._models = self.resolve(settings)
+        except SettingsError as error:
+            if not settings.model:
+                raise
+            self._models = resolve_models(settings, {})
+            log.warning("only --model is served: %s", error)
+
+    def store_default(self) -> None:
+        """Store the default model in the library, if it was served for want of any other."""
+        with suppress(Error):  # it is served all the same
+            if self._unstored:
+                self.store.change(lambda models: models.update(self._unstored))
+                self._unstored = {}
 
     def current(self) -> ModelSet:
         """Return the models, after reading the library again if any process has changed it."""

@@ -41,6 +41,7 @@ class ModelSettings(Struct, frozen=True, omit_defaults=True):
     source: Text | None = None
     aliases: Annotated[tuple[Text, ...], Meta(max_length=64)] | None = None
     unload_after: Pause | None = None
+    priority: o.Priority | None = None  # of HTTP requests that have no other
     engine: EngineSetting | None = None
     weights: WeightType | None = None
     kv: KVType | None = None
@@ -53,7 +54,9 @@ class ModelSettings(Struct, frozen=True, omit_defaults=True):
     top_k: o.Count | None = None
     top_p: o.Fraction | None = None
     min_p: o.Fraction | None = None
+    typical_p: o.Fraction | None = None
     repetition_penalty: o.RepetitionFactor | None = None
+    penalty_window: o.Count | None = None
     presence_penalty: o.Penalty | None = None
     frequency_penalty: o.Penalty | None = None
     seed: o.Count | None = None
@@ -116,6 +119,15 @@ class Settings(Struct, frozen=True):
     ] = False
     allow_host: Annotated[list[Text], _about("a Host name that loopback HTTP also answers to")] = []
     allow_origin: Annotated[list[Text], _about("a web origin whose pages may use HTTP")] = []
+    strict_requests: Annotated[
+        bool, _about("refuse what HTTP would otherwise ignore, such as an unknown field")
+    ] = False
+    response_hours: Annotated[
+        float, Meta(gt=0, le=1e6), _about("how long a response of /v1/responses is stored")
+    ] = 72.0
+    response_mb: Annotated[
+        int, Meta(ge=0, le=2**20), _about("the MB of such responses kept for each key; 0 for none")
+    ] = 256
     sse_keepalive: Annotated[
         Pause,
         _about("seconds between comments on a stream; 0 for none"),

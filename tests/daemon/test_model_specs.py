@@ -118,7 +118,7 @@ def test_a_name_finds_the_one_model_that_it_spells_most_closely(asked, found):
 def test_a_request_without_a_served_name_goes_to_the_default_of_its_kind(
     settings, asked, kind, chosen
 ):
-    async def kinds():
+    async def kinds(wait):
         return {"e": "embedding", "a": "chat", "b": "chat", "c": "chat"}
 
     choice = models_of("e", "a", "b", **settings).choose(asked, kind, kinds, loosely=True)

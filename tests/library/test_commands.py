@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from datetime import UTC, datetime
 
 import pytest
@@ -198,8 +199,55 @@ def test_a_new_revision_is_served_at_once_and_the_old_ones_files_go(user, tmp_pa
             assert stream.result().tokens == old != new
             old = new
     assert (len(user.stored()), len(list(user.hub_cache.glob("*/snapshots/*")))) == (count, 1)
+    (main,) = user.hub_cache.glob("*/refs/main")
+    assert (main.parents[1] / "snapshots" / main.read_text()).is_dir()
     user.run("rm", REPOSITORY)
     assert user.stored() == {}
+
+
+@long
+def test_prune_spares_the_models_of_another_library_config_file_or_hub_cache(user):
+    user.run("pull", REPOSITORY)
+    user.config.write_text('[models.a]\nsource = "other/model"\n[models.b]\nsource = "third/model"')
+    daemon = user.serve(config=user.config)
+    until(lambda: all(model["kind"] for model in user.models().values()))
+    daemon.process.terminate()
+    daemon.process.wait()
+    user.run("prune", "--state-dir=elsewhere")
+    user.run("prune", HF_HUB_CACHE=user.folder / "another")
+    assert (len(list(user.hub_cache.glob("models--*"))), len(user.packed())) == (3, 1)
+    user.config.unlink()
+    user.run("prune")
+    assert [path.name for path in user.hub_cache.glob("models--*")] == ["models--some--model"]
+
+
+@long
+def test_rm_keeps_a_download_to_which_another_model_is_a_link(user, tiny_gguf):
+    user.files["m-Q4_0.gguf"] = tiny_gguf.read_bytes()
+    user.run("pull", "some/model:Q4_0", "--as", "hub")
+    (user.folder / "mine.gguf").symlink_to(user.json("show", "hub")["files"][0])
+    user.run("pull", "mine.gguf")
+    user.run("rm", "hub")
+    assert user.models()["mine"]["problem"] == ""
+
+
+@long
+def test_a_download_holds_up_no_other_models_requests_and_is_tried_again(user, tiny_model):
+    user.faults.refusal, user.faults.weights_gate = (404, "RepoNotFound"), threading.Event()
+    with user.serve(model=[REPOSITORY, tiny_model], default_model=tiny_model).connect() as client:
+        with pytest.raises(laneway.Unavailable, match="no such repository"):
+            client.tokenize("", model=REPOSITORY)
+        user.faults.refusal = None
+        until(lambda: user.faults.starts)
+        assert client.tokenize("", model="claude-haiku") == [1]
+        user.faults.weights_gate.set()
+        assert client.tokenize("", model=REPOSITORY) == [1]
+
+
+@long
+def test_a_default_model_that_did_not_load_does_not_enter_the_library(user):
+    user.faults.refusal = (404, "RepoNotFound")
+    assert (user.start("serve").wait(), user.models()) == (3, {})
 
 
 @long
@@ -237,13 +285,15 @@ def test_ollamas_models_are_offered_and_their_store_is_never_written(user, tiny_
 
 
 @long
-def test_a_name_that_is_taken_or_is_no_name_is_refused(user, tmp_path):
+def test_a_source_finds_a_free_name_and_a_name_like_a_path_is_refused(user, tmp_path):
     user.serve(library=True)
     (tmp_path / "b").mkdir()
     user.run("pull", write_checkpoint(tmp_path / "model"))
-    assert "choose another with --as" in user.refused(
-        "pull", write_checkpoint(tmp_path / "b/model")
-    )
+    for folder, name in (("b/model", "model-2"), (".hidden", "hidden")):
+        assert user.json("pull", write_checkpoint(tmp_path / folder))["name"] == name
+    user.run("pull", "hidden", "--as", "my model")
+    user.run("pull", "my model")
+    user.run("rm", "model-2", "hidden", "my model")
     for name in ("/etc/model", " a", "a\x1b[2J", ":latest"):
         assert "cannot be a model's name" in user.refused("pull", REPOSITORY, "--as", name)
     user.run("pull", REPOSITORY, "--as", "MODEL:latest")  # which replaces it
@@ -260,7 +310,8 @@ def test_a_library_that_cannot_be_read_is_named_and_left_as_it_is(user, tiny_mod
     (path := user.daemon.state_dir / "library.json").write_text(content)
     assert str(path) in user.refused("list")
     user.serve(model=tiny_model)
-    assert str(path) in user.refused("pull", REPOSITORY)
+    user.run("run", "he", "--max-tokens=1", f"--model={REPOSITORY}")
+    assert str(path) in user.refused("pull", REPOSITORY, "--as", "mine")
     assert str(path) in user.refused("prune")
     assert path.read_text() == content
 

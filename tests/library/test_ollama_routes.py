@@ -56,7 +56,8 @@ def test_ollamas_client_pulls_copies_and_deletes_and_is_told_the_truth(user, tin
     shown = api.show("small:latest")
     tensors = load_file(tiny_model / "model.safetensors").values()
     assert shown.modelinfo["general.parameter_count"] == sum(tensor.size for tensor in tensors)
-    assert (shown.modelinfo["llama.context_length"], shown.template) == (4096, TEMPLATE)
+    assert shown.modelinfo["llama.context_length"] == 4096
+    assert shown.template == TEMPLATE + "{# tools #}"
     assert (copy.details.family, copy.details.quantization_level) == ("llama", "Q8")
     assert shown.capabilities == ["completion", "tools"]
 

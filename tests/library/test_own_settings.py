@@ -178,3 +178,6 @@ def test_the_reload_command_says_why_it_failed_and_sent_keys_outlast_a_sighup(us
     daemon.process.send_signal(signal.SIGHUP)
     until(lambda: daemon.log.count("reloaded, with") == 2)
     assert [daemon.http("/v1/models", x_api_key=k)[0] for k in ("revoked", "current")] == [401, 200]
+    copy.write_text("newest")
+    user.run("reload")
+    assert [daemon.http("/v1/models", x_api_key=k)[0] for k in ("current", "newest")] == [401, 200]

@@ -244,3 +244,15 @@ def test_a_model_in_the_extra_cache_is_neither_downloaded_nor_deleted(user):
     user.run("pull", REPOSITORY)
     user.run("rm", REPOSITORY)
     assert (user.downloaded, files_of(extra), user.stored()) == ([], before, {})
+
+
+@long
+def test_an_update_that_breaks_off_goes_on_from_where_it_was(user, tmp_path):
+    user.run("pull", REPOSITORY)
+    user.files |= files_of(write_checkpoint(tmp_path / "newer", seed=1))
+    user.faults.cuts, half = 99, len(user.files["model.safetensors"]) // 2
+    user.refused("pull", REPOSITORY)
+    user.faults.cuts = 0
+    user.run("pull", REPOSITORY)
+    assert user.faults.starts[-1] == half
+    assert_one_good_copy(user)

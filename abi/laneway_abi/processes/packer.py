@@ -24,7 +24,7 @@ TEXT_FILES = (
 )
 GGUF_CONTEXT = 32768  # the longest default window on llama.cpp, which takes its pool at once
 
-CleanScope = Literal["everything", "model", "older revisions"]
+CleanScope = Literal["everything", "model", "older revisions", "stale"]
 Download = Literal["never", "missing", "newest"]
 
 
@@ -63,14 +63,14 @@ class ListOllama(Struct, frozen=True, tag=True):
 
 
 class Clean(Struct, frozen=True, tag=True):
-    """This task deletes what Laneway wrote or downloaded, unless it is in use or to be kept.
+    """This task deletes what Laneway wrote or downloaded, unless it is in use, kept or claimed.
 
     Stale packed weights always go. Its outcome is a list of `FreedFile`.
     """
 
     folders: Folders
     keep: list[ModelSpec]
-    scope: CleanScope  # unless it is "everything", it is of `model`
+    scope: CleanScope  # the second and the third are of `model`
     model: ModelSpec | None = None
     dry_run: bool = False
 
@@ -111,6 +111,7 @@ class ModelFacts(Struct, frozen=True):
     digest: str = ""
     modified_s: float | None = None
     template: str = ""
+    can_infill: bool = False
     preset: Preset = Preset()
     files: list[str] = []
     depends_on: dict[str, int] = {}  # the facts hold while these paths keep their `change_time`

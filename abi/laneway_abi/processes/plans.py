@@ -136,6 +136,15 @@ class InputMarks(Struct, frozen=True, array_like=True):
     first_pooled: int = 0
 
 
+class ReasoningLimit(Struct, frozen=True):
+    """A lane appends `forced` once its reasoning has had so many `tokens` without closing."""
+
+    tokens: int
+    opening: str  # with which a reply that reasons begins, or "" if its prompt has opened it
+    closing: str
+    forced: list[int]
+
+
 class LaneSettings(Struct, frozen=True):
     """These settings tell a worker how to sample, constrain and end the reply in one lane.
 
@@ -153,6 +162,13 @@ class LaneSettings(Struct, frozen=True):
     grammar: str | None = None  # in llguidance's JSON form
     external_masks: bool = False  # each draw waits for an AllowDraw
     marks: InputMarks | None = None  # if given, the reply is one pooled row in place of a token
+    reasoning_limit: ReasoningLimit | None = None
+    bounds_numbers: bool = False  # the grammar is from JSON Schemas, whose numbers have no end
+
+    @property
+    def needs_spellings(self) -> bool:
+        """Return whether the lane's hook must know the bytes of each token."""
+        return bool(self.grammar or self.reasoning_limit)
 
 
 class Open(Struct, frozen=True, tag="open"):
@@ -204,7 +220,7 @@ class Plan(Struct, frozen=True, tag="plan"):
     edits: list[Fork | Cut | Drop | Open | Close]
     runs: list[Run]  # most deserving first
     one_step: bool
-    spellings: Spellings | None = None  # with a worker's first grammar
+    spellings: Spellings | None = None  # with a worker's first lane that needs them
 
 
 class AttachMasks(Struct, frozen=True, tag="attach_masks"):

@@ -225,7 +225,7 @@ class TokenCount(Answer, tag="token_count"):
 
 
 class Text(Answer, tag="text"):
-    """This answer to `Detokenize` gives the tokens' text."""
+    """This answer to `Detokenize` or `RenderChat` gives the text."""
 
     text: str
 

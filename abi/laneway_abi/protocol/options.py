@@ -34,7 +34,7 @@ ControllerId = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]  # the module's 
 StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 
 
-class _Stage(Struct, frozen=True, forbid_unknown_fields=True, tag_field="type"):
+class _Stage(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, tag_field="type"):
     """This is the base of the sampler stages, such as `TopK`, that change logits before a draw."""
 
 
@@ -62,6 +62,12 @@ class MinP(_Stage, frozen=True, tag="min_p"):
     p: Fraction
 
 
+class TypicalP(_Stage, frozen=True, tag="typical_p"):
+    """This sampler stage keeps the tokens of the most typical surprise that add up to `p`."""
+
+    p: Fraction
+
+
 class LogitBias(_Stage, frozen=True, tag="logit_bias"):
     """This sampler stage adds an amount to the logit of each token id in `bias`."""
 
@@ -72,18 +78,21 @@ class RepetitionPenalty(_Stage, frozen=True, tag="repetition_penalty"):
     """This sampler stage scales down the logit of each token that is in the prompt or the reply."""
 
     penalty: RepetitionFactor
+    window: Count = 0  # if not 0, this many last tokens count, of the prompt and reply alike
 
 
 class PresencePenalty(_Stage, frozen=True, tag="presence_penalty"):
     """This sampler stage subtracts `penalty` from the logit of each token that is in the reply."""
 
     penalty: Penalty
+    window: Count = 0
 
 
 class FrequencyPenalty(_Stage, frozen=True, tag="frequency_penalty"):
     """This sampler stage subtracts `penalty` from a token's logit for each use in the reply."""
 
     penalty: Penalty
+    window: Count = 0
 
 
 Stage = (
@@ -91,6 +100,7 @@ Stage = (
     | TopK
     | TopP
     | MinP
+    | TypicalP
     | LogitBias
     | RepetitionPenalty
     | PresencePenalty
@@ -105,6 +115,7 @@ class FunctionSpec(Struct, frozen=True, omit_defaults=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON Schema of an object
     strict: bool | None = None
+    input_grammar: str | None = None  # in Lark, for the text of its only parameter, `input`
 
 
 class Tool(Struct, frozen=True, kw_only=True):
@@ -153,6 +164,14 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     controller_arg: Any = None
     date: datetime.date | None = None  # all that a chat template sees of the clock
     keep_alive: KeepAlive | None = None
+    typical_p: Fraction | None = None
+    penalty_window: Count | None = None
+    reasoning_budget: Count | None = None  # tokens, after which the model is made to answer
+    reasoning_effort: Annotated[str, Meta(max_length=64)] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False  # if it is the assistant's
+    truncate: bool = False  # a chat's oldest turns, or the first `files`, are dropped to fit
+    truncate_to: Annotated[int, Meta(ge=1)] | None = None  # tokens, if fewer than the context
 
     @property
     def stop_strings(self) -> list[str]:
@@ -162,7 +181,7 @@ class Options(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     def __post_init__(self) -> None:
         """Raise `ValueError` if a schema or `controller_arg` nests past `MAX_SCHEMA_NESTING`."""
         schemas: list[Any] = [self.json_schema, *(tool.function.parameters for tool in self.tools)]
-        schemas.append([self.controller_arg])
+        schemas += [[self.controller_arg], self.chat_template_kwargs]
         for _ in range(MAX_SCHEMA_NESTING):
             schemas = [
                 inner

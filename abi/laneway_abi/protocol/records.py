@@ -225,3 +225,4 @@ class Status(Struct, frozen=True):
     models: list[ModelStatus] = []
     state_dir: str = ""
     cache_dir: str = ""
+    hub_cache: str = ""

@@ -101,6 +101,7 @@ class Ticket(Struct, frozen=True):
     max_tokens: Count
     revision: Count = 0  # of the conversation, for a turn
     date: datetime.date | None = None  # that the template saw; older clients and turns lack it
+    dropped_messages: Count = 0  # or files, under the option `truncate`
 
 
 class Resume(Struct, frozen=True):
@@ -135,16 +136,26 @@ class StreamRequest(Request, kw_only=True):
     resume: Resume | None = None
 
 
+class SourceFile(Struct, frozen=True):
+    """This is a piece of another file, which a model reads before it fills in the middle."""
+
+    text: str
+    filename: str = ""
+
+
 class Generate(StreamRequest, tag="generate"):
-    """This request continues a raw prompt, with no chat template."""
+    """This request continues a raw prompt, or with a `suffix` fills in what lies between them."""
 
     prompt: Prompt
+    suffix: str | None = None
+    files: Annotated[list[SourceFile], Meta(max_length=MAX_PARTS)] = []
 
 
 class Chat(StreamRequest, tag="chat"):
     """This request asks for the assistant's next message in a chat."""
 
     messages: Messages
+    context: TokenList = []  # an earlier chat's prompt and reply, which the messages follow
 
 
 class Turn(StreamRequest, tag="turn"):
@@ -280,6 +291,8 @@ class Tokenize(Request, tag="tokenize"):
 
     text: str
     model: str | None = None
+    add_special: bool = True  # such as a BOS, if the tokenizer adds one
+    parse_special: bool = True  # the text of a control token becomes that token
 
 
 class CountTokens(Request, tag="count_tokens"):
@@ -287,6 +300,10 @@ class CountTokens(Request, tag="count_tokens"):
 
     messages: Messages
     options: Options = Options()
+
+
+class RenderChat(CountTokens, tag="render_chat"):
+    """This request asks for the text of a chat's prompt."""
 
 
 class Detokenize(Request, tag="detokenize"):
@@ -364,7 +381,7 @@ StoreRequest = (
     | ClearConversation
     | DeleteConversation
 )
-ModelCall = Score | Tokenize | CountTokens | Detokenize | GetVocabulary
+ModelCall = Score | Tokenize | CountTokens | RenderChat | Detokenize | GetVocabulary
 Inquiry = GetStatus | ListModels | ShowModel  # these are answered whatever the daemon's state
 Management = PullModel | CopyModel | StopModel | RemoveModel | Prune | Reload
 Call = (

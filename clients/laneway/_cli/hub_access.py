@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from laneway_abi.defaults import hub_cache
 from laneway_abi.sources import local_path
 
 _VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH")
@@ -16,6 +17,4 @@ def own_variables() -> dict[str, Path]:
 
 def own_cache() -> Path:
     """Return the hub's cache of the installing user, who may be behind `sudo`."""
-    variables, home = own_variables(), f"~{os.environ.get('SUDO_USER', '')}"
-    usual = local_path(os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache") / "huggingface"
-    return variables.get("HF_HUB_CACHE", variables.get("HF_HOME", usual) / "hub").absolute()
+    return hub_cache(f"~{os.environ.get('SUDO_USER', '')}")

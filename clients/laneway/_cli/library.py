@@ -15,6 +15,7 @@ import laneway
 from laneway._cli.flags import SOURCE_HELP, AsJson, CacheDir, Engine, Socket, StateDir
 from laneway._cli.session import connect_to_library, show_model
 from laneway._manage import call, may_manage
+from laneway_abi.defaults import hub_cache
 from laneway_abi.protocol import requests as r
 from laneway_abi.protocol.records import FreedFile, WeightType
 from laneway_abi.quantities import format_bytes
@@ -52,17 +53,21 @@ def pull(
 
     is_path = not hub_name(model) and ollama_name(model) is None
     is_here = is_path and os.path.lexists(local_path(model))
+    may_be_name = not is_here and "/" not in model
     given = context.get_parameter_source("weights")
     with (
         connect_to_library(socket, state_dir, cache_dir, pulls=True) as client,
         showing_progress() as show,
     ):
+        theirs, is_set = client.status().hub_cache, os.environ.keys() & {"HF_HOME", "HF_HUB_CACHE"}
+        if is_set and not is_path and theirs != str(hub_cache()):
+            _say(f"The running daemon downloads into its own cache, {theirs}.")
         try:
             pulled = call(
                 client,
                 r.PullModel,
                 show,
-                source=absolute_source(model) if is_path else model,
+                source=absolute_source(model) if is_path and not may_be_name else model,
                 name=name,
                 weights=None if given and given.name == "DEFAULT" else weights,
                 engine=engine,
@@ -203,7 +208,7 @@ def reload(
         ) from None
     with laneway.connect(socket, reconnect_s=0) as client:
         call(client, r.Reload, keys=keys)
-    print("The daemon has read its models and keys again.")
+    print("The daemon has reloaded.")
 
 
 def _hub_token() -> str | None:

@@ -90,6 +90,8 @@ def connect_to_library(
         if client and (reason := _why_unsuited(client, folders, pulls and not is_chosen)):
             print(f"The running daemon {reason}; working on the files.", file=sys.stderr)
             client = None
+        elif socket and not client:
+            print(f"No daemon is listening at {socket}; working on the files.", file=sys.stderr)
         flags = (f"--{name.replace('_', '-')}={path}" for name, path in folders.items())
         yield client or stack.enter_context(_private_daemon("--library", "--on-demand", *flags))
 

@@ -79,9 +79,9 @@ class ClusterBackend:
         handle.task.add_done_callback(lambda task: sink(last_answer(request.id, task)))
         return handle
 
-    async def kinds(self) -> dict[str, ModelKind | None]:
+    async def kinds(self, wait: bool) -> dict[str, ModelKind | None]:
         """Return each model's kind by its name, as a replica knows it."""
-        asked = ListModels(0, wait=True)
+        asked = ListModels(0, wait=wait)
         answer = await self._relay_with_failover(asked, Caller("http", "door"), lambda *_: None)
         if isinstance(answer, Failed):
             raise answer.to_error()

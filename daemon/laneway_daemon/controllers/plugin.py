@@ -28,12 +28,21 @@ from laneway_daemon.controllers.reply import ControlledReply, ControllerSetup
 from laneway_daemon.controllers.spawner import MemoryFile, Spawner
 from laneway_daemon.serving.admission import CONSTRAINTS
 from laneway_daemon.serving.model import LoadedModel
-from laneway_daemon.serving.request import RequestHandle, prompt_of
+from laneway_daemon.serving.prompts import prompt_of
+from laneway_daemon.serving.request import RequestHandle
 from laneway_daemon.serving.turns import unsupported_in_conversation
 from laneway_daemon.settings import Settings, SettingsError
 
 _KEPT_FILES = 16  # compiled modules, and the tries of models
-_UNSUPPORTED = (*CONSTRAINTS, "tools", "ignore_eos", "logits", "logprobs", "prompt_logprobs")
+_UNSUPPORTED = (
+    *CONSTRAINTS,
+    "tools",
+    "ignore_eos",
+    "logits",
+    "logprobs",
+    "prompt_logprobs",
+    "reasoning_budget",
+)
 
 
 class ControllerPlugin:

@@ -15,13 +15,18 @@ _PRIORITIES: dict[str, Priority] = {priority: priority for priority in PRIORITIE
 class Key:
     """A key is one API key from `--api-key-file`, kept only as its SHA-256.
 
-    `highest` is the highest priority that requests with this key may have. An `admin` may manage
-    models, if `--allow-manage` is set.
+    If its line gives a `priority`, its requests have that unless they ask for a lower one. An
+    `admin` may manage models, if `--allow-manage` is set.
     """
 
     digest: bytes
-    highest: Priority
+    priority: Priority | None
     admin: bool = False
+
+    @property
+    def highest(self) -> Priority:
+        """Return the highest priority that requests with this key may have."""
+        return self.priority or PRIORITIES[0]
 
     @property
     def owner(self) -> str:
@@ -51,7 +56,7 @@ def read_keys(path: Path) -> list[Key]:
 
 
 def parse_keys(text: str, path: str) -> list[Key]:
-    """Read API keys, each on a line with perhaps its highest priority and the word `admin`.
+    """Read API keys, each on a line with perhaps its priority and the word `admin`.
 
     Raise SettingsError if the text is malformed or lists no key. No error message quotes it.
     """
@@ -60,15 +65,16 @@ def parse_keys(text: str, path: str) -> list[Key]:
         if not (words := f" {line.expandtabs()}".partition(" #")[0].split()):
             continue
         key, marks = words[0], [word.lower() for word in words[1:]]
-        highest = _PRIORITIES.get(" ".join(m for m in marks if m != "admin") or "interactive")
-        if not highest or not (key.isascii() and key.isprintable()) or set(key) & set(",;\"'"):
+        stated = " ".join(mark for mark in marks if mark != "admin")
+        is_plain = key.isascii() and key.isprintable() and not set(key) & set(",;\"'")
+        if not is_plain or (stated and stated not in _PRIORITIES):
             raise SettingsError(
                 f"{path}, line {number}: write a key (ASCII, with no comma, semicolon or quote), "
                 f"and then perhaps one of {', '.join(_PRIORITIES)}, and perhaps admin"
             )
         if key in keys:
             raise SettingsError(f"{path}, line {number}: this key is listed twice")
-        keys[key] = Key(_digest(key), highest, "admin" in marks)
+        keys[key] = Key(_digest(key), _PRIORITIES.get(stated), "admin" in marks)
     if not keys:
         raise SettingsError(f"{path} lists no API key")
     return list(keys.values())

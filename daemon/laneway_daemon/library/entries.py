@@ -1,6 +1,7 @@
 """A pull or a copy is turned into an entry of the library: a name, and that model's settings."""
 
 from collections.abc import Mapping
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,15 +48,11 @@ def entry_to_pull(request: PullModel, known: ModelSet) -> Entry:
         own, name = replace(model.own, source=source), name or model.name
         own = own if name == model.name else replace(own, aliases=None)
     elif not name:
-        name = _usual_name(request.source)
+        name = _untaken(_usual_name(request.source), source, known)
         own = own if hub_name(source) else replace(own, aliases=(source,))
     holder = _holder_of(name, known)
     if holder and _is_from(holder, source):
         name, own = holder.name, replace(holder.own, source=source)
-    elif holder and not request.name:
-        raise InvalidRequest.of_field(
-            "name", f"{name!r} is already {holder.spec.source}; choose another with --as"
-        )
     else:
         name = free_name(name, known)
     own = replace(own, weights=request.weights or own.weights, engine=request.engine or own.engine)
@@ -87,6 +84,14 @@ def free_name(name: str, known: ModelSet) -> str:
     return holder.name
 
 
+def _untaken(name: str, source: str, known: ModelSet) -> str:
+    """Return a name for a source, with a number after it if another model has that name."""
+    numbered = chain([name], (f"{name}-{number}" for number in count(2)))
+    return next(
+        it for it in numbered if not (holder := _holder_of(it, known)) or _is_from(holder, source)
+    )
+
+
 def _holder_of(name: str, known: ModelSet) -> ServedModel | None:
     """Return the model whose name or alias this is, in any spelling but the short one."""
     return next((it for it in known if plain_name(name) in map(plain_name, it.names)), None)
@@ -110,4 +115,5 @@ def _usual_name(source: str) -> str:
     if (name := ollama_name(source)) is not None:
         return name
     path = Path(absolute_source(source))
-    return path.stem if path.suffix.lower() == ".gguf" else path.name
+    name = path.stem if path.suffix.lower() == ".gguf" else path.name
+    return "".join(filter(str.isprintable, name)).lstrip("-.~ ").rstrip() or "model"

@@ -7,13 +7,21 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from laneway_abi.errors import Error, Forbidden, InvalidRequest, ModelNotFound, Overloaded
+from laneway_abi.errors import (
+    Error,
+    Forbidden,
+    InvalidRequest,
+    ModelNotFound,
+    Overloaded,
+    Unavailable,
+)
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.packer import Clean, CleanScope, PackedModel
 from laneway_abi.protocol import answers as a
 from laneway_abi.protocol import requests as r
 from laneway_abi.protocol.records import FreedFile
 from laneway_abi.sources import absolute_source, hub_name
+from laneway_daemon.library.claims import Claims
 from laneway_daemon.library.entries import entry_to_pull, free_name, known_models
 from laneway_daemon.library.reload import Reloader
 from laneway_daemon.models import ModelSet, ServedModel
@@ -35,10 +43,9 @@ class LibraryPlugin:
     leaves it before any of its files is deleted.
     """
 
-    def __init__(self, service: Service, reloader: Reloader) -> None:
+    def __init__(self, service: Service, reloader: Reloader, claims: Claims) -> None:
         self._served, self._registry, self._facts = service.served, service.registry, service.facts
-        self._reloader = reloader
-        self._pulling: list[ModelSpec] = []
+        self._downloads, self._reloader, self._claims = service.downloads, reloader, claims
         self._pull_places = asyncio.Semaphore(_PULLS_AT_ONCE)
         self._tidying: set[asyncio.Task[None]] = set()
 
@@ -73,6 +80,7 @@ class LibraryPlugin:
     async def stop(self) -> None:
         """Let the packers that are tidying up after a pull finish."""
         await asyncio.gather(*self._tidying)
+        await self._claims.release()
 
     def _known(self) -> ModelSet:
         """Return the models that are served or are in the library."""
@@ -92,23 +100,33 @@ class LibraryPlugin:
             if not handle.paused:
                 handle.sink(replace(progress, id=request.id))
 
-        self._pulling.append(spec)
+        self._claims.pulling.append(spec)
         try:
+            await self._claims.renew_soon()
             async with self._pull_places:
                 packed: PackedModel = await Packer(task, request.token).result(report=report)
             if is_stored:
-                await self._change(lambda models: models.update({name: own}))
+                try:
+                    await self._change(lambda models: models.update({name: own}))
+                except Unavailable as error:
+                    if request.name:
+                        raise
+                    report(a.Progress(0, f"It is not added to the library: {error}"))
+            elif self._served.current().named(name).spec.weights != spec.weights:
+                report(a.Progress(0, f"The daemon's settings keep {name} at other weights."))
         except BaseException:
-            self._tidying.add(tidying := asyncio.create_task(self._tidy(spec)))
+            self._tidying.add(tidying := asyncio.create_task(self._tidy("stale")))
             tidying.add_done_callback(self._tidying.discard)
             raise
         finally:
-            self._pulling.remove(spec)
+            self._claims.pulling.remove(spec)
+            self._claims.renew_soon()
         self._facts.forget_problems()
+        self._downloads.start(self._served.current())
         self._registry.renew(lambda entry: _is_older(entry, spec, packed))
         await self._registry.wait_for_unloads()
         if hub_name(spec.source):
-            await self._tidy(spec)
+            await self._tidy("older revisions", spec)
         log.info("pulled %s", name)
         return a.Pulled(
             request.id,
@@ -153,21 +171,27 @@ class LibraryPlugin:
     async def _change(self, edit: Callable[[dict[str, ModelSettings]], object]) -> None:
         """Change the stored library, and serve it as it then is."""
         await asyncio.to_thread(self._served.store.change, edit)
-        self._served.current()
+        await self._claims.renew_soon()
 
-    async def _tidy(self, model: ModelSpec) -> None:
+    async def _tidy(self, scope: CleanScope, model: ModelSpec | None = None) -> None:
         """Delete what a pull has left behind: older revisions, or half-packed weights."""
         with suppress(Error, OSError):
-            await self._clean("older revisions", model)
+            await self._clean(scope, model)
 
     async def _clean(
         self, scope: CleanScope, model: ModelSpec | None = None, *, dry_run: bool = False
     ) -> list[FreedFile]:
         """Have a packer delete what is in `scope`, but for what any model needs."""
+        await self._claims.renew_soon()
         running = (entry.spec for entry in self._registry.all_entries if entry.processes)
         settings, library = self._served.settings, self._served.store.read()
         stored = (ServedModel.configure(*each, settings).spec for each in library.items())
-        keep = [*(it.spec for it in self._served.current()), *stored, *running, *self._pulling]
+        keep = [
+            *(it.spec for it in self._served.current()),
+            *stored,
+            *running,
+            *self._claims.pulling,
+        ]
         task = Clean(folders_of(settings), list(dict.fromkeys(keep)), scope, model, dry_run)
         freed: list[FreedFile] = await Packer(task).result(list[FreedFile])
         return freed

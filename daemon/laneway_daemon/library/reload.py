@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from laneway_abi.sources import hub_name, local_path, ollama_name
 from laneway_daemon.doors.keys import Key, keys_for, parse_keys
+from laneway_daemon.library.claims import Claims
 from laneway_daemon.serving.service import Service
 from laneway_daemon.settings import Settings, SettingsError
 
@@ -27,10 +28,15 @@ class Reloader:
     """
 
     def __init__(
-        self, read_settings: Callable[[], Settings], service: Service, keys: list[Key]
+        self,
+        read_settings: Callable[[], Settings],
+        service: Service,
+        keys: list[Key],
+        claims: Claims,
     ) -> None:
         self._read_settings, self._service, self._keys = read_settings, service, keys
-        self._sent_keys: list[Key] | None = None
+        self._claims = claims
+        self._sent: tuple[list[Key], list[Key]] | None = None  # with the file's at that time
 
     def on_signal(self) -> None:
         """Reload, and only log a failure."""
@@ -42,15 +48,16 @@ class Reloader:
     def reload(self, key_file_text: str | None = None) -> None:
         """Serve what the settings now say, or raise SettingsError and change nothing.
 
-        Keys that are sent as text replace the file's from then on. Under systemd, that file is a
+        Keys that are sent as text replace the file's until that changes. Under systemd, it is a
         copy from the start, which would bring back a key that has been taken out.
         """
         served, wanted = self._service.served, self._read_settings()
         settings = replace(served.settings, **{name: getattr(wanted, name) for name in _RELOADED})
-        sent = (
-            self._sent_keys if key_file_text is None else parse_keys(key_file_text, "the key file")
-        )
-        keys = sent or keys_for(settings)
+        keys, sent = keys_for(settings), self._sent
+        if key_file_text is not None:
+            sent = parse_keys(key_file_text, "the key file"), keys
+        sent = sent if sent and sent[1] == keys else None
+        keys = sent[0] if sent else keys
         if self._keys and not keys:
             raise SettingsError(
                 "api_key_file is gone, and only a restart lets HTTP go without keys"
@@ -63,9 +70,10 @@ class Reloader:
                     raise SettingsError(f"the model {model.name!r}: there is no {source}")
         if models.default and not models.get(models.default):
             raise SettingsError(f"default_model {models.default!r} is not one of the models")
-        self._keys[:], self._sent_keys = keys, sent
+        self._keys[:], self._sent = keys, sent
         served.adopt(settings, models)
-        self._service.fetch_missing()
+        self._service.downloads.start(models)
+        self._claims.renew_soon()
         log.info("reloaded, with %d models and %d keys", len(models), len(keys))
         if stale := [
             n for n in Settings.__struct_fields__ if getattr(wanted, n) != getattr(settings, n)

@@ -10,14 +10,16 @@ from msgspec.structs import replace
 
 from laneway_abi.errors import ContextExceeded, InvalidRequest, Unavailable, Unsupported
 from laneway_abi.model_spec import SamplingDefaults
-from laneway_abi.processes.plans import LaneSettings
+from laneway_abi.processes.plans import LaneSettings, ReasoningLimit
 from laneway_abi.protocol import options as o
 from laneway_abi.protocol.requests import Resume, Ticket
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.serving.presets import fill_options
 from laneway_daemon.text.messages import Encoded
+from laneway_daemon.text.reasoning import Phase
 
 DEFAULT_TEMPERATURE = 0.7  # when neither the request nor the model gives one
+EFFORT_TOKENS = {"none": 0, "minimal": 128, "low": 512, "medium": 2048, "high": 8192}
 _SEED_BITS = 53  # a drawn seed survives JSON
 CONSTRAINTS = ("json_schema", "regex", "grammar")
 _SHORTHANDS = (
@@ -29,6 +31,8 @@ _SHORTHANDS = (
     "top_k",
     "top_p",
     "min_p",
+    "typical_p",
+    "penalty_window",
 )
 
 T = TypeVar("T")
@@ -79,6 +83,7 @@ def issue_ticket(prompt: Encoded, options: o.Options, model: LoadedModel, revisi
         room if options.max_tokens is None else min(room, options.max_tokens),
         revision,
         options.date,
+        prompt.dropped,
     )
 
 
@@ -156,7 +161,26 @@ def lane_settings(
         stop_tokens=options.stop_tokens,
         logprobs=options.logprobs,
         grammar=grammar,
+        bounds_numbers=options.regex is None and options.grammar is None,
     )
+
+
+def reasoning_limit(
+    ticket: Ticket, options: o.Options, model: LoadedModel, phase: Phase, grammar: str | None
+) -> ReasoningLimit | None:
+    """Return the limit on the reasoning of a reply that starts in `phase`, if it has one.
+
+    An effort also leaves a quarter of the reply's tokens for the answer.
+    """
+    budget, info = options.reasoning_budget, model.text_info
+    if budget is None and options.reasoning_effort in EFFORT_TOKENS:
+        budget = min(EFFORT_TOKENS[options.reasoning_effort], ticket.max_tokens * 3 // 4)
+    if budget is None or phase == Phase.ANSWER or not info.reasoning_tags:
+        return None
+    opening, closing = info.reasoning_tags
+    forced = info.closing_tokens + ([] if grammar else info.final_tokens)  # or a call may follow
+    check_tokens("reasoning_budget", forced, model)
+    return ReasoningLimit(budget, opening * (phase == Phase.UNDECIDED), closing, forced)
 
 
 def _sampler_chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
@@ -176,15 +200,18 @@ def _sampler_chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
         return next(value for value in values if value is not None)
 
     greedy = 0.0 if usual.do_sample is False else None
+    window = first_given(asked.penalty_window, usual.penalty_window, 0)
+    repetition = first_given(asked.repetition_penalty, usual.repetition_penalty, 1.0)
     stages: list[o.Stage] = [
         o.LogitBias(asked.logit_bias or {}),
-        o.RepetitionPenalty(first_given(asked.repetition_penalty, usual.repetition_penalty, 1.0)),
-        o.PresencePenalty(asked.presence_penalty or 0.0),
-        o.FrequencyPenalty(asked.frequency_penalty or 0.0),
+        *[o.RepetitionPenalty(repetition, window)] * (repetition != 1),
+        *([o.PresencePenalty(asked.presence_penalty, window)] if asked.presence_penalty else []),
+        *([o.FrequencyPenalty(asked.frequency_penalty, window)] if asked.frequency_penalty else []),
         o.Temperature(
             first_given(asked.temperature, greedy, usual.temperature, DEFAULT_TEMPERATURE)
         ),
         o.TopK(first_given(asked.top_k, usual.top_k, 0)),
+        o.TypicalP(first_given(asked.typical_p, usual.typical_p, 1.0)),
         o.TopP(first_given(asked.top_p, usual.top_p, 1.0)),
         o.MinP(first_given(asked.min_p, usual.min_p, 0.0)),
     ]
@@ -193,9 +220,7 @@ def _sampler_chain(asked: o.Options, usual: SamplingDefaults) -> list[o.Stage]:
 
 _NEUTRAL_STAGES = (
     o.LogitBias({}),
-    o.RepetitionPenalty(1.0),
-    o.PresencePenalty(0.0),
-    o.FrequencyPenalty(0.0),
+    o.TypicalP(1.0),
     o.Temperature(1.0),
     o.TopK(0),
     o.TopP(1.0),

@@ -118,7 +118,7 @@ class Listing:
             family=facts.family,
             parameters=facts.parameters,
             context=loaded.context if loaded else int(context),
-            capabilities=_capabilities(kind, template),
+            capabilities=_capabilities(kind, template, can_infill=facts.can_infill),
             digest=hashlib.sha256(msgspec.msgpack.encode(identity)).hexdigest(),
             disk_bytes=facts.disk_bytes,
             memory_bytes=memory_bytes,
@@ -140,15 +140,12 @@ def _options_of(preset: Preset) -> dict[str, object]:
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
-def _capabilities(kind: str | None, template: str) -> list[str]:
+def _capabilities(kind: str | None, template: str, *, can_infill: bool) -> list[str]:
     """Return what a model can do. One with any chat template is given tools, if need be as text."""
     if kind != "chat":
         return [kind] if kind else []
-    return [
-        "completion",
-        *["tools"] * bool(template),
-        *["thinking"] * bool(reasoning_tags(template)),
-    ]
+    has = {"tools": template, "thinking": reasoning_tags(template), "insert": can_infill}
+    return ["completion", *(name for name in has if has[name])]
 
 
 def _iso_time(seconds: float | None) -> str | None:

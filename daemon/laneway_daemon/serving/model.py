@@ -50,6 +50,11 @@ class LoadedModel:
         """Return the end-of-sequence tokens, with which the model ends a reply."""
         return self._tokens_with_logits(self.text_info.eos_tokens)
 
+    @property
+    def infill_ends(self) -> list[int]:
+        """Return the tokens that also end a reply which fills in the middle."""
+        return self._tokens_with_logits(self.text_info.infill_ends)
+
     @cached_property
     def suppressed_tokens(self) -> list[int]:
         """Return the tokens that the checkpoint says must never be drawn."""

@@ -72,7 +72,8 @@ class ModelProcesses:
             self._text.spawn()
             for supervisor in self.workers.supervisors:
                 supervisor.spawn()
-        download = "never" if self._served.origin == "library" else "missing"
+        may_download = self._settings.on_demand and self._served.origin == "settings"
+        download = "missing" if may_download else "never"
         task = prepare_task(self._settings, self._spec, download=download, yields_cpu=True)
         self.packed = packed = await (packer or Packer(task)).result()
         packed = replace(packed, preset=(preset := self._served.preset_over(packed.preset)))

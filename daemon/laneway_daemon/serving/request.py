@@ -7,7 +7,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Protocol
 
-from laneway_abi.errors import Error, InvalidRequest
+from msgspec.structs import replace
+
+from laneway_abi.errors import Error
 from laneway_abi.processes.plans import LaneSettings
 from laneway_abi.protocol import answers as a
 from laneway_abi.protocol import requests as r
@@ -18,16 +20,23 @@ from laneway_daemon.scheduler.job import Job
 from laneway_daemon.serving import admission
 from laneway_daemon.serving.budgets import LogitsBudget
 from laneway_daemon.serving.model import LoadedModel
-from laneway_daemon.serving.presets import fill_chat, fill_options
+from laneway_daemon.serving.presets import fill_options
+from laneway_daemon.serving.prompts import (
+    AnyPrompt,
+    ChatPrompt,
+    InfillPrompt,
+    chat_task,
+    continued_message,
+    infill_task,
+    prompt_of,
+)
 from laneway_daemon.serving.streams import Stream
 from laneway_daemon.text import messages as tasks
-from laneway_daemon.text.reasoning import Phase, ReasoningSplitter
+from laneway_daemon.text.reasoning import Phase, ReasoningSplitter, continued_phase
 from laneway_daemon.text.reply import ReplyText
 from laneway_daemon.text.tool_calls import CallParser
 
 _PROMPT_END_TOKENS = 16  # enough to spell a tag
-
-AnyPrompt = r.Prompt | tuple[r.Message, ...]  # text, tokens or a chat
 
 
 class RunningReply(Protocol):
@@ -130,8 +139,8 @@ class RequestHandle:
     async def answer(self, request: r.Generate | r.Chat | r.ModelCall) -> a.Answer:
         """Do all the work of a request that needs only a model, and return its last answer.
 
-        That is a `Generate`, `Chat`, `Score`, `Tokenize`, `Detokenize`, `CountTokens` or
-        `GetVocabulary`.
+        That is a `Generate`, `Chat`, `Score`, `Tokenize`, `Detokenize`, `CountTokens`,
+        `RenderChat` or `GetVocabulary`.
         """
         model = await self.use_model()
         match request:
@@ -141,13 +150,16 @@ class RequestHandle:
             case r.Score():
                 return await self._score(request)
             case r.Tokenize():
-                task = tasks.EncodeText(request.text, None)
+                task = tasks.EncodeText(
+                    request.text, None, request.add_special, request.parse_special
+                )
                 encoded = await model.text.perform(task, "normal", tasks.Encoded)
                 return a.Tokens(self.id, encoded.tokens)
             case r.CountTokens():
                 options = admission.with_date(request.options)
-                counted = await self._encode(tuple(request.messages), options)
-                return a.TokenCount(self.id, counted.count)
+                renders = isinstance(request, r.RenderChat)
+                got = await self._encode(ChatPrompt(request.messages), options, with_text=renders)
+                return a.Text(self.id, got.text) if renders else a.TokenCount(self.id, got.count)
             case r.GetVocabulary():
                 return a.Vocabulary(self.id, list(map(model.spell, range(model.vocabulary_size))))
             case r.Detokenize(tokens=tokens):
@@ -178,6 +190,15 @@ class RequestHandle:
         options, resume = request.options, request.resume
         grammar, calls = await self._build_grammar(request, ticket)
         settings = admission.lane_settings(ticket, options, self.model, grammar)
+        if splitter := self._reasoning_splitter(request, ticket):
+            limit = admission.reasoning_limit(ticket, options, self.model, splitter.phase, grammar)
+            settings = replace(settings, reasoning_limit=limit)
+        if (
+            isinstance(request, r.Generate)
+            and request.suffix is not None
+            and not options.ignore_eos
+        ):
+            settings = replace(settings, eos_tokens=settings.eos_tokens + self.model.infill_ends)
         text = self.reply_text(request, ticket, calls)
         stream = self._new_stream(ticket.prompt, ticket.prompt_characters, settings, options, text)
         if options.logits:
@@ -276,32 +297,23 @@ class RequestHandle:
             return None
         prompt_end = self.model.text_of(ticket.prompt[-_PROMPT_END_TOKENS:])
         constrained = admission.needs_grammar(request.options, self.model)
-        return ReasoningSplitter(tags, prompt_end, constrained=constrained)
+        begun = isinstance(request, r.Chat) and continued_message(request.messages, request.options)
+        phase = continued_phase(tags, begun.reasoning or "", begun.text) if begun else None
+        return ReasoningSplitter(tags, prompt_end, constrained=constrained, continued=phase)
 
-    async def _encode(self, prompt: AnyPrompt, options: Options) -> tasks.Encoded:
+    async def _encode(
+        self, prompt: AnyPrompt, options: Options, *, with_text: bool = False
+    ) -> tasks.Encoded:
         """Turn any kind of prompt into tokens. A chat first goes through the model's template."""
         model, priority = self.model, options.priority
-        if isinstance(prompt, tuple):
-            assert options.date
-            messages = fill_chat(prompt, model.preset)
-            chat = tasks.EncodeChat(
-                messages, model.context, options.date, options.think, options.tools
-            )
+        if isinstance(prompt, ChatPrompt):
+            chat = replace(chat_task(prompt, options, model), with_text=with_text)
             return await model.text.perform(chat, priority, tasks.Encoded)
+        if isinstance(prompt, InfillPrompt):
+            infill = infill_task(prompt, options, model)
+            return await model.text.perform(infill, priority, tasks.Encoded)
         if isinstance(prompt, str) and prompt:  # a tokenizer might make a BOS of an empty one
             text = tasks.EncodeText(prompt, model.context)
             return await model.text.perform(text, priority, tasks.Encoded)
         tokens = [] if isinstance(prompt, str) else prompt
         return tasks.Encoded(tokens, len(tokens), len(model.text_of(tokens[: model.context])))
-
-
-def prompt_of(request: r.Generate | r.Chat) -> AnyPrompt:
-    """Return a chat's messages as a tuple, or a `Generate` request's text or tokens.
-
-    Raise InvalidRequest if a `Generate` request has tools.
-    """
-    if isinstance(request, r.Chat):
-        return tuple(request.messages)
-    if request.options.tools:
-        raise InvalidRequest.of_field("tools", "a raw prompt has no template for them; use chat")
-    return request.prompt

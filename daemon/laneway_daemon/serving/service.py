@@ -3,18 +3,18 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
 
+from laneway_abi.defaults import hub_cache
 from laneway_abi.errors import Error, ShuttingDown, Unavailable, Unsupported
 from laneway_abi.protocol import requests as r
 from laneway_abi.protocol.answers import Answer, Details, Done, Failed, Finished, StatusReport
 from laneway_abi.protocol.records import ModelKind, Status
-from laneway_abi.sources import hub_name
 from laneway_daemon.backend import Caller, Handle, Sink
 from laneway_daemon.machine import Machine
 from laneway_daemon.models import KIND_NAMES, ModelSet
@@ -26,7 +26,7 @@ from laneway_daemon.serving.budgets import LogitsBudget, Queue, QueueBudget
 from laneway_daemon.serving.inputs import answer_embed, answer_rerank
 from laneway_daemon.serving.listing import Listing
 from laneway_daemon.serving.model import LoadedModel
-from laneway_daemon.serving.model_files import FactsCache, fetch_missing
+from laneway_daemon.serving.model_files import Downloads, FactsCache
 from laneway_daemon.serving.registry import ModelRegistry
 from laneway_daemon.serving.request import RequestHandle
 from laneway_daemon.serving.status import build_status
@@ -75,7 +75,7 @@ class Service:
         served.on_change = self.registry.set_models
         self.facts = FactsCache(settings)
         self._listing = Listing(served, self.registry, self.facts)
-        self._fetches: set[asyncio.Task[None]] = set()
+        self.downloads = Downloads(settings, self.facts)
         self._preloading: asyncio.Task[LoadedModel | Error] | None = None
         self._database = Database(settings.state_path / "conversations.sqlite3")
         self._turn_order = TurnOrder(settings.state_path)
@@ -90,29 +90,16 @@ class Service:
         """Return the models that are served now."""
         return self.served.current()
 
-    async def kinds(self) -> dict[str, ModelKind | None]:
-        """Return each model's kind by its name, once any that are being fetched are here."""
-        if self._fetches:
-            await asyncio.wait(self._fetches)
+    async def kinds(self, wait: bool) -> dict[str, ModelKind | None]:
+        """Return each model's kind by its name, with `wait` once any downloads have ended."""
+        if wait:
+            await self.downloads.wait()
         entries = list(self.registry.entries.values())
         unloaded = [entry for entry in entries if not entry.model]
         facts = await self.facts.read([entry.spec for entry in unloaded]) if unloaded else []
         for entry, known in zip(unloaded, facts, strict=True):
             entry.kind = entry.model.kind if entry.model else known.kind
         return {entry.spec.name: entry.kind for entry in entries}
-
-    def fetch_missing(self) -> None:
-        """Start to download the models that the settings name, so that no request has to."""
-        models = [
-            entry.spec
-            for entry in self.registry.entries.values()
-            if entry.served.origin == "settings" and not entry.loading
-            if hub_name(entry.spec.source)
-        ]
-        if models and not self._settings.on_demand:
-            task = asyncio.create_task(fetch_missing(self._settings, models, self.facts))
-            self._fetches.add(task)
-            task.add_done_callback(self._fetches.discard)
 
     def preload(self, name: str, packer: Packer) -> Awaitable[LoadedModel | Error]:
         """Start loading the daemon's first model, and return an awaitable of the outcome.
@@ -126,6 +113,7 @@ class Service:
             if not load.cancelled() and isinstance(outcome := load.result(), Error):
                 self._fatal = str(outcome)
 
+        self.downloads.preloaded = self.models.named(name).spec
         self._preloading = load = self.registry.begin_load(name, packer)
         load.add_done_callback(note_failure)
         return asyncio.shield(load)
@@ -152,8 +140,7 @@ class Service:
 
     async def stop(self) -> None:
         """End every child process, and close the store and the trace."""
-        for fetch in self._fetches:
-            fetch.cancel()
+        self.downloads.start(ModelSet(()))
         plugins = (plugin.stop() for plugin in self.plugins)
         await asyncio.gather(self.registry.stop(), self._database.close(), *plugins)
         await self._listing.last_use.close()
@@ -200,7 +187,7 @@ class Service:
         status = build_status(self.registry, self._shared.totals, len(self._open), unready)
         folders = self._settings.state_path, Path(folders_of(self._settings).cache_dir)
         state_dir, cache_dir = (str(folder.absolute()) for folder in folders)
-        return replace(status, state_dir=state_dir, cache_dir=cache_dir)
+        return replace(status, state_dir=state_dir, cache_dir=cache_dir, hub_cache=str(hub_cache()))
 
     async def render_metrics(self) -> bytes:
         """Return the metrics in Prometheus's text format."""
@@ -246,10 +233,14 @@ class Service:
             return StatusReport(request.id, await self.status())
         if isinstance(request, r.ListModels):
             if request.wait:
-                await self.kinds()
+                await self.downloads.wait()
             return await self._listing.answer(request, may_manage=handle.caller.may_manage)
         if isinstance(request, r.ShowModel):
-            (details,) = await self._listing.describe([self.models.named(request.model)])
+            models = self.models
+            if handle.caller.may_manage and not models.get(request.model):
+                with suppress(SettingsError):
+                    models = self.served.resolve(replace(self.served.settings, library=True))
+            (details,) = await self._listing.describe([models.named(request.model)])
             return Details(request.id, details)
         if isinstance(request, r.LoadModel):
             if request.keep_alive == 0:
@@ -275,7 +266,10 @@ class Service:
         Raise Unsupported if the model is of another kind, or else as `ModelRegistry.use` does.
         """
         kind = _KINDS.get(type(request), "chat")
-        name = (await self.models.choose(_model_named(request), kind, self.kinds)).name
+        chosen = await self.models.choose(_model_named(request), kind, self.kinds)
+        name = chosen.name
+        if failure := await self.downloads.wait(chosen.spec):
+            raise Unavailable(f"cannot load {name}: {failure}")
         async with self.registry.use(name, _keep_alive_of(request)) as model:
             self._listing.last_use.note(name)
             if model.kind != kind and not isinstance(request, _ANY_KIND):

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from laneway_abi.errors import Unsupported
 from laneway_abi.protocol.answers import Chunk, Finished, Started
 from laneway_abi.protocol.requests import Message, Resume, Turn
+from laneway_daemon.serving.prompts import ChatPrompt
 from laneway_daemon.serving.request import RequestHandle
 from laneway_daemon.serving.turn_order import TurnOrder
 from laneway_daemon.store.conversations import Conversations, StoredTurn, changed_error
@@ -35,7 +36,7 @@ async def answer_turn(
             return _replay(request, stored, handle)
         if request.resume and request.resume.ticket.revision != revision:
             raise changed_error(name)
-        messages = (*history, Message("user", request.message))
+        messages = ChatPrompt([*history, Message("user", request.message)])
         ticket = await handle.issue_ticket(request, messages, revision)
         stream = await handle.open_stream(request, ticket)
         finished = await stream.run()

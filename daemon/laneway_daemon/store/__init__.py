@@ -1,1 +1,1 @@
-"""The store keeps named conversations in SQLite, and the library's list of models."""
+"""The store keeps conversations and responses in SQLite, and the library's list of models."""

@@ -1,4 +1,4 @@
-"""The store is one SQLite file, whose format is defined here."""
+"""Each store is one SQLite file. The format of the conversations' is defined here."""
 
 import asyncio
 import os
@@ -6,14 +6,24 @@ import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from laneway_abi.errors import Unavailable
 
+
+class StoreFormat(NamedTuple):
+    """This describes one kind of SQLite file."""
+
+    title: str  # for messages
+    application: bytes  # four bytes that tell it from other programs' files
+    version: int
+    schema: tuple[str, ...]
+    pragmas: tuple[str, ...]
+
+
 FORMAT_VERSION = 1
-_APPLICATION_ID = int.from_bytes(b"LNWY", "big")
 _SCHEMA = (
     """CREATE TABLE conversations (
         id INTEGER PRIMARY KEY,
@@ -33,8 +43,13 @@ _SCHEMA = (
         result TEXT,               -- and as JSON, what a repeat of it is told
         UNIQUE (conversation, turn_id)
     )""",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+CONVERSATIONS = StoreFormat(
+    "conversation store",
+    b"LNWY",
+    FORMAT_VERSION,
+    _SCHEMA,
+    ("foreign_keys = ON", "synchronous = EXTRA", "secure_delete = ON"),
 )
 
 T = TypeVar("T")
@@ -42,14 +57,14 @@ Work = Callable[[sqlite3.Connection], T]
 
 
 class Database:
-    """This runs transactions on the SQLite file of conversations, on a thread of its own.
+    """This runs transactions on a SQLite file, on a thread of its own.
 
     The file is opened on first use, so a daemon with a damaged one still serves all else. It keeps
     SQLite's rollback journal, with which a full disk can still be read.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, kind: StoreFormat = CONVERSATIONS) -> None:
+        self._path, self._kind = path, kind
         self._thread = ThreadPoolExecutor(1, "store")
         self._connection: sqlite3.Connection | None = None
 
@@ -57,11 +72,9 @@ class Database:
         """Run `work` in a transaction that only reads, and return its result."""
         return await asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN", work))
 
-    async def write(self, work: Work[T]) -> T:
-        """Run `work` in a transaction that holds the write lock, and return its result."""
-        return await asyncio.wrap_future(
-            self._thread.submit(self._transact, "BEGIN IMMEDIATE", work)
-        )
+    def write(self, work: Work[T]) -> asyncio.Future[T]:
+        """Queue `work` now for a transaction that holds the write lock, and return its future."""
+        return asyncio.wrap_future(self._thread.submit(self._transact, "BEGIN IMMEDIATE", work))
 
     async def close(self) -> None:
         """Close the file, once the transactions that are already queued have run."""
@@ -79,35 +92,40 @@ class Database:
         except (sqlite3.Error, OSError, msgspec.MsgspecError) as error:
             self._disconnect()
             raise Unavailable(
-                f"the conversation store {self._path} cannot be used: {error}. "
+                f"the {self._kind.title} {self._path} cannot be used: {error}. "
                 f"Nothing in it was changed; {_advice(error)}"
             ) from None
 
     def _connect(self) -> sqlite3.Connection:
         """Open the SQLite file, create its tables if it is new, and return the connection.
 
-        Raise if it is another program's database, or its format is not `FORMAT_VERSION`.
+        Raise if it is another program's database, or its format has another version.
         """
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         os.close(os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600))
         self._connection = connection = sqlite3.connect(self._path, isolation_level=None)
-        for pragma in ("foreign_keys = ON", "synchronous = EXTRA", "secure_delete = ON"):
+        kind, own_id = self._kind, int.from_bytes(self._kind.application, "big")
+        for pragma in kind.pragmas:
             connection.execute(f"PRAGMA {pragma}")
         with connection:
             connection.execute("BEGIN IMMEDIATE")
             if not connection.execute("SELECT 1 FROM sqlite_master").fetchone():
-                for statement in _SCHEMA:
+                marks = (
+                    f"PRAGMA application_id = {own_id}",
+                    f"PRAGMA user_version = {kind.version}",
+                )
+                for statement in (*kind.schema, *marks):
                     connection.execute(statement)
             ((application, version),) = connection.execute(
                 "SELECT * FROM pragma_application_id, pragma_user_version"
             )
-        if application != _APPLICATION_ID:
+        if application != own_id:
             raise sqlite3.DatabaseError("it is another program's database")
-        if version != FORMAT_VERSION:
+        if version != kind.version:
             self._disconnect()
             raise Unavailable(
-                f"the conversation store {self._path} has format {version}, and this release reads "
-                f"{FORMAT_VERSION}; upgrade Laneway"
+                f"the {kind.title} {self._path} has format {version}, and this release reads "
+                f"{kind.version}; upgrade Laneway"
             )
         return connection
 
@@ -119,7 +137,7 @@ class Database:
 
 
 def _advice(error: Exception) -> str:
-    """Return advice for the operator on a conversation database that is locked, corrupt or full."""
+    """Return advice for the operator on a database that is locked, corrupt or full."""
     kind = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
     if kind in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
         return "another program holds it, so try again"

@@ -47,17 +47,17 @@ class LibraryStore:
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir
-        self._library, self._last_use = state_dir / "library.json", state_dir / "last-use.json"
+        self.path, self._last_use = state_dir / "library.json", state_dir / "last-use.json"
 
     def stamp(self) -> tuple[int, int]:
         """Return a value that changes whenever the list of models does."""
         with suppress(OSError):
-            return change_time(self._library), self._library.stat().st_ino
+            return change_time(self.path), self.path.stat().st_ino
         return 0, 0
 
     def read(self) -> dict[str, ModelSettings]:
         """Return the models by name, or raise Unavailable if the file cannot be used."""
-        return _read(self._library, _Library).models
+        return _read(self.path, _Library).models
 
     def change(self, edit: Callable[[dict[str, ModelSettings]], object]) -> None:
         """Let `edit` change the models in place, and store them. Raise an Error if that fails."""
@@ -65,7 +65,7 @@ class LibraryStore:
             edit(models := self.read())
             if len(models) > MAX_MODELS:
                 raise InvalidRequest(f"the library has its limit of {MAX_MODELS} models")
-            _write(self._library, _Library(FORMAT_VERSION, models))
+            _write(self.path, _Library(FORMAT_VERSION, models))
 
     def read_last_use(self) -> dict[str, float]:
         """Return when each name was last used, as far as that is known."""

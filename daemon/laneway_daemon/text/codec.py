@@ -3,17 +3,19 @@
 import datetime
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from laneway_abi.protocol.options import Options, Tool
-from laneway_abi.protocol.requests import Message
+from laneway_abi.protocol.requests import Message, SourceFile
 from laneway_daemon.text import channels
+from laneway_daemon.text.infill import InfillLayout
 from laneway_daemon.text.messages import BuiltGrammar, TextInfo
-from laneway_daemon.text.reasoning import Phase, reasoning_tags
+from laneway_daemon.text.reasoning import Phase, continued_text, reasoning_tags
 from laneway_daemon.text.rendering import render_chat
 from laneway_daemon.text.template import SAMPLE_DATE, ChatTemplate
 from laneway_daemon.text.tool_forms import HERMES, forms_mentioned
@@ -47,7 +49,8 @@ class Codec:
             for tag, token in vocabulary.added.items()
             if _TAG.fullmatch(tag) and (tag in self._source or tag in frames)
         }
-        self._markers = {**vocabulary.controls, **tags}
+        self._infill = InfillLayout({**vocabulary.added, **vocabulary.controls})
+        self._markers = {**vocabulary.controls, **tags, **self._infill.tokens}
         # A GGUF may make ordinary tokens of a form's control tokens, so that a parser sees them.
         demoted = [tag for tag in tags if tag in frames and tag not in "".join(HERMES.texts)]
         self._any_control = pattern_for_any([*vocabulary.controls, *demoted])
@@ -82,15 +85,34 @@ class Codec:
             whole,
             self._tags,
             sorted(self._conventions.suppressed_tokens),
+            sorted(self._infill.tokens.values()),
         )
 
-    def encode(self, text: str) -> list[int]:
+    def encode(
+        self, text: str, *, add_special: bool = True, parse_special: bool = True
+    ) -> list[int]:
         """Tokenize a raw prompt, turning the text of each special token into that token.
 
         The tokenizer adds its beginning-of-sequence token (BOS), unless the text opens with one.
+        The flags are those of `Tokenize`.
         """
+        if not parse_special:
+            return self._bos() * add_special + self._vocabulary.encode_parts([text], self._markers)
         bos = self._conventions.special_tokens.get("bos_token")
-        return self._vocabulary.encode(text, add_special=not (bos and text.startswith(bos)))
+        has_bos = bool(bos and text.startswith(bos))
+        return self._vocabulary.encode(text, add_special=add_special and not has_bos)
+
+    def encode_infill(self, prefix: str, suffix: str, files: Sequence[SourceFile]) -> list[int]:
+        """Return the prompt that asks for what lies between two texts, which stay plain."""
+        parts = self._infill.parts(prefix, suffix, files)
+        return self._bos() + self._vocabulary.encode_parts(parts, self._markers)
+
+    def _bos(self) -> list[int]:
+        """Return the beginning-of-sequence token in a list, if the tokenizer adds one."""
+        bos = self._vocabulary.controls.get(self._conventions.special_tokens.get("bos_token", ""))
+        return [
+            token for token in self._vocabulary.encode("", add_special=True)[:1] if token == bos
+        ]
 
     def encode_chat(
         self,
@@ -98,12 +120,17 @@ class Codec:
         think: bool | None = None,
         tools: Sequence[Tool] = (),
         date: datetime.date = SAMPLE_DATE,
+        variables: Mapping[str, Any] = {},
+        *,
+        continues: bool = False,
+        context: Sequence[int] = (),
     ) -> tuple[list[int], str]:
         """Render a chat through the chat template, and return the prompt as tokens and as text.
 
         Special-token text that the template writes becomes those tokens, while such text in a
         message or tool stays plain text. Only assistant messages keep tags such as <think>, which
-        templates look for.
+        templates look for. With `continues`, the prompt ends inside the last message. A `context`
+        has the tokens of earlier turns, up to the end of a reply.
         """
         disguised = [
             self._disguise_markers(
@@ -112,8 +139,25 @@ class Codec:
             )
             for m in messages
         ]
-        offered = self._disguise_markers(msgspec.to_builtins(list(tools)), self._any_marker)
-        rendered = render_chat(self._template, disguised, offered, think, date)
+        begun = disguised.pop() if continues else None
+        reply_end = f"{self._secret}end"
+        if context:
+            turn = [
+                {"role": "user", "content": "Hello"},
+                {"role": "assistant", "content": reply_end},
+            ]
+            disguised = [*turn, *(each for each in disguised if each["role"] != "system")]
+        shown = [replace(it, function=replace(it.function, input_grammar=None)) for it in tools]
+        offered = self._disguise_markers(msgspec.to_builtins(shown), self._any_marker)
+        own = self._disguise_markers(dict(variables), self._any_marker)
+        chat = disguised or [{"role": "user", "content": ""}]
+        rendered = render_chat(self._template, chat, offered, think, date, own)
+        if begun:
+            reasoning = begun.get("reasoning_content", "")
+            rendered += continued_text(self._tags, rendered, reasoning, begun["content"])
+        if context:
+            tokens, text = self._encode_rendered(rendered.partition(reply_end)[2])
+            return [*context, *tokens], text
         if (bos := self._conventions.chat_bos) is None:
             return self._encode_rendered(rendered)
         marker = self._conventions.special_tokens["bos_token"]

@@ -1,13 +1,15 @@
 """One llguidance grammar covers a whole reply: its reasoning, its answer and its tool calls."""
 
 import re
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from laneway_abi.errors import InvalidRequest, Unsupported
 from laneway_abi.protocol.options import FunctionSpec, Options, Tool
+from laneway_daemon.schemas import Schema, without_empty_lists
 from laneway_daemon.text import channels
 from laneway_daemon.text.argument_grammar import ArgumentGrammar
 from laneway_daemon.text.lark import (
@@ -21,14 +23,16 @@ from laneway_daemon.text.lark import (
     styled_schema,
     without,
 )
+from laneway_daemon.text.lark_pattern import pattern_for
 from laneway_daemon.text.messages import BuiltGrammar
 from laneway_daemon.text.notations import ParameterTypes
 from laneway_daemon.text.reasoning import Phase, Tags
+from laneway_daemon.text.schema_repair import compiles, loosened, restated
 from laneway_daemon.text.tool_forms import GPT_OSS, ID, ID_PATTERN, ToolForm
 
 _GBNF = re.compile(r"^\s*root\s*::=", re.MULTILINE)
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$schema", "$defs"}
-_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+_NO_PARAMETERS: Schema = {"type": "object", "additionalProperties": False}
 
 
 def build_grammar(
@@ -46,33 +50,69 @@ def build_grammar(
     tools = _callable_tools(options) if form else []
     types: dict[str, ParameterTypes] = {}
     for index, tool in enumerate(tools):
-        name, schema, strict = f"tools ({tool.name})", _arguments_schema(tool), bool(tool.strict)
-        part = _schema_grammar(schema, strict=strict)
-        if form and form.notation:
-            _check_parts({name: part})  # so that a schema is refused alike in every form
-            written = ArgumentGrammar(schema, form.notation, strict=strict)
-            part, types[tool.name] = {"lark_grammar": written.source}, written.types
-        parts[name] = part | {"name": f"tool{index}"}
-
+        assert form
+        part, written_types = _tool_grammar(tool, form)
+        parts[f"tools ({tool.name})"] = part | {"name": f"tool{index}"}
+        if written_types is not None:
+            types[tool.name] = written_types
     rules = _reasoning_rules(tags, phase, form)
-    rules += _reply_rules(options, form, tools, answered=bool(answer))
+    if form == GPT_OSS and phase == Phase.ANSWER:  # the final message, which is being continued
+        rules, tools = [*rules, f"reply: {without(any_literal(channels.MARKERS))}"], []
+    else:
+        rules += _reply_rules(options, form, tools, answered=bool(answer))
     grammar = serialize_grammars({"lark_grammar": "\n".join(rules)}, *parts.values())
     if problem := find_compile_error(grammar):
         _check_parts(parts)
-        _refuse(next(iter(parts)), problem)
+        raise _refusal(next(iter(parts)), problem)
     return BuiltGrammar(grammar, form if tools else None, types)
+
+
+def _tool_grammar(tool: FunctionSpec, form: ToolForm) -> tuple[Subgrammar, ParameterTypes | None]:
+    """Return the grammar of a tool's arguments, and their types if the form has a notation.
+
+    It is from the most exact schema that compiles. Raise InvalidRequest if there is none.
+    """
+    strict, problem = bool(tool.strict or tool.input_grammar), ""
+    for schema in _schemas_to_try(tool):
+        part = _schema_grammar(schema, strict=strict)
+        # This comes first in every form, so that a schema is refused alike in all.
+        if problem := find_compile_error(serialize_grammars(part)):
+            continue
+        if not form.notation:
+            return part, None
+        written = ArgumentGrammar(schema, form.notation, strict=strict)
+        part = {"lark_grammar": written.source}
+        if not (problem := find_compile_error(serialize_grammars(part))):
+            return part, written.types
+    raise _refusal(f"tools ({tool.name})", problem)
+
+
+def _schemas_to_try(tool: FunctionSpec) -> Iterator[Schema]:
+    """Yield schemas for a tool's arguments. Only a tool that is not strict gets looser ones."""
+    if tool.input_grammar is not None:
+        try:
+            text = {"type": "string", "pattern": pattern_for(tool.input_grammar)}
+        except ValueError as error:
+            raise _refusal(f"tools ({tool.name})", f"its grammar is not valid: {error}") from None
+        yield _NO_PARAMETERS | {"properties": {"input": text}, "required": ["input"]}
+        return
+    yield (schema := _arguments_schema(tool))
+    yield (schema := restated(schema))
+    if not tool.strict:
+        yield loosened(schema)
+        yield {"type": "object"}
 
 
 def _check_parts(parts: dict[str, Subgrammar]) -> None:
     """Raise InvalidRequest for the first of these grammars that does not compile by itself."""
     for name, part in parts.items():
         if problem := find_compile_error(serialize_grammars(part)):
-            _refuse(name, problem)
+            raise _refusal(name, problem)
 
 
-def _refuse(name: str, problem: str) -> NoReturn:
-    """Raise the InvalidRequest which says that the option `name` does not compile, and why."""
-    raise InvalidRequest(
+def _refusal(name: str, problem: str) -> InvalidRequest:
+    """Return the error which says that the option `name` does not compile, and why."""
+    return InvalidRequest(
         f"{name}: it does not compile: {problem[:500]}", field=name.partition(" ")[0]
     )
 
@@ -111,7 +151,9 @@ def _answer_grammar(options: Options) -> tuple[str, Subgrammar] | None:
     The first of them that is set wins. GBNF is converted to Lark, or InvalidRequest is raised.
     """
     if options.json_schema is not None:
-        return "json_schema", _schema_grammar(options.json_schema, strict=True)
+        schema = options.json_schema
+        schema = schema if compiles(schema, strict=True) else restated(schema)
+        return "json_schema", _schema_grammar(schema, strict=True)
     if options.regex is not None:
         return "regex", {"lark_grammar": f"start: /{regex_to_lark(options.regex)}/"}
     if options.grammar is None:
@@ -132,8 +174,8 @@ def _schema_grammar(schema: dict[str, Any], *, strict: bool) -> Subgrammar:
 
 def _arguments_schema(tool: FunctionSpec) -> dict[str, Any]:
     """Return the schema of the object that holds a tool's arguments."""
-    schema = tool.parameters or _NO_PARAMETERS
-    if schema.get("type", "object") != "object":
+    schema = without_empty_lists(tool.parameters or _NO_PARAMETERS)
+    if tool.strict and schema.get("type", "object") != "object":
         raise InvalidRequest(
             f"tools ({tool.name}): its parameters must be of the type object", field="tools"
         )

@@ -1,6 +1,7 @@
 """The daemon sends a text process tasks, and gets one outcome for each."""
 
 import datetime
+from typing import Any
 
 from msgspec import Struct
 
@@ -8,7 +9,7 @@ from laneway_abi.model_spec import SamplingDefaults
 from laneway_abi.pooling import Pooling
 from laneway_abi.processes.plans import InputMarks
 from laneway_abi.protocol.options import Options, Tool
-from laneway_abi.protocol.requests import Message
+from laneway_abi.protocol.requests import Message, SourceFile
 from laneway_daemon.text.notations import ParameterTypes
 from laneway_daemon.text.reasoning import Phase
 from laneway_daemon.text.tool_forms import ToolForm
@@ -39,6 +40,18 @@ class EncodeText(Struct, tag=True):
 
     text: str
     limit: int | None  # more tokens than this are counted, and not sent
+    add_special: bool = True
+    parse_special: bool = True
+
+
+class EncodeInfill(Struct, tag=True):
+    """This asks a text process for a prompt to fill in the middle, as `Encoded`."""
+
+    prefix: str
+    suffix: str
+    files: list[SourceFile]
+    limit: int
+    room: int | None = None  # the first files are dropped until it has no more tokens than this
 
 
 class EncodeFragment(Struct, tag=True):
@@ -61,6 +74,11 @@ class EncodeChat(Struct, tag=True):
     date: datetime.date
     think: bool | None = None
     tools: list[Tool] = []
+    variables: dict[str, Any] = {}
+    continues: bool = False  # the last message is the start of the reply
+    context: list[int] = []
+    room: int | None = None  # old turns are dropped until it has no more tokens than this
+    with_text: bool = False
 
 
 class EncodeInputs(Struct, tag=True):
@@ -114,6 +132,9 @@ class TextInfo(Struct, frozen=True, tag=True):
     tag_tokens: list[int]  # added tokens that are shaped like <tool_call>
     reasoning_tags: tuple[str, str] | None
     suppressed_tokens: list[int] = []  # these must never be drawn
+    infill_ends: list[int] = []  # these end a reply that fills in the middle
+    closing_tokens: list[int] = []  # these end the reasoning
+    final_tokens: list[int] = []  # these then open the answer, for a model with channels
     confined: bool = False
 
 
@@ -126,6 +147,8 @@ class Encoded(Struct, tag=True):
     tokens: list[int]
     count: int
     characters: int
+    dropped: int = 0  # messages or files
+    text: str = ""  # if it was asked for
 
 
 class EncodedInputs(Struct, tag=True):
@@ -160,5 +183,7 @@ class Refusal(Struct, tag=True):
     field: str | None = None
 
 
-Task = EncodeText | EncodeFragment | EncodeChat | EncodeInputs | Decode | BuildGrammar
+Task = (
+    EncodeText | EncodeInfill | EncodeFragment | EncodeChat | EncodeInputs | Decode | BuildGrammar
+)
 Outcome = TextInfo | Encoded | EncodedInputs | Decoded | BuiltGrammar | Refusal

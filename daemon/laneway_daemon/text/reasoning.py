@@ -34,6 +34,39 @@ class Phase(Enum):
     ANSWER = auto()
 
 
+def closing_text(tags: Tags) -> str:
+    """Return what a model writes between the end of its reasoning and what follows that."""
+    if tags == channels.TAGS:
+        return channels.END + channels.START
+    return f"\n{tags[1]}\n\n" if tags[1].startswith("</") else tags[1]
+
+
+def continued_text(tags: Tags | None, prompt: str, reasoning: str, content: str) -> str:
+    """Return the start of a reply that is to be continued, as the model would have written it.
+
+    `prompt` asks for a new reply, and may have opened or closed the reasoning.
+    """
+    if not tags:
+        return content
+    is_open = prompt.rstrip().endswith(tags[0])
+    if content.lstrip().startswith(tags[0]):
+        return content.lstrip().removeprefix(tags[0]) if is_open else content
+    thought = reasoning if is_open else f"{tags[0]}{reasoning}"
+    if not content:
+        return thought if reasoning else ""
+    is_closed = tags != channels.TAGS and prompt.rstrip().endswith(tags[1])
+    before = thought + closing_text(tags) if is_open or (reasoning and not is_closed) else ""
+    return before + channels.FINALS[0] * (tags == channels.TAGS) + content
+
+
+def continued_phase(tags: Tags, reasoning: str, content: str) -> Phase | None:
+    """Return the phase in which `continued_text` ends, or None if there is no such text."""
+    if not content:
+        return Phase.REASONING if reasoning else None
+    is_open = content.lstrip().startswith(tags[0]) and tags[1] not in content
+    return Phase.REASONING if is_open else Phase.ANSWER
+
+
 class ReasoningSplitter:
     """This splits a streaming reply into reasoning, between tags such as <think>, and answer.
 
@@ -41,23 +74,34 @@ class ReasoningSplitter:
     answer. A reply with channels may have several sections of each kind, which become paragraphs.
     """
 
-    def __init__(self, tags: Tags, prompt_end: str, *, constrained: bool = False) -> None:
+    def __init__(
+        self,
+        tags: Tags,
+        prompt_end: str,
+        *,
+        constrained: bool = False,
+        continued: Phase | None = None,
+    ) -> None:
         """Set the starting `Phase` by whether `prompt_end` ends with one of the reasoning tags.
 
         A chat template may have opened the reasoning itself, or opened and closed it. `constrained`
         means that a grammar holds the reply, so that its final channel or its call runs to the end.
+        `continued` is the phase of a reply whose start is in the prompt.
         """
         self._open, self._close = tags
         self._has_channels, self._constrained = tags == channels.TAGS, constrained
         # Any of these ends the section that is being read.
         self._ends: tuple[str, ...] = channels.MARKERS if self._has_channels else (self._close,)
         self.phase = Phase.UNDECIDED
-        if prompt_end.rstrip().endswith(self._open):
+        if continued:
+            self.phase = continued
+            self._ends = self._ends if continued == Phase.REASONING or self._has_channels else ()
+        elif prompt_end.rstrip().endswith(self._open):
             self.phase = Phase.REASONING
         elif prompt_end.rstrip().endswith(self._close) and not self._has_channels:
             self.phase, self._ends = Phase.ANSWER, ()
         self._held = self._reasoning = self._answer = ""
-        self._after_tag = self.phase == Phase.REASONING
+        self._after_tag = self.phase == Phase.REASONING and not continued
         self._written: frozenset[Phase] = frozenset()
 
     def feed(self, new: str) -> tuple[str, str]:

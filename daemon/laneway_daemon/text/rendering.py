@@ -4,10 +4,12 @@ import datetime
 import hashlib
 import re
 from collections import deque
+from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 
 from laneway_abi.errors import InvalidRequest
+from laneway_daemon.schemas import rewrite, without_empty_lists
 from laneway_daemon.text.folding import Mishandles, fold_chat
 from laneway_daemon.text.notations import write_json
 from laneway_daemon.text.template import ChatTemplate
@@ -26,6 +28,7 @@ def render_chat(
     tools: list[Fields],
     think: bool | None,
     date: datetime.date,
+    variables: Mapping[str, object] = {},
 ) -> str:
     """Return the prompt for a chat. The template writes as much of its tool use as it can."""
 
@@ -36,7 +39,7 @@ def render_chat(
     def render(folded: list[Fields], offered: list[Fields]) -> str:
         """Render a chat, with its reasoning where the template looks for it."""
         placed = [template.place_reasoning(m) if "reasoning_content" in m else m for m in folded]
-        return template.render(placed, think, offered, date)
+        return template.render(placed, think, offered, date, variables)
 
     has_past = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
     form = template.form_for(with_tools=bool(tools)) if tools or has_past else None
@@ -70,6 +73,8 @@ def _would_lose_text(folded: list[Fields], mishandles: Mishandles) -> bool:
 
 def _fit_function(function: Fields, template: ChatTemplate) -> Fields:
     """Return a tool's definition with the changes that the template needs to render it."""
+    if parameters := function.get("parameters"):
+        function = function | {"parameters": rewrite(parameters, without_empty_lists)}
     if not template.takes_bare_tools:
         empty = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
         function = empty | function

@@ -5,6 +5,7 @@ A process can be killed, which a thread stuck in a template could not be.
 
 import os
 import socket
+from bisect import bisect_left
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from laneway_abi.errors import Error, InvalidRequest
 from laneway_abi.protocol.requests import Message
 from laneway_abi.protocol.wire import Wire
+from laneway_daemon.text import channels
 from laneway_daemon.text.codec import Codec
 from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.fragments import FragmentEncoder
@@ -27,13 +29,17 @@ from laneway_daemon.text.messages import (
     Encoded,
     EncodedInputs,
     EncodeFragment,
+    EncodeInfill,
     EncodeInputs,
     EncodeText,
     Refusal,
     Setup,
     Task,
+    TextInfo,
 )
+from laneway_daemon.text.reasoning import closing_text
 from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
+from laneway_daemon.text.truncation import shorten_chat
 from laneway_daemon.text.vocabulary import Vocabulary
 
 
@@ -53,11 +59,57 @@ def _perform_task(
             tokens = fragments.encode(text)
             return Encoded(tokens, len(tokens), len(text))
         case EncodeText(text):
-            tokens = codec.encode(text)
-        case EncodeChat(messages):
-            tokens, text = codec.encode_chat(messages, task.think, task.tools, task.date)
-    fits = task.limit is None or len(tokens) <= task.limit
-    return Encoded(tokens if fits else [], len(tokens), len(text))
+            tokens = codec.encode(
+                text, add_special=task.add_special, parse_special=task.parse_special
+            )
+            encoded = Encoded(tokens, len(tokens), len(text))
+        case EncodeInfill():
+            encoded = _encode_infill(codec, task)
+        case EncodeChat():
+            encoded = _encode_chat(codec, task)
+    fits = task.limit is None or encoded.count <= task.limit
+    return encoded if fits else replace(encoded, tokens=[])
+
+
+def _encode_chat(codec: Codec, task: EncodeChat) -> Encoded:
+    """Return a chat's prompt, without its oldest turns if it is over its room."""
+
+    def encode(messages: list[Message]) -> tuple[list[int], str]:
+        settings = task.think, task.tools, task.date, task.variables
+        return codec.encode_chat(
+            messages, *settings, continues=task.continues, context=task.context
+        )
+
+    tokens, text = encode(kept := task.messages)
+    if (room := task.room) and len(tokens) > room:
+        kept = shorten_chat(kept, room, lambda messages: len(encode(messages)[0]) <= room)
+        tokens, text = encode(kept)
+    dropped = len(task.messages) - len(kept)
+    return Encoded(tokens, len(tokens), len(text), dropped, text * task.with_text)
+
+
+def _encode_infill(codec: Codec, task: EncodeInfill) -> Encoded:
+    """Return a prompt to fill in the middle, without its first files if it is over its room."""
+
+    def encode(dropped: int) -> list[int]:
+        return codec.encode_infill(task.prefix, task.suffix, task.files[dropped:])
+
+    tokens = encode(dropped := 0)
+    if (room := task.room) and len(tokens) > room:
+        dropped = bisect_left(range(len(task.files)), True, key=lambda n: len(encode(n)) <= room)
+        tokens = encode(dropped)
+    return Encoded(tokens, len(tokens), len(task.prefix), dropped)
+
+
+def _text_info(codec: Codec, fragments: FragmentEncoder, *, confined: bool) -> TextInfo:
+    """Return the codec's `TextInfo`, with the tokens that make a model stop reasoning."""
+    info = replace(codec.info(), confined=confined)
+    if tags := info.reasoning_tags:
+        final = fragments.encode(channels.FINALS[0]) if tags == channels.TAGS else []
+        return replace(
+            info, closing_tokens=fragments.encode(closing_text(tags)), final_tokens=final
+        )
+    return info
 
 
 def _load_vocabulary(wire: Wire, setup: Setup) -> Vocabulary:
@@ -88,7 +140,7 @@ def serve(fd: int, confined: bool) -> None:
     try:
         vocabulary = _load_vocabulary(wire, setup := msgspec.convert(first, Setup))
         codec, fragments = Codec(vocabulary, setup.chat_template), FragmentEncoder(vocabulary)
-        wire.send(replace(codec.info(), confined=confined))
+        wire.send(_text_info(codec, fragments, confined=confined))
     except Error as error:
         wire.send(Refusal(error.code, str(error), error.field))
         return

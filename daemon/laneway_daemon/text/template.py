@@ -233,10 +233,12 @@ class ChatTemplate:
         think: bool | None = None,
         tools: Sequence[Mapping[str, Any]] = (),
         date: datetime.date = SAMPLE_DATE,
+        variables: Mapping[str, Any] = {},
     ) -> str:
         """Render a chat into the prompt text that asks the model for the next reply.
 
         `think` switches reasoning on or off unless it is None, and `date` is the template's today.
+        `variables` are the request's own, and cannot replace the chat or the special tokens.
         Raise Unsupported if there is no template, and InvalidRequest if it refuses or fails.
         """
         source = (self._sources.get("tool_use") if tools else None) or self._sources.get("default")
@@ -245,10 +247,10 @@ class ChatTemplate:
         switches = {} if think is None else dict.fromkeys(_THINK_VARIABLES, think)
         try:
             return _compile_template(source).render(
+                {"documents": None, **variables},
                 messages=messages,
                 add_generation_prompt=True,
                 tools=tools or None,
-                documents=None,
                 strftime_now=lambda form: date.strftime(form),
                 **self._special_tokens,
                 **switches,

@@ -86,7 +86,7 @@ class WorkerRings:
             for lane in outline.opened
         ]
         edits = [*outline.edits, *opens]
-        due = not self._spellings_sent and any(each.settings.grammar for each in opens)
+        due = not self._spellings_sent and any(each.settings.needs_spellings for each in opens)
         self._spellings_sent |= due
         return Plan(
             self.signals.yield_requested,

@@ -1,32 +1,46 @@
 """Disk space is freed by deleting what Laneway wrote or downloaded, and no model needs."""
 
-from collections.abc import Callable
+import fcntl
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from laneway_abi.model_spec import ModelSpec
+from laneway_abi.processes.claims import claimed_models
 from laneway_abi.processes.packer import Clean, Folders
 from laneway_abi.protocol.records import FreedFile
 from laneway_abi.sources import absolute_source, hub_name
 from laneway_engine.checkpoint.describe import find_files, inspect
 from laneway_engine.checkpoint.hub.cache_layout import repository_folder
 from laneway_engine.checkpoint.hub.receipts import Receipt, Receipts
-from laneway_engine.checkpoint.locks import is_in_use
+from laneway_engine.checkpoint.locks import cleaning_lock, is_in_use
 from laneway_engine.checkpoint.packed_files import PackedFile, delete_packed, list_packed
 from laneway_engine.contract import LoadError
 
 _UNREADABLE = (LoadError, OSError, UnicodeError)
+_MOST_LINKS = 40  # as in Linux
 
 
 def clean(task: Clean) -> list[FreedFile]:
     """Delete what is within a task's scope, and return what was deleted or would be."""
     cache_dir = Path(task.folders.cache_dir)
-    keep = {path for model in task.keep for path in _files_of(model, task.folders)}
-    served = [
-        each.origin for each in list_packed(cache_dir) if each.origin and is_in_use(each.path)
-    ]
-    for origin in served:  # by any daemon, which needs the source to load the model again
-        keep |= origin.files | _files_of(ModelSpec("", origin.source), task.folders)
+    with cleaning_lock(cache_dir, fcntl.LOCK_EX):
+        needed = {replace(it, name="") for it in (*task.keep, *claimed_models(cache_dir))}
+        files = {model: _files_of(model, task.folders) for model in needed}
+        keep = set[Path]().union(*files.values())
+        # Such a model may be in another hub cache, or on a disk that is not there just now.
+        unseen = {absolute_source(model.source) for model in needed if not files[model]}
+        for packed in list_packed(cache_dir):
+            if (origin := packed.origin) and (origin.source in unseen or is_in_use(packed.path)):
+                keep |= {packed.path, *origin.files}
+                keep |= _files_of(ModelSpec("", origin.source), task.folders)
+        return _delete(task, keep)
+
+
+def _delete(task: Clean, keep: set[Path]) -> list[FreedFile]:
+    """Delete the downloads and packed files that are in a task's scope, but not those in `keep`."""
     own = _files_of(task.model, task.folders) if task.model else set()
     resolved = {path.resolve() for path in own}
 
@@ -42,7 +56,7 @@ def clean(task: Clean) -> list[FreedFile]:
     freed = []
     for receipts, is_in_scope in _downloads_in_scope(task, own):
         freed += receipts.delete(is_in_scope, keep, dry_run=task.dry_run)
-    return freed + delete_packed(cache_dir, is_unwanted, dry_run=task.dry_run)
+    return freed + delete_packed(Path(task.folders.cache_dir), is_unwanted, dry_run=task.dry_run)
 
 
 def _files_of(model: ModelSpec, folders: Folders) -> set[Path]:
@@ -50,11 +64,20 @@ def _files_of(model: ModelSpec, folders: Folders) -> set[Path]:
     paths: set[Path] = set()
     with suppress(*_UNREADABLE):
         files = find_files(model, folders)
-        paths |= {part.parent.resolve() / part.name for part in files.gguf}
-        if files.folder:
-            paths |= {path for path in files.folder.rglob("*") if not _is_gguf(path.name)}
+        in_folder = files.folder.rglob("*") if files.folder else ()
+        for path in (*files.gguf, *(each for each in in_folder if not _is_gguf(each.name))):
+            paths.update(_links_from(path))
         paths |= set(filter(None, [inspect(model, folders).packed]))
     return paths
+
+
+def _links_from(path: Path) -> Iterator[Path]:
+    """Yield a path, and each that it leads to as a symbolic link, with their folders resolved."""
+    for _ in range(_MOST_LINKS):
+        yield (path := path.parent.resolve() / path.name)
+        if not path.is_symlink():
+            return
+        path = path.parent / path.readlink()
 
 
 def _downloads_in_scope(
@@ -65,9 +88,10 @@ def _downloads_in_scope(
     `own` are the files of the task's model, which had the same names in any older commit.
     """
     cache_dir = Path(task.folders.cache_dir)
-    if not task.model:
-        return [(each, lambda _: True) for each in Receipts.of_all_repositories(cache_dir)]
-    if not (on_hub := hub_name(task.model.source)) or not own:
+    if task.scope == "everything":  # only in this hub cache is it known what the models need
+        hub_cache, every = repository_folder("any").parent, Receipts.of_all_repositories(cache_dir)
+        return [(it, lambda _: True) for it in every if it.repository_folder.parent == hub_cache]
+    if not (task.model and (on_hub := hub_name(task.model.source)) and own):
         return []
     gguf_names = {path.name for path in own if _is_gguf(path.name)}
 

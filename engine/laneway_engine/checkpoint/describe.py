@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from laneway_abi.infill import find_markers
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.packer import GGUF_CONTEXT, TEXT_FILES, Folders, ModelFacts, change_time
 from laneway_abi.sources import local_path
@@ -93,7 +94,7 @@ def inspect(model: ModelSpec, folders: Folders) -> Inspection:
 
 def _checkpoint_facts(folder: Path, layout: Layout) -> ModelFacts:
     """Return what a safetensors checkpoint's configs say."""
-    graph = layout.graph
+    graph, tokenizer = layout.graph, (folder / "tokenizer.json").read_bytes()
     in_matrices = sum(prod(m.shape_of(m.rows, m.columns + m.bias)) for m in graph.matrices)
     return ModelFacts(
         kind=graph.pooling.kind if graph.pooling else "chat",
@@ -105,6 +106,7 @@ def _checkpoint_facts(folder: Path, layout: Layout) -> ModelFacts:
         context=graph.context,
         size_bytes=layout.size,
         template=_read_template(folder),
+        can_infill=bool(find_markers(lambda marker: f'"{marker}"'.encode() in tokenizer)),
     )
 
 
@@ -128,6 +130,7 @@ def _gguf_facts(gguf: GgufFile, layout: Layout | None) -> ModelFacts:
     counts: Counter[str] = Counter()
     for tensor in gguf.tensors.values():
         counts[tensor.type] += prod(tensor.shape)
+    tokens = gguf.metadata.get("tokenizer.ggml.tokens")
     file_type = gguf.metadata.get("general.file_type")
     mix = _MIXES.get(file_type) if isinstance(file_type, int) else None
     return ModelFacts(
@@ -140,4 +143,5 @@ def _gguf_facts(gguf: GgufFile, layout: Layout | None) -> ModelFacts:
         context=layout.graph.context if layout else context,
         size_bytes=sum(path.stat().st_size for path in gguf.paths),
         template=str(gguf.metadata.get("tokenizer.chat_template", "")),
+        can_infill=isinstance(tokens, list) and bool(find_markers(tokens.__contains__)),
     )

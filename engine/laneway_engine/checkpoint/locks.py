@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from laneway_abi.processes import claims
+
 
 @contextmanager
 def lock_if_free(path: Path) -> Iterator[bool]:
@@ -20,6 +22,20 @@ def lock_if_free(path: Path) -> Iterator[bool]:
             except OSError as error:  # NFS gives such a lock only to a writer
                 is_free = not isinstance(error, BlockingIOError)
         yield is_free
+
+
+@contextmanager
+def cleaning_lock(cache_dir: Path, how: int) -> Iterator[None]:
+    """Wait for the lock that a packer holds alone while it deletes, and hold it as `how` says.
+
+    A model is claimed before it is prepared. So a cleaner either has seen that claim, or has
+    finished by the time that the packer of that model gets this lock.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.callback(os.close, fd := os.open(cache_dir / claims.FOLDER, os.O_RDONLY))
+            fcntl.flock(fd, how)
+        yield
 
 
 def is_in_use(path: Path) -> bool:

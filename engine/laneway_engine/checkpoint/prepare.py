@@ -1,5 +1,6 @@
 """The packer finds a model's files, chooses its engine, and packs it if that is the native one."""
 
+import fcntl
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from laneway_engine.checkpoint.cache import CacheUnusable, ensure_packed
 from laneway_engine.checkpoint.hub.repository import HubAccess
 from laneway_engine.checkpoint.layout import MOST_ON_DISK
 from laneway_engine.checkpoint.locate import ModelFiles, locate_model
+from laneway_engine.checkpoint.locks import cleaning_lock
 from laneway_engine.checkpoint.memory_limit import MemoryLimit, TooLarge
 from laneway_engine.checkpoint.packed import PackedWeights
 from laneway_engine.checkpoint.packed_files import delete_packed, delete_superseded
@@ -42,10 +44,16 @@ class Preparation:
         self._stages = Stages(task.reports, task.yields_cpu)
         self._access = HubAccess(task.folders, task.download, self._stages)
 
-    def fetch(self) -> ModelFiles:
-        """Find or download the model, or raise LoadError as `run` does."""
+    def fetch(self) -> None:
+        """Only download the model, or raise LoadError as `run` does."""
+        if repository := self._locate().repository:
+            repository.settle()
+
+    def _locate(self) -> ModelFiles:
+        """Find or download the model's files."""
         _check_settings(self._model)
-        delete_packed(self._cache_dir, lambda _: False)  # the stale ones, which may make room
+        with cleaning_lock(self._cache_dir, fcntl.LOCK_SH):
+            delete_packed(self._cache_dir, lambda _: False)  # the stale ones, which may make room
         return locate_model(self._model, self._access, self._limit)
 
     def run(self) -> PackedModel:
@@ -53,7 +61,7 @@ class Preparation:
 
         Raise LoadError if it is unusable or too large, or if the settings do not suit it.
         """
-        files = self.fetch()
+        files = self._locate()
         if files.folder:
             title = f"Packing as {self._model.weights}"
             packed = self._pack(SafetensorsCheckpoint(files.folder), title)

@@ -8,8 +8,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from laneway_abi.processes.plans import Spellings
 from laneway_engine.hooks.base import Hook, Proposal
+from laneway_engine.hooks.digits import MOST_DIGITS, DigitLimit
 from laneway_engine.hooks.forced_text import ForcedTextTokenizer
-from laneway_engine.sampling.logits import Mask
+from laneway_engine.sampling.logits import Mask, only_token
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the reply
 
@@ -36,7 +37,9 @@ class GrammarHook(Hook):
         tokens: Sequence[int],
         prompt_tokens: int,
         drafter: Hook,
+        digit_limit: DigitLimit | None = None,
     ) -> None:
+        self._digit_limit, self._prompt_tokens = digit_limit, prompt_tokens
         self._drafter, self._vocabulary = drafter, tokenizer.vocab_size
         self._seen = prompt_tokens
         self._forced: deque[int] = deque()
@@ -62,10 +65,13 @@ class GrammarHook(Hook):
         """Return the mask of the tokens that the grammar allows next. Set `failure` on an error."""
         self._consume_new_tokens(tokens)
         if self._forced:
-            return (1 << self._forced[0]).to_bytes(-(-self._vocabulary // 8), "little")
+            return only_token(self._forced[0], self._vocabulary)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():  # the matcher reports errors this way, and never raises
             self.failure = self._matcher.get_error()[:500]
+        elif self._digit_limit:
+            start = max(self._prompt_tokens, len(tokens) - MOST_DIGITS)
+            return self._digit_limit.apply(mask, tokens[start:])
         return mask
 
     def _compile(self, tokenizer: LLTokenizer, grammar: str, tokens: list[int]) -> None:

@@ -38,6 +38,11 @@ def _address(values: Logits) -> int:
     return addressof(c_float.from_buffer(values.data))
 
 
+def only_token(token: int, vocabulary: int) -> Mask:
+    """Return the mask that allows one token."""
+    return (1 << token).to_bytes(-(-vocabulary // 8), "little")
+
+
 def apply_mask(logits: Logits, mask: Mask) -> Logits:
     """Return a copy of the logits, with minus infinity for each token that the mask forbids.
 
@@ -85,6 +90,18 @@ def nucleus_indices(distribution: Softmax, p: float) -> Indices:
     running = weights[edge].cumsum(dtype=np.float64) + (sums[last - 1] if last else 0)
     taken = edge[: np.searchsorted(running, wanted) + 1]
     return np.concatenate([indices[bands < last], indices[taken]])
+
+
+def typical_indices(distribution: Softmax, p: float) -> Indices:
+    """Return the indices that typical sampling keeps, and at least one.
+
+    They are those whose surprise is nearest the entropy, until their probabilities add up to `p`.
+    """
+    possible = np.flatnonzero(distribution.weights)
+    chances = distribution.weights[possible] / np.float64(distribution.total)
+    surprises = -np.log(chances)
+    order = np.argsort(np.abs(surprises - (chances * surprises).sum()), kind="stable")
+    return possible[order[: np.searchsorted(chances[order].cumsum(), p) + 1]]
 
 
 def draw_index(family: KernelFamily, logits: Logits, top: int, scale: float, uniform: float) -> int:

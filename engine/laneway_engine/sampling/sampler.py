@@ -20,6 +20,7 @@ from laneway_engine.sampling.logits import (
     largest_indices,
     nucleus_indices,
     softmax,
+    typical_indices,
 )
 
 GREEDY_BELOW = 1e-5
@@ -95,8 +96,11 @@ class _TokenCounter:
         self._tokens = np.empty(0, np.int32)
         self._counts = np.empty(0, np.float32)
 
-    def update(self, tokens: Sequence[int]) -> tuple[Indices, NDArray[np.float32]]:
-        """Count the tokens added since the last call, and return all distinct ids and totals."""
+    def count(self, tokens: Sequence[int], window: int) -> tuple[Indices, NDArray[np.float32]]:
+        """Return the distinct ids and their totals: from `start` on, or in the last `window`."""
+        if window:
+            distinct, totals = np.unique(np.array(tokens[-window:], np.int32), return_counts=True)
+            return distinct, totals.astype(np.float32)
         places = [self._places.setdefault(t, len(self._places)) for t in tokens[self._seen :]]
         if len(self._places) > len(self._tokens):
             room = (0, len(self._places))
@@ -171,16 +175,18 @@ class Sampler:
                 c.keep(nucleus_indices(c.softmax(), p))
             case options.MinP(p) if p > 0:
                 c.keep(np.flatnonzero(c.softmax().weights >= p))
+            case options.TypicalP(p) if p < 1:
+                c.keep(typical_indices(c.softmax(), p))
             case options.LogitBias():
                 c.add_to_logits(*self._biases[id(stage)])
-            case options.RepetitionPenalty(penalty):
-                here, _ = c.locate_for_update(self._in_sequence.update(tokens)[0])
+            case options.RepetitionPenalty(penalty, window):
+                here, _ = c.locate_for_update(self._in_sequence.count(tokens, window)[0])
                 seen = c.logits[here].astype(np.float64)
                 changed = np.where(seen > 0, seen / penalty, seen * penalty).clip(_BANNED, -_BANNED)
                 c.logits[here] = np.where(np.isinf(seen), seen, changed)  # what is masked stays so
-            case options.PresencePenalty(penalty):
-                seen_tokens, counts = self._in_reply.update(tokens)
+            case options.PresencePenalty(penalty, window):
+                seen_tokens, counts = self._in_reply.count(tokens, window)
                 c.add_to_logits(seen_tokens, np.full_like(counts, -penalty))
-            case options.FrequencyPenalty(penalty):
-                seen_tokens, counts = self._in_reply.update(tokens)
+            case options.FrequencyPenalty(penalty, window):
+                seen_tokens, counts = self._in_reply.count(tokens, window)
                 c.add_to_logits(seen_tokens, counts * np.float32(-penalty))

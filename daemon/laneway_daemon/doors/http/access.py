@@ -9,20 +9,24 @@ from aiohttp import web
 from laneway_abi.errors import InvalidRequest, error_for
 from laneway_abi.protocol.options import PRIORITIES, Priority
 from laneway_daemon.backend import Caller
+from laneway_daemon.doors.http.paths import route_of
 from laneway_daemon.doors.keys import Key, find_key
 from laneway_daemon.doors.listeners import is_loopback
 from laneway_daemon.settings import Settings
 
+# Desktop programs send these origins, and no web page can.
+_DESKTOP_SCHEMES = ("app://", "tauri://", "vscode-file://", "vscode-webview://", "capacitor://")
+
 
 @dataclass(frozen=True)
 class HttpCaller:
-    """This pairs the `Caller` who sent an HTTP request with the priority that the request gets.
+    """This says who sent an HTTP request, and which priority it or its key asks for, if any.
 
     `AccessPolicy.identify` makes it, and each route that needs an API key receives it as `sender`.
     """
 
     caller: Caller
-    priority: Priority
+    priority: Priority | None = None
 
 
 Route = Callable[[web.Request, HttpCaller], Awaitable[web.StreamResponse]]
@@ -63,19 +67,20 @@ class AccessPolicy:
             )
 
     def allowed_origin(self, request: web.BaseRequest) -> str | None:
-        """Return the request's Origin header if `--allow-origin` covers it, and otherwise None."""
-        origin = request.headers.get("Origin")
-        return origin if origin and {origin.lower(), "*"} & self._origins else None
+        """Return the request's Origin header if it is allowed, and otherwise None."""
+        origin = request.headers.get("Origin", "")
+        is_allowed = origin.startswith(_DESKTOP_SCHEMES) or {origin.lower(), "*"} & self._origins
+        return origin if origin and is_allowed else None
 
     def identify(self, request: web.Request) -> HttpCaller:
         """Check a request's API key, and return who sent it and the priority that it gets.
 
-        The header `x-laneway-priority` asks for a priority, which the key may cap. Raise the error
-        `invalid_api_key` for a missing or wrong key. If the daemon has no keys, raise `forbidden`
-        beyond loopback unless `--allow-keyless` is set.
+        The header `x-laneway-priority`, or else the path, asks for a priority, which the key may
+        cap. Raise the error `invalid_api_key` for a missing or wrong key. If the daemon has no
+        keys, raise `forbidden` beyond loopback unless `--allow-keyless` is set.
         """
         caller = Caller("http", request.remote, may_manage=self._allow_manage)
-        highest = PRIORITIES[0]
+        usual: Priority | None = None
         if self._keys:
             scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
             key = find_key(self._keys, bearer.strip() if scheme.lower() == "bearer" else "")
@@ -85,17 +90,17 @@ class AccessPolicy:
                     "send a valid key, as `Authorization: Bearer KEY` or `x-api-key: KEY`",
                 )
             caller = Caller(key.owner, key.owner, may_manage=self._allow_manage and key.admin)
-            highest = key.highest
+            usual = key.priority
         elif not (self._allow_keyless or _came_by_loopback(request)):  # on a listener of Ray's
             raise error_for("forbidden", "beyond loopback, set api_key_file or allow_keyless")
-        asked = request.headers.get("x-laneway-priority", "normal").lower()
-        if asked not in PRIORITIES:
+        asked = request.headers.get("x-laneway-priority", route_of(request).priority or usual)
+        if asked is None:
+            return HttpCaller(caller)
+        if (asked := asked.lower()) not in PRIORITIES:
             raise InvalidRequest(
                 f"the header x-laneway-priority must be one of {', '.join(PRIORITIES)}"
             )
-        return HttpCaller(
-            caller, PRIORITIES[max(PRIORITIES.index(asked), PRIORITIES.index(highest))]
-        )
+        return HttpCaller(caller, PRIORITIES[max(map(PRIORITIES.index, (asked, usual or asked)))])
 
 
 def _came_by_loopback(request: web.Request) -> bool:

@@ -41,6 +41,10 @@ class AnswerQueue:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def cancel(self) -> None:
+        """Stop the requests that are still open. Their last answers still come."""
         for handle in self._open.values():
             handle.cancel()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
-from laneway_abi.errors import Error
+from laneway_abi.errors import ContextExceeded, Error
 from laneway_daemon.doors.http.translation.fields import Json
 
 ErrorWriter = Callable[[Error], Json]
@@ -14,6 +14,7 @@ _STATUSES = {
     "invalid_request": 400,
     "context_exceeded": 400,
     "unsupported": 400,
+    "previous_response_not_found": 400,
     "invalid_api_key": 401,
     "forbidden": 403,
     "model_not_found": 404,
@@ -21,8 +22,14 @@ _STATUSES = {
     "method_not_allowed": 405,
     "request_timeout": 408,
     "request_too_large": 413,
+    "unsupported_encoding": 415,
     "overloaded": 429,
 }
+
+
+def message_of(error: Error) -> str:
+    """Return an error's message. Agents know a full context by these words, and then compact."""
+    return "prompt is too long: " * isinstance(error, ContextExceeded) + str(error)
 
 
 def status_of(error: Error) -> int:

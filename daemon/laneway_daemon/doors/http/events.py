@@ -21,19 +21,30 @@ async def stream_events(
 
     A failed request ends the stream with the writer's error event, and a lost connection ends it
     quietly. If the format has keep-alive comments, one is sent every `keepalive_s`, unless that is
-    0.
+    0. The writer's heartbeat goes with it if nothing else was sent meanwhile.
     """
-    framing = writer.framing
+    framing, is_silent = writer.framing, True
     response = web.StreamResponse(headers=_HEADERS | {"Content-Type": framing.content_type})
 
-    async def send(events: Iterable[Json]) -> None:
-        await response.write(b"".join(map(framing.frame, events)))
+    async def send(events: Iterable[Json], before: bytes = b"") -> None:
+        nonlocal is_silent
+        if data := before + b"".join(map(framing.frame, events)):
+            is_silent = bool(before)
+            await response.write(data)
+
+    async def keep_alive() -> None:
+        """Write at fixed times, and not after each silence, which spares every token a timer."""
+        with suppress(ConnectionError):
+            while framing.comment and keepalive_s:
+                await asyncio.sleep(keepalive_s)
+                await send(writer.heartbeat() if is_silent else (), framing.comment)
 
     with suppress(ConnectionError):
         await response.prepare(request)
-        comments = asyncio.create_task(_keep_alive(response, framing.comment, keepalive_s))
+        comments = asyncio.create_task(keep_alive())
         try:
             await send(writer.opening())
+            is_silent = True
             while queue.pending:
                 answers = await queue.take()
                 await send(event for answer in answers for event in writer.events(answer))
@@ -45,12 +56,7 @@ async def stream_events(
     return response
 
 
-async def _keep_alive(response: web.StreamResponse, comment: bytes, every_s: float) -> None:
-    """Write the keep-alive `comment` every `every_s` seconds, unless it is empty or that is 0.
-
-    It is written whether or not the stream is silent, which spares every token a timer.
-    """
-    with suppress(ConnectionError):
-        while comment and every_s:
-            await asyncio.sleep(every_s)
-            await response.write(comment)
+def events_response(writer: Writer, events: Iterable[Json]) -> web.Response:
+    """Return a response that holds a whole stream of events."""
+    body = b"".join(map(writer.framing.frame, events)) + writer.framing.end
+    return web.Response(body=body, headers=_HEADERS | {"Content-Type": writer.framing.content_type})

@@ -1,14 +1,34 @@
 """Laneway's own routes serve health, metrics and the tokenizer."""
 
+from collections.abc import Sequence
+
 from aiohttp import web
+from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from laneway_abi.errors import InvalidRequest
-from laneway_abi.protocol.answers import Text, Tokens
-from laneway_abi.protocol.options import validate
-from laneway_abi.protocol.requests import Detokenize, Tokenize
+from laneway_abi.protocol.answers import Text, Tokens, Vocabulary
+from laneway_abi.protocol.requests import Detokenize, GetVocabulary, Tokenize, TokenList
 from laneway_daemon.doors.http.access import HttpCaller
-from laneway_daemon.doors.http.relay import Relay
+from laneway_daemon.doors.http.relay import Relay, json_response
+from laneway_daemon.doors.http.translation.fields import read_fields
+
+
+class _TokenizeBody(Struct):
+    """This is the JSON body of POST /tokenize. Its switches are llama-server's."""
+
+    model: str
+    text: str
+    add_special: bool = True
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class _DetokenizeBody(Struct):
+    """This is the JSON body of POST /detokenize."""
+
+    model: str
+    tokens: TokenList
 
 
 class NativeRoutes:
@@ -39,13 +59,30 @@ class NativeRoutes:
         names = fields.keys() & {"text", "content", "prompt"}  # as other servers name it
         if len(names) != 1:
             raise InvalidRequest.of_field("text", "give the text once, as text, content or prompt")
-        text = fields.pop(names.pop())
-        call = validate(fields | {"id": 0, "text": text}, Tokenize)
-        answer = await self._relay.call(sender, call, Tokens)
-        return web.json_response({"tokens": answer.tokens, "count": len(answer.tokens)})
+        body = read_fields({"text": fields.pop(names.pop())} | fields, _TokenizeBody)
+        call = Tokenize(0, body.text, body.model, body.add_special, body.parse_special)
+        ids = (await self._relay.call(sender, call, Tokens)).tokens
+        tokens: Sequence[object] = ids
+        if body.with_pieces:
+            spelt = (
+                await self._relay.call(sender, GetVocabulary(0, body.model), Vocabulary)
+            ).spellings
+            tokens = [
+                {"id": token, "piece": _as_piece(b"".join(spelt[token : token + 1]))}
+                for token in ids
+            ]
+        return json_response({"tokens": tokens, "count": len(tokens)})
 
     async def detokenize(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer POST /detokenize with the text of some tokens."""
-        call = validate(await self._relay.read(request) | {"id": 0}, Detokenize)
-        answer = await self._relay.call(sender, call, Text)
+        body = read_fields(await self._relay.read(request), _DetokenizeBody)
+        answer = await self._relay.call(sender, Detokenize(0, body.tokens, body.model), Text)
         return web.json_response({"text": answer.text, "content": answer.text})
+
+
+def _as_piece(spelling: bytes) -> str | list[int]:
+    """Return a token's bytes as llama-server gives them: as text, or else as a list."""
+    try:
+        return spelling.decode()
+    except UnicodeDecodeError:
+        return list(spelling)

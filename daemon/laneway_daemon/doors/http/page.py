@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from laneway_daemon.backend import Backend
 from laneway_daemon.doors.http.access import HttpCaller, Route
+from laneway_daemon.doors.http.paths import route_of
 
 _FILES = Path(__file__).with_name("static")
 _TYPES = {
@@ -69,7 +70,7 @@ def _read_static_files() -> dict[str, bytes]:
 
 async def _serve_file(request: web.Request) -> web.StreamResponse:
     """Answer GET /static/NAME with that file of the web page or 404, and GET / with index.html."""
-    if (name := request.match_info.get("name", "index.html")) not in _read_static_files():
+    if (name := route_of(request).name or "index.html") not in _read_static_files():
         raise web.HTTPNotFound
     return web.Response(
         body=_read_static_files()[name],

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 
 from laneway_abi.protocol.answers import Answer, Details, Models
+from laneway_abi.protocol.options import Priority
 from laneway_abi.protocol.records import ModelDetails, ModelKind, ModelSummary
 from laneway_abi.protocol.requests import Call, ListModels, ShowModel, StreamRequest
 from laneway_daemon.backend import Backend, Caller
@@ -15,11 +16,12 @@ from laneway_daemon.doors.http.answer_queue import AnswerQueue
 from laneway_daemon.doors.http.bodies import read_object
 from laneway_daemon.doors.http.events import stream_events
 from laneway_daemon.doors.http.translation.fields import Json
+from laneway_daemon.doors.http.translation.notes import current_notes
 from laneway_daemon.doors.http.translation.writers import Writer
 from laneway_daemon.settings import Settings
 
 A = TypeVar("A", bound=Answer)
-_THE_DOOR = HttpCaller(Caller("http", "door"), "normal")  # for what is the same for every caller
+_THE_DOOR = HttpCaller(Caller("http", "door"))  # for what is the same for every caller
 
 
 class Relay:
@@ -53,6 +55,11 @@ class Relay:
         model = await models.choose(fields.get("model"), kind, kinds, loosely=True)
         return fields | {"model": model.name}
 
+    def priority(self, sender: HttpCaller, model: str) -> Priority:
+        """Return a request's priority: its own or its key's, or else that of its model."""
+        served = self.backend.models.get(model)
+        return sender.priority or (served.own.priority if served else None) or "normal"
+
     async def call(self, sender: HttpCaller, call: Call, kind: type[A]) -> A:
         """Submit a request that is not streamed, such as `Tokenize`, and return its one answer.
 
@@ -80,12 +87,14 @@ class Relay:
         """
         with AnswerQueue(self.backend, sender.caller, requests) as queue:
             await queue.wait_until_admitted()
+            current_notes.get().dropped_messages = queue.tickets[0].dropped_messages
             writer = writer_for(queue)
             if stream:
                 return await stream_events(request, queue, writer, self.settings.sse_keepalive)
             answers: list[Answer] = []
             while queue.pending:
-                answers += await queue.take()
+                answers += (taken := await queue.take())
+                writer.watch(taken)
         return json_response(writer.whole(answers))
 
 

@@ -63,7 +63,7 @@ async def rerank(relay: Relay, request: web.Request, sender: HttpCaller) -> web.
         "top_n": body.top_n,
         "max_document_tokens": body.max_tokens_per_doc,
         "model": body.model,
-        "priority": sender.priority,
+        "priority": relay.priority(sender, body.model),
         "truncate": not is_tei if body.truncate is None else body.truncate,
     }
     names = {"max_document_tokens": "max_tokens_per_doc"}

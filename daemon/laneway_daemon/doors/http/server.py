@@ -17,6 +17,7 @@ from laneway_daemon.doors.http.access import AccessPolicy, HttpCaller, Route
 from laneway_daemon.doors.http.anthropic.errors import anthropic_error
 from laneway_daemon.doors.http.anthropic.routes import AnthropicRoutes, speaks_anthropic
 from laneway_daemon.doors.http.errors import ErrorWriter, error_response
+from laneway_daemon.doors.http.llama_server.routes import LlamaServerRoutes
 from laneway_daemon.doors.http.native import NativeRoutes
 from laneway_daemon.doors.http.ollama import embeddings as ollama_vectors
 from laneway_daemon.doors.http.ollama import library
@@ -26,9 +27,16 @@ from laneway_daemon.doors.http.openai.embeddings import embeddings
 from laneway_daemon.doors.http.openai.errors import openai_error
 from laneway_daemon.doors.http.openai.routes import OpenAIRoutes
 from laneway_daemon.doors.http.page import page_routes
+from laneway_daemon.doors.http.paths import ROUTE, find_route, route_of
 from laneway_daemon.doors.http.relay import Relay
 from laneway_daemon.doors.http.rerank import rerank
 from laneway_daemon.doors.http.responses.routes import ResponsesRoutes
+from laneway_daemon.doors.http.translation.notes import (
+    DROPPED_HEADER,
+    IGNORED_HEADER,
+    Notes,
+    current_notes,
+)
 from laneway_daemon.doors.keys import Key
 from laneway_daemon.settings import Settings
 
@@ -37,6 +45,8 @@ log = logging.getLogger(__name__)
 MAX_OPEN_REQUESTS = 1024  # each may be holding a body
 _IDLE_CONNECTION_S = 75
 _LAST_WRITES_S = 0.25
+_EXPOSED_HEADERS = f"Retry-After, {IGNORED_HEADER}, {DROPPED_HEADER}"
+_NOTES = web.RequestKey("notes", Notes)
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
@@ -61,13 +71,15 @@ class HttpDoor:
     def __init__(self, settings: Settings, keys: list[Key], backend: Backend) -> None:
         self._access = AccessPolicy(settings, keys)
         self._open_requests = 0
+        self._is_strict, self._logged_names = settings.strict_requests, set[str]()
         relay = Relay(settings, backend)
-        openai, responses, native = OpenAIRoutes(relay), ResponsesRoutes(relay), NativeRoutes(relay)
+        openai, native, llama = OpenAIRoutes(relay), NativeRoutes(relay), LlamaServerRoutes(relay)
+        self._responses = responses = ResponsesRoutes(relay)
         anthropic, ollama = AnthropicRoutes(relay), OllamaRoutes(relay)
         app = web.Application(
             middlewares=[self._check_and_report], client_max_size=REQUEST_LIMIT_BYTES
         )
-        app.on_response_prepare.append(self._add_cors_headers)
+        app.on_response_prepare.append(self._add_headers)
         app.add_routes(
             [
                 web.post("/v1/chat/completions", self._require_key(openai.chat)),
@@ -86,6 +98,12 @@ class HttpDoor:
                     for version in ("", "/v1", "/v2")
                 ),
                 web.post("/v1/responses", self._require_key(responses.create)),
+                web.get("/v1/responses/{name}", self._require_key(responses.retrieve)),
+                web.delete("/v1/responses/{name}", self._require_key(responses.delete)),
+                web.post("/infill", self._require_key(llama.infill)),
+                web.post("/completion", self._require_key(llama.completion)),
+                web.post("/apply-template", self._require_key(llama.apply_template)),
+                web.get("/props", self._require_key(llama.props)),
                 web.post("/v1/messages", self._require_key(anthropic.messages)),
                 web.post("/v1/messages/count_tokens", self._require_key(anthropic.count_tokens)),
                 web.post("/api/chat", self._require_key(ollama.chat)),
@@ -135,6 +153,7 @@ class HttpDoor:
     async def close(self) -> None:
         """Stop listening, and close each connection after a moment for its last writes."""
         await self._runner.cleanup()
+        await self._responses.close()
 
     def _require_key(self, route: Route) -> Handler:
         """Return a handler that checks the API key and MAX_OPEN_REQUESTS, and then runs `route`."""
@@ -157,18 +176,19 @@ class HttpDoor:
 
     @web.middleware
     async def _check_and_report(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Check a request's Host and Origin, and then run its handler or answer a CORS preflight.
+        """Check a request's Host and Origin, and then run its route or answer a CORS preflight.
 
         This middleware turns a Laneway Error, a 404, a 405 or a lost connection into an error
         response in the request's dialect.
         """
+        request[ROUTE] = route = await find_route(request)
+        request[_NOTES] = Notes(self._is_strict, self._logged_names)
+        current_notes.set(request[_NOTES])
         try:
             self._access.check_browser(request)
-            return (
-                _answer_preflight(request)
-                if request.method == "OPTIONS"
-                else await handler(request)
-            )
+            if request.method == "OPTIONS":
+                return _answer_preflight(request)
+            return await route.handler(request)
         except Error as error:
             return _error_in_dialect(request, error)
         except web.HTTPNotFound:
@@ -185,13 +205,14 @@ class HttpDoor:
         except ConnectionError:
             return _error_in_dialect(request, Unavailable("the connection was lost"))
 
-    async def _add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Add the CORS headers to a response if `--allow-origin` covers the request's Origin."""
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Add the request's notes to a response, and the CORS headers if its Origin is allowed."""
+        response.headers.update(request.get(_NOTES, Notes()).headers())
         if origin := self._access.allowed_origin(request):
             response.headers.update(
                 {
                     "Access-Control-Allow-Origin": origin,
-                    "Access-Control-Expose-Headers": "Retry-After",
+                    "Access-Control-Expose-Headers": _EXPOSED_HEADERS,
                     "Vary": "Origin",
                 }
             )
@@ -211,7 +232,8 @@ def _error_in_dialect(request: web.Request, error: Error) -> web.Response:
 
     That is Anthropic's if `speaks_anthropic` says so, Ollama's under /api/, and otherwise OpenAI's.
     """
-    write_body: ErrorWriter = ollama_error if request.path.startswith("/api/") else openai_error
+    is_ollamas = route_of(request).path.startswith("/api/")
+    write_body: ErrorWriter = ollama_error if is_ollamas else openai_error
     return error_response(error, anthropic_error if speaks_anthropic(request) else write_body)
 
 

@@ -128,7 +128,9 @@ class HubGguf:
 
         Raise LoadError if the repository has no such quant, or if it cannot fit in memory.
         """
-        models = sorted({_part_names(name)[0] for name in _model_files(downloader.offered)})
+        models = sorted(
+            {_part_names(name)[0] for name in _model_files(downloader.offered)}, key=str.lower
+        )
         models = models[:_MOST_NAMED]
         if not (chosen := _choose_file(downloader.offered, self._quant)):
             wanted = " or ".join(_USUAL_QUANTS) if self._quant == USUAL_QUANT else self._quant

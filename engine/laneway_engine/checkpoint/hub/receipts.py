@@ -128,11 +128,15 @@ class Receipts:
                     if not (receipt.is_new_blob and receipt.is_valid()):
                         at.unlink()
                         receipt.lock.unlink(missing_ok=True)
-                self._remove_empty_folders({it.commit for it in doomed.values()})
+                kept = (it.commit for at, it in stored.items() if at not in doomed)
+                self._remove_empty_folders({it.commit for it in doomed.values()}, next(kept, None))
         return freed
 
-    def _remove_empty_folders(self, commits: set[str]) -> None:
-        """Remove the folders of these commits if they have no file, and then the repository's."""
+    def _remove_empty_folders(self, commits: set[str], kept: str | None) -> None:
+        """Remove the folders of these commits if they have no file, and then the repository's.
+
+        If `refs/main` led to one of them, it then leads to the commit `kept`.
+        """
         folder = self.repository_folder
         for commit in commits:
             for inner, _, _ in os.walk(folder / "snapshots" / commit, topdown=False):
@@ -145,6 +149,8 @@ class Receipts:
             main = (ref := folder / "refs/main").read_text().strip()
             if main in commits and not (folder / "snapshots" / main).exists():
                 ref.unlink()
+                if kept:
+                    ref.write_text(kept)
 
 
 def _read_all(folder: Path, pattern: str) -> Iterator[tuple[Path, Receipt]]:

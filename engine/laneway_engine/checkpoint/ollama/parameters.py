@@ -24,6 +24,7 @@ _SAMPLING: dict[str, tuple[str, Any, float]] = {
     "top_k": ("top_k", Count, 0),
     "top_p": ("top_p", Fraction, 0),
     "min_p": ("min_p", Fraction, 0),
+    "typical_p": ("typical_p", Fraction, 0),
     "repeat_penalty": ("repetition_penalty", RepetitionFactor, 1),
 }
 # These say where and how fast a model runs, or how a chat that is too long is cut.
@@ -32,7 +33,8 @@ _NO_EFFECT_ON_REPLIES = frozenset(
     | {"low_vram", "f16_kv", "num_keep", "draft_num_predict", "num_gqa"}
     | {"mirostat_eta", "mirostat_tau"}  # they matter only beside `mirostat`, which is reported
 )
-_OFF = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}  # samplers that Laneway lacks
+_OFF = {"tfs_z": 1, "mirostat": 0}  # samplers that Laneway lacks
+_USUAL_WINDOW = 64
 _Stops = list[Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]]
 
 
@@ -47,22 +49,18 @@ def read_parameters(parameters: Mapping[str, Any], model_context: int | None) ->
     penalties = {
         name: _take(unread, name, Penalty) for name in ("presence_penalty", "frequency_penalty")
     }
-    warnings = []
     window = _take(unread, "repeat_last_n", int)
     if window == 0:  # in Ollama, that turns every penalty off
         sampling["repetition_penalty"], penalties = 1, {}
-    elif window != -1 and sampling.get("repetition_penalty", 1) != 1:
-        warnings.append(
-            "repeat_penalty applies to the whole prompt and reply, "
-            f"and not only to the last {window or 64} tokens as in Ollama"
-        )
+    elif window is not None or "repetition_penalty" in sampling or any(penalties.values()):
+        sampling["penalty_window"] = max(0, window or _USUAL_WINDOW)
     stop = tuple(filter(None, dict.fromkeys(_take(unread, "stop", _Stops) or ())))
     if len(stop) > MAX_STOP_STRINGS:
         raise ValueError(f"it has {len(stop)} stop strings, and the limit is {MAX_STOP_STRINGS}")
     seed = _take_count(unread, "seed")
     max_tokens = _take_count(unread, "num_predict") or None
     context = _take_count(unread, "num_ctx") or None
-    warnings += [
+    warnings = [
         f"the parameter {name[:80]!r} is not supported, so replies may differ from Ollama's"
         for name, value in unread.items()
         if name not in _NO_EFFECT_ON_REPLIES and value != _OFF.get(name)

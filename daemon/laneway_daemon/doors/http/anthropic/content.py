@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from laneway_abi.protocol.requests import Message, TextPart, join_parts
-from laneway_daemon.doors.http.translation.chats import past_call
+from laneway_daemon.doors.http.translation.chats import note_for_unreadable, past_call
 from laneway_daemon.doors.http.translation.fields import Json
 
 
@@ -51,15 +51,31 @@ class _ToolReference(Struct, tag="tool_reference"):
         return f"The tool {self.tool_name} can now be called."
 
 
+class _Image(Struct, tag="image"):
+    """This is an `image` in a tool's result, of which the model is only told."""
+
+    @property
+    def text(self) -> str:
+        """Return the note that stands for it."""
+        return note_for_unreadable(self.__struct_config__.tag)
+
+
+class _Document(_Image, tag="document"):
+    """This is a `document` in a tool's result, such as a PDF."""
+
+
+_ResultPart = _Text | _ToolReference | _Image | _Document
+
+
 class _ToolResult(Struct, tag="tool_result"):
     """This is a `tool_result` content block: the output of the tool call `tool_use_id`."""
 
     tool_use_id: str
-    content: str | list[_Text | _ToolReference] | None = None
+    content: str | list[_ResultPart] | None = None
     is_error: bool | None = None
 
     @property
-    def parts(self) -> list[_Text | _ToolReference]:
+    def parts(self) -> list[_ResultPart]:
         """Return the content as a list of parts, even if it was given as a string."""
         return [_Text(self.content)] if isinstance(self.content, str) else self.content or []
 

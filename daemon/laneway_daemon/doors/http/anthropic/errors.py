@@ -1,7 +1,7 @@
 """Errors are reported in Anthropic's shape."""
 
 from laneway_abi.errors import Error
-from laneway_daemon.doors.http.errors import status_of
+from laneway_daemon.doors.http.errors import message_of, status_of
 from laneway_daemon.doors.http.translation.fields import Json
 
 _TYPES = {
@@ -12,11 +12,10 @@ _TYPES = {
     429: "rate_limit_error",
     503: "api_error",
 }
-_OPENINGS = {"context_exceeded": "prompt is too long: "}  # it has no codes; agents look for this
 
 
 def anthropic_error(error: Error) -> Json:
     """Return the body with which Anthropic's API would report an error."""
     kind = _TYPES.get(status_of(error), "invalid_request_error")
-    message = _OPENINGS.get(error.code, "") + str(error)
+    message = message_of(error)
     return {"type": "error", "error": {"type": kind, "message": message}}

@@ -16,17 +16,24 @@ from laneway_daemon.doors.http.anthropic.content import (
 from laneway_daemon.doors.http.translation.chats import (
     chat_request,
     function_tool,
+    leave_out_hosted_tool,
     merge_same_role_messages,
-    refuse_continuation,
 )
 from laneway_daemon.doors.http.translation.fields import (
-    SHARED_OPTIONS,
     Json,
     read_fields,
+)
+from laneway_daemon.doors.http.translation.sampling import (
+    OTHER_SAMPLERS,
+    SHARED_OPTIONS,
     read_shared_options,
 )
 
-FIELD_NAMES = {"stop": "stop_sequences", "json_schema": "output_config.format"}
+FIELD_NAMES = {
+    "reasoning_budget": "thinking.budget_tokens",
+    "stop": "stop_sequences",
+    "json_schema": "output_config.format",
+}
 _ACCEPTED = {
     *SHARED_OPTIONS,
     "metadata",
@@ -46,7 +53,7 @@ class _Tool(Struct):
     With `defer_loading`, it is hidden until a `tool_reference` or the `tool_choice` names it.
     """
 
-    type: Literal["custom"] | None = None  # the others are Anthropic's to define or to run
+    type: str | None = None  # any but "custom" is Anthropic's to define or to run
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None
@@ -64,9 +71,10 @@ class _ToolChoice(Struct):
 
 
 class _Thinking(Struct):
-    """The field `thinking` turns the model's reasoning on or off."""
+    """The field `thinking` turns the model's reasoning on or off, and may bound it."""
 
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
 
 
 class _Format(Struct):
@@ -77,9 +85,10 @@ class _Format(Struct):
 
 
 class _OutputConfig(Struct):
-    """This is a body's `output_config`, of which only `format`, the reply's schema, is used."""
+    """This is a body's `output_config`, with the reply's schema and the reasoning's effort."""
 
     format: _Format | None = None
+    effort: str | None = None
 
 
 class _Edit(Struct):
@@ -123,14 +132,16 @@ class _Body(Struct):
 
 def translate_message(fields: Json, priority: Priority) -> Chat:
     """Translate the body of /v1/messages into a `Chat`, or raise an Error for a bad field."""
-    body = read_fields(fields, _Body, _ACCEPTED, {"mcp_servers": [[]]})
+    fields = {name: value for name, value in fields.items() if (name, value) != ("mcp_servers", [])}
+    body = read_fields(fields, _Body, _ACCEPTED, OTHER_SAMPLERS | {"container": []})
     for edit in body.context_management.edits if body.context_management else ():
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):
             raise Unsupported.of_field(
                 "context_management", f"the edit {edit.type[:80]!r} is not supported; leave it out"
             )
-    output = read_fields(body.output_config, _OutputConfig, {"effort"}, at="output_config.")
+    output = read_fields(body.output_config, _OutputConfig, at="output_config.")
     wanted = output.format or body.output_format
+    thinking = body.thinking if body.thinking and body.thinking.type != "disabled" else None
     options = {
         **read_shared_options(fields),
         **_tool_options(body),
@@ -138,12 +149,14 @@ def translate_message(fields: Json, priority: Priority) -> Chat:
         "priority": priority,
         "max_tokens": body.max_tokens,
         "stop": body.stop_sequences,
-        "think": body.thinking is not None and body.thinking.type != "disabled",
+        "think": bool(thinking),
+        "reasoning_budget": thinking and thinking.budget_tokens,
+        "reasoning_effort": thinking and output.effort,
+        "continue_final_message": True,
         "json_schema": wanted and wanted.schema,
     }
     messages = [Message("system", body.system)] if body.system else []
     messages += (message for entry in body.messages for message in to_socket_messages(entry))
-    refuse_continuation(messages)
     return chat_request(merge_same_role_messages(messages), options)
 
 
@@ -158,12 +171,18 @@ def _tool_options(body: _Body) -> Json:
         raise InvalidRequest.of_field("tool_choice", "the type tool needs a name")
     found = {choice.name, *referenced_tools(body.messages)}
     chosen = {"any": "required", "tool": function_tool(choice.name or "")}
+    tools = []
+    for index, tool in enumerate(body.tools):
+        if tool.type in (None, "custom"):
+            tools += [_translate_tool(tool)] * (not tool.defer_loading or tool.name in found)
+        elif tool.name == choice.name:
+            raise Unsupported.of_field(
+                "tool_choice", f"it forces {tool.type!r:.80}, which only Anthropic's server has"
+            )
+        else:
+            leave_out_hosted_tool(f"tools[{index}]", tool.type)
     return {
-        "tools": [
-            _translate_tool(tool)
-            for tool in body.tools
-            if not tool.defer_loading or tool.name in found
-        ],
+        "tools": tools,
         "tool_choice": chosen.get(choice.type, choice.type),
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
     }

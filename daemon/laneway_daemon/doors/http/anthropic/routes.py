@@ -11,13 +11,16 @@ from laneway_abi.protocol.requests import CountTokens
 from laneway_daemon.doors.http.access import HttpCaller
 from laneway_daemon.doors.http.anthropic.requests import FIELD_NAMES, translate_message
 from laneway_daemon.doors.http.anthropic.writer import MessageWriter
+from laneway_daemon.doors.http.paths import route_of
 from laneway_daemon.doors.http.relay import Relay
 from laneway_daemon.doors.http.translation.fields import Json, rename_error_fields
 
 
 def speaks_anthropic(request: web.Request) -> bool:
     """Return whether a request's path is under /v1/messages or it has `anthropic-version` set."""
-    return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    return (
+        route_of(request).path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    )
 
 
 class AnthropicRoutes:
@@ -31,15 +34,17 @@ class AnthropicRoutes:
         """Answer POST /v1/messages with a reply."""
         fields = await self._relay.read(request)
         with rename_error_fields(FIELD_NAMES):
-            chat, stream = translate_message(fields, sender.priority), fields.get("stream", False)
+            chat = translate_message(fields, self._relay.priority(sender, fields["model"]))
+            stream = fields.get("stream", False)
             return await self._relay.respond(
                 request, sender, [chat], partial(MessageWriter, chat), stream=stream
             )
 
     async def count_tokens(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer POST /v1/messages/count_tokens with the number of tokens in a chat's prompt."""
+        fields = await self._relay.read(request)
         with rename_error_fields(FIELD_NAMES):
-            chat = translate_message(await self._relay.read(request), sender.priority)
+            chat = translate_message(fields, self._relay.priority(sender, fields["model"]))
         call = CountTokens(0, chat.messages, chat.options)
         counted = await self._relay.call(sender, call, TokenCount)
         return web.json_response({"input_tokens": counted.count})
@@ -53,7 +58,7 @@ class AnthropicRoutes:
 
     async def model(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /v1/models/NAME with the description of one served model."""
-        model = await self._relay.details(request.match_info["name"])
+        model = await self._relay.details(route_of(request).name)
         return web.json_response(self._describe_model(model))
 
     def _describe_model(self, model: ModelSummary) -> Json:

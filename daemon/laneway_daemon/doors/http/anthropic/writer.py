@@ -49,6 +49,10 @@ class MessageWriter(Writer):
         """Return the event `message_start`, which holds the message without its content."""
         return [{"type": "message_start", "message": self._empty_message}]
 
+    def heartbeat(self) -> list[Json]:
+        """Return the event `ping`."""
+        return [{"type": "ping"}]
+
     def events(self, answer: Answer) -> Iterator[Json]:
         """Yield the `content_block_*` events for an answer.
 

@@ -76,5 +76,5 @@ async def _call(
 ) -> Vectors:
     """Embed a text or a list of texts, with more `fields` of `Embed`. An empty text is no input."""
     inputs = [given] if given and isinstance(given, str) else list(given)
-    fields |= {"id": 0, "inputs": inputs, "model": model, "priority": sender.priority}
+    fields |= {"id": 0, "inputs": inputs, "model": model, "priority": relay.priority(sender, model)}
     return await relay.call(sender, convert_fields(fields, Embed), Vectors)

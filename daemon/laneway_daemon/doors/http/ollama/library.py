@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from aiohttp import web
 from msgspec import Struct
 
-from laneway_abi.errors import Error, Forbidden, InvalidRequest
+from laneway_abi.errors import Error, Forbidden, InvalidRequest, Unavailable
 from laneway_abi.protocol.answers import Answer, Done, Freed, Progress
 from laneway_abi.protocol.requests import CopyModel, PullModel, RemoveModel
 from laneway_abi.sources import HUB_PREFIX, hub_name, parse_hub_name
@@ -74,6 +74,8 @@ async def pull(relay: Relay, request: web.Request, sender: HttpCaller) -> web.St
     asked = body.model or body.name or ""
     served = relay.backend.models.get(asked)
     if served and not (sender.caller.may_manage and hub_name(served.spec.source)):
+        if problem := (await relay.details(served.name)).problem:
+            raise Unavailable(f"{served.name} cannot be served: {problem}")
         return web.Response(body=JSON_LINES.frame(_SUCCESS), content_type="application/json")
     _check_may_manage(sender)
     fields = _hub_pull(served.spec.source) | {"name": served.name} if served else _hub_pull(asked)

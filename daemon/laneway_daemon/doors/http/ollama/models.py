@@ -8,7 +8,12 @@ from laneway_daemon.doors.http.translation.fields import Json
 
 _NO_EXPIRY = "2200-01-01T00:00:00Z"  # Ollama too gives a distant time, which shows as "Forever"
 _NO_TIME = "0001-01-01T00:00:00Z"
-_OPTION_NAMES = {"max_tokens": "num_predict", "repetition_penalty": "repeat_penalty"}
+_SIGNS = {"tools": "tools", "insert": ".Suffix"}
+_OPTION_NAMES = {
+    "penalty_window": "repeat_last_n",
+    "max_tokens": "num_predict",
+    "repetition_penalty": "repeat_penalty",
+}
 
 
 def describe_for_tags(model: ModelSummary) -> Json:
@@ -48,7 +53,7 @@ def describe_for_show(model: ModelDetails) -> Json:
     families = (model.family, "laneway") if model.context and model.family else ()
     return {
         "modelfile": "",
-        "template": model.template,
+        "template": model.template + "".join(f"{{# {word} #}}" for word in _template_signs(model)),
         "system": model.system,
         "parameters": "\n".join(parameters),
         "details": _describe_details(model),
@@ -61,6 +66,12 @@ def describe_for_show(model: ModelDetails) -> Json:
         "capabilities": model.capabilities,
         "modified_at": model.modified_at or _NO_TIME,
     }
+
+
+def _template_signs(model: ModelDetails) -> list[str]:
+    """Return the words that clients look for in a template, and that this one lacks."""
+    signs = (word for able, word in _SIGNS.items() if able in model.capabilities)
+    return [word for word in signs if word not in model.template]
 
 
 def _describe_details(model: ModelSummary) -> Json:

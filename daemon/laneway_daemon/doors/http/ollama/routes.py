@@ -76,10 +76,11 @@ class OllamaRoutes:
         """
         fields = await read_object(request)
         keep_alive = read_keep_alive(fields.get("keep_alive"))
-        if keep_alive == 0 and not (fields.get("prompt") or fields.get("messages")):
+        if keep_alive == 0 and not any(map(fields.get, ("prompt", "suffix", "messages"))):
             self._relay.backend.models.named(fields.get("model"))
         with rename_error_fields(FIELD_NAMES):
-            asked = translate(await self._relay.resolve(fields), sender.priority)
+            fields = await self._relay.resolve(fields)
+            asked = translate(fields, self._relay.priority(sender, fields["model"]))
             if asked.request:
                 return await self._relay.respond(
                     request,

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from laneway_abi.errors import Error
 from laneway_abi.protocol.answers import Answer, Chunk, Finished
 from laneway_abi.protocol.records import Usage
+from laneway_abi.protocol.requests import Chat
 from laneway_daemon.doors.http.answer_queue import AnswerQueue
 from laneway_daemon.doors.http.ollama.errors import ollama_error
 from laneway_daemon.doors.http.ollama.requests import OllamaRequest
@@ -38,6 +39,7 @@ class OllamaWriter(Writer):
     def __init__(self, asked: OllamaRequest, queue: AnswerQueue) -> None:
         self._asked, self._spell = asked, queue.spell
         self._segments, self._calls = Segmenter(), 0
+        self._context = list(queue.tickets[0].prompt)
 
     def events(self, answer: Answer) -> Iterator[Json]:
         """Yield a JSON line for an answer's content, if any, and a `done` line at the end."""
@@ -45,7 +47,7 @@ class OllamaWriter(Writer):
         if chunk.text or chunk.reasoning or chunk.logprobs or calls:
             yield self._chunk_line(chunk, calls)
         if isinstance(answer, Finished):  # some clients read no content from the last line
-            yield reply_line(self._asked) | _ending_fields(answer)
+            yield reply_line(self._asked) | self._ending(answer)
 
     def failure(self, error: Error) -> Json:
         """Return the line that reports an error."""
@@ -58,7 +60,12 @@ class OllamaWriter(Writer):
             chunk.extend(chunk_of(answer))
         calls = [call for answer in answers for call in self._take_complete_calls(answer)]
         assert isinstance(finished, Finished)
-        return self._chunk_line(chunk, calls) | _ending_fields(finished)
+        return self._chunk_line(chunk, calls) | self._ending(finished)
+
+    def _ending(self, finished: Finished) -> Json:
+        """Return the fields of the last line. Generate's `context` lets a next request go on."""
+        has_context = not self._asked.chat and isinstance(self._asked.request, Chat)
+        return _ending_fields(finished) | ({"context": self._context} if has_context else {})
 
     def _chunk_line(self, chunk: Chunk, calls: list[Json]) -> Json:
         """Return the JSON line with a chunk's text, reasoning and logprobs, and tool `calls`."""
@@ -68,11 +75,12 @@ class OllamaWriter(Writer):
         return fields
 
     def _take_complete_calls(self, answer: Answer) -> Iterator[Json]:
-        """Feed an answer to the `Segmenter`, and yield the tool calls that it completes.
+        """Take in an answer, and yield the tool calls that it completes.
 
         Arguments are an object in this API, so a tool call that was cut off inside them is left
         out.
         """
+        self._context += chunk_of(answer).tokens
         for change, segment in self._segments.feed(answer):
             if change == "closed" and segment.kind == "call" and segment.arguments is not None:
                 function = {

@@ -42,7 +42,7 @@ async def embeddings(relay: Relay, request: web.Request, sender: HttpCaller) -> 
         "id": 0,
         "inputs": [body.input] if is_one else body.input,
         "model": body.model,
-        "priority": sender.priority,
+        "priority": relay.priority(sender, body.model),
         "truncate": body.truncate,
         "prompt": body.prompt_name,
         "dimensions": body.dimensions,

@@ -1,7 +1,7 @@
 """Errors are reported in OpenAI's shape."""
 
 from laneway_abi.errors import Error
-from laneway_daemon.doors.http.errors import status_of
+from laneway_daemon.doors.http.errors import message_of, status_of
 from laneway_daemon.doors.http.translation.fields import Json
 
 _TYPES = {
@@ -17,7 +17,7 @@ def openai_error(error: Error) -> Json:
     """Return the body with which OpenAI's API would report an error."""
     return {
         "error": {
-            "message": str(error),
+            "message": message_of(error),
             "type": _TYPES.get(status_of(error), "invalid_request_error"),
             "param": error.field,
             "code": _CODES.get(error.code, error.code),

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from laneway_abi.errors import InvalidRequest
+from laneway_abi.errors import InvalidRequest, Unsupported
 from laneway_abi.protocol.options import Count, Priority, Tool
 from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Generate
 from laneway_daemon.doors.http.openai.conventions import (
@@ -16,14 +16,24 @@ from laneway_daemon.doors.http.openai.conventions import (
     keep_allowed_tools,
     schema_for,
 )
-from laneway_daemon.doors.http.translation.chats import function_tool, without_billing_line
+from laneway_daemon.doors.http.openai.messages import read_messages
+from laneway_daemon.doors.http.translation.chats import (
+    chat_request,
+    function_tool,
+    with_enforceable_schemas,
+    without_billing_line,
+    without_hosted_tools,
+)
 from laneway_daemon.doors.http.translation.fields import (
-    SHARED_OPTIONS,
     Json,
     TopCount,
     convert_fields,
     logprobs_option,
     read_fields,
+)
+from laneway_daemon.doors.http.translation.sampling import (
+    OTHER_SAMPLERS,
+    SHARED_OPTIONS,
     read_shared_options,
 )
 
@@ -32,28 +42,30 @@ _COMPLETION_TOKENS = 16  # the API's default on the older route
 _SAME_NAME = {
     "model",
     "think",
-    "max_tokens",
     "stop",
     "json_schema",
     "regex",
     "grammar",
     "parallel_tool_calls",
 }
-_ACCEPTED = {*_SAME_NAME, *SHARED_OPTIONS, *METADATA, "prediction", "cache_prompt"}
+_LENGTH_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
+_BUDGET_NAMES = ("reasoning_budget", "thinking_budget_tokens", "thinking_token_budget")
+_ACCEPTED = {*_SAME_NAME, *_LENGTH_NAMES, *SHARED_OPTIONS, *METADATA, "prediction", "cache_prompt"}
+_ACCEPTED |= {"stop_token_ids"}
 _NEUTRAL_VALUES: dict[str, list[object]] = {
+    **OTHER_SAMPLERS,
+    **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
+    **{name: [] for name in ("structured_outputs", "chat_template", "audio")},
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
-    "verbosity": ["medium"],
     "suffix": [""],
     "best_of": [1],
+    "echo": [False],
+    "truncate_prompt_tokens": [],
 }
-_IGNORED_MESSAGE_FIELDS = {
-    "parsed",
-    "cache_control",
-}  # in a message; they add nothing to its content
 
 
 class _StreamOptions(Struct):
@@ -62,10 +74,12 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _TemplateSwitches(Struct, forbid_unknown_fields=True):
-    """This is a body's `chat_template_kwargs`, in which only `enable_thinking` is allowed."""
+class _Reasoning(Struct):
+    """This is a body's `reasoning`, as OpenRouter takes it."""
 
-    enable_thinking: bool | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: Count | None = None
 
 
 class _NamedSchema(Struct):
@@ -124,11 +138,13 @@ class _ChatBody(_Body):
     """This is the JSON body of POST /v1/chat/completions, as `translate_chat` parses it."""
 
     messages: Annotated[list[Json], Meta(max_length=MAX_MESSAGES)]
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     reasoning_effort: str | None = None
-    chat_template_kwargs: _TemplateSwitches | None = None
+    reasoning: _Reasoning | None = None
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     tools: list[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | _NamedTool | _AllowedTools = "auto"
 
@@ -139,6 +155,7 @@ class _CompletionBody(_Body):
     prompt: str | list[Any]
     logprobs: TopCount | None = None
     echo: bool = False
+    suffix: str = ""
 
 
 @dataclass(frozen=True)
@@ -158,28 +175,24 @@ class CompletionRequest:
 
 def translate_chat(fields: Json, priority: Priority) -> CompletionRequest:
     """Translate the body of /v1/chat/completions into `n` `Chat` requests, one for each reply."""
-    body = read_fields(fields, _ChatBody, _ACCEPTED, _NEUTRAL_VALUES)
-    logprobs = logprobs_option(body.logprobs, body.top_logprobs)
-    options = (
-        _translate_options(fields, body, priority) | _tool_options(body) | {"logprobs": logprobs}
-    )
-    if body.max_completion_tokens is not None:
-        options["max_tokens"] = body.max_completion_tokens
-    if body.chat_template_kwargs and body.chat_template_kwargs.enable_thinking is not None:
-        options["think"] = body.chat_template_kwargs.enable_thinking
-    elif body.reasoning_effort:
-        options.setdefault("think", body.reasoning_effort != "none")
-    # Clients send a reply's message back whole, with its empty refusal, annotations and the like.
-    messages = [
-        {
-            name.replace("reasoning_content", "reasoning"): value
-            for name, value in message.items()
-            if value not in (None, []) and name not in _IGNORED_MESSAGE_FIELDS
-        }
-        for message in body.messages
-    ]
-    chat = convert_fields({"id": 0, "messages": messages, "options": options}, Chat)
-    return _expand_choices(body, [replace(chat, messages=without_billing_line(chat.messages))])
+    accepted = {*_ACCEPTED, *_BUDGET_NAMES}
+    if fields.get("verbosity") == "medium":  # any other is a hint, which is noted as ignored
+        accepted.add("verbosity")
+    body = read_fields(without_hosted_tools(fields), _ChatBody, accepted, _NEUTRAL_VALUES)
+    messages = without_billing_line(read_messages(body.messages))
+    if not body.add_generation_prompt and messages[-1].role != "assistant":
+        raise Unsupported.of_field(
+            "add_generation_prompt", "it may be false only to continue the assistant's last message"
+        )
+    continues = body.continue_final_message or not body.add_generation_prompt
+    options = {
+        **_translate_options(fields, body, priority),
+        **_tool_options(body),
+        **_reasoning_options(fields, body),
+        "logprobs": logprobs_option(body.logprobs, body.top_logprobs),
+        "continue_final_message": continues or body.messages[-1].get("prefix") is True,
+    }
+    return _expand_choices(body, [chat_request(messages, options)])
 
 
 def translate_completion(fields: Json, priority: Priority) -> CompletionRequest:
@@ -197,12 +210,16 @@ def translate_completion(fields: Json, priority: Priority) -> CompletionRequest:
             "prompt", f"{len(prompts)} prompts times n is over the limit of {MAX_CHOICES} choices"
         )
     options = {"max_tokens": _COMPLETION_TOKENS} | _translate_options(fields, body, priority)
-    options |= {
+    if body.suffix and body.echo:
+        raise Unsupported.of_field("echo", "it cannot go with a suffix")
+    options = with_enforceable_schemas(options) | {
         "logprobs": body.logprobs,
         "prompt_logprobs": body.echo and body.logprobs is not None,
     }
     requests: list[Chat | Generate] = [
-        convert_fields({"id": 0, "prompt": prompt, "options": options}, Generate)
+        convert_fields(
+            {"id": 0, "prompt": prompt, "suffix": body.suffix or None, "options": options}, Generate
+        )
         for prompt in prompts
     ]
     return _expand_choices(body, requests, echo=body.echo)
@@ -239,6 +256,9 @@ def _translate_options(fields: Json, body: _Body, priority: Priority) -> Json:
     options = read_shared_options(fields) | {
         name: fields[name] for name in _SAME_NAME & fields.keys()
     }
+    if (longest := next((fields[it] for it in _LENGTH_NAMES if it in fields), None)) is not None:
+        options["max_tokens"] = None if longest == -1 else longest  # as llama-server takes it
+    options["stop_tokens"] = fields.get("stop_token_ids", [])
     if (wanted := body.response_format) and wanted.json_schema:
         wanted = replace(wanted, schema=wanted.json_schema.schema)
     if (schema := schema_for(wanted)) is not None:
@@ -246,6 +266,19 @@ def _translate_options(fields: Json, body: _Body, priority: Priority) -> Json:
             raise InvalidRequest.of_field("response_format", "give it or json_schema, not both")
         options["json_schema"] = schema
     return options | {"priority": priority}
+
+
+def _reasoning_options(fields: Json, body: _ChatBody) -> Json:
+    """Return the request options about reasoning, under whichever names a body gives them."""
+    nested = body.reasoning or _Reasoning()
+    budget = next((fields[name] for name in _BUDGET_NAMES if name in fields), nested.max_tokens)
+    switch = body.chat_template_kwargs.get("enable_thinking")
+    return {
+        "think": fields.get("think", nested.enabled) if switch is None else switch,
+        "reasoning_effort": body.reasoning_effort or nested.effort or None,
+        "reasoning_budget": None if budget == -1 else budget,
+        "chat_template_kwargs": body.chat_template_kwargs,
+    }
 
 
 def _tool_options(body: _ChatBody) -> Json:

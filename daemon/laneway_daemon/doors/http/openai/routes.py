@@ -16,6 +16,7 @@ from laneway_daemon.doors.http.openai.requests import (
     translate_completion,
 )
 from laneway_daemon.doors.http.openai.writer import CompletionWriter
+from laneway_daemon.doors.http.paths import route_of
 from laneway_daemon.doors.http.relay import Relay
 from laneway_daemon.doors.http.translation.fields import Json, rename_error_fields
 
@@ -37,7 +38,7 @@ class OpenAIRoutes:
     async def model(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer GET /v1/models/NAME with the description of one served model."""
         return web.json_response(
-            self._describe_model(await self._relay.details(request.match_info["name"]))
+            self._describe_model(await self._relay.details(route_of(request).name))
         )
 
     async def chat(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
@@ -74,7 +75,7 @@ class OpenAIRoutes:
         with rename_error_fields(
             {} if "json_schema" in fields else {"json_schema": "response_format"}
         ):
-            asked = translate(fields, sender.priority)
+            asked = translate(fields, self._relay.priority(sender, fields["model"]))
             if len(asked.requests) > places:
                 raise InvalidRequest.of_field(
                     "n",

@@ -1,1 +1,1 @@
-"""This dialect is OpenAI's Responses API, without stored state."""
+"""This dialect is OpenAI's Responses API."""

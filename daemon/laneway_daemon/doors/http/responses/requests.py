@@ -1,21 +1,24 @@
 """The body of /v1/responses is translated into a chat."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from laneway_abi.errors import Unsupported
 from laneway_abi.protocol.options import Priority
-from laneway_abi.protocol.requests import MAX_MESSAGES, Chat, Message
+from laneway_abi.protocol.requests import Chat, Message
 from laneway_daemon.doors.http.openai.conventions import METADATA, Format, schema_for
 from laneway_daemon.doors.http.responses.items import input_messages
 from laneway_daemon.doors.http.responses.tools import OfferedTools
 from laneway_daemon.doors.http.translation.chats import chat_request, merge_same_role_messages
 from laneway_daemon.doors.http.translation.fields import (
-    SHARED_OPTIONS,
     Json,
     read_fields,
+)
+from laneway_daemon.doors.http.translation.sampling import (
+    OTHER_SAMPLERS,
+    SHARED_OPTIONS,
     read_shared_options,
 )
 
@@ -23,6 +26,7 @@ FIELD_NAMES = {"max_tokens": "max_output_tokens", "json_schema": "text.format", 
 _ACCEPTED = {
     *SHARED_OPTIONS,
     *METADATA,
+    "previous_response_id",
     "tools",
     "tool_choice",
     "client_metadata",
@@ -30,12 +34,13 @@ _ACCEPTED = {
     "max_tool_calls",  # of hosted tools, and there are none
 }
 _NEUTRAL_VALUES: dict[str, list[object]] = {
+    **OTHER_SAMPLERS,
+    "conversation": [],
+    "prompt": [],
     "background": [False],
-    "truncation": ["disabled"],
     "top_logprobs": [0],
     "context_management": [[]],
 }
-_STATEFUL = ("previous_response_id", "conversation", "prompt")
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -58,7 +63,10 @@ class _Body(Struct):
     """
 
     model: str
-    input: str | Annotated[list[Json], Meta(max_length=MAX_MESSAGES)]
+    input: list[Json]
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    chat_template_kwargs: Json = {}
     instructions: str = ""
     max_output_tokens: int | None = None
     parallel_tool_calls: bool = True
@@ -78,27 +86,27 @@ class ResponsesRequest:
     chat: Chat
     tools: OfferedTools
     stream: bool
+    store: bool
     fields: Json  # a response repeats its settings
 
 
 def translate_response(fields: Json, priority: Priority) -> ResponsesRequest:
     """Translate the body of /v1/responses into a `ResponsesRequest`, which holds a `Chat`.
 
-    Raise Unsupported for a field that needs stored state, such as `previous_response_id`.
+    Its `input` must be whole, as `whole_input` gives it.
     """
-    if stateful := next((name for name in _STATEFUL if name in fields), None):
-        raise Unsupported.of_field(stateful, "nothing is stored here; send the whole chat as input")
     body = read_fields(fields, _Body, _ACCEPTED, _NEUTRAL_VALUES)
     if _LOGPROBS in body.include:
         raise Unsupported.of_field(
             "include", f"{_LOGPROBS} is not supported; use /v1/chat/completions"
         )
-    text = read_fields(body.text, _Text, neutral={"verbosity": ["medium"]}, at="text.")
+    usual = ["verbosity"] * (body.text.get("verbosity") == "medium")  # any other is noted
+    text = read_fields(body.text, _Text, usual, at="text.")
     effort = read_fields(
         body.reasoning,
         _Reasoning,
-        {"summary", "generate_summary"},
-        {"context": ["auto"], "mode": ["standard"]},
+        {"summary", "generate_summary", "context"},
+        {"mode": ["standard"]},
         at="reasoning.",
     ).effort
     tools = OfferedTools(fields)
@@ -110,8 +118,10 @@ def translate_response(fields: Json, priority: Priority) -> ResponsesRequest:
         "max_tokens": body.max_output_tokens,
         "parallel_tool_calls": body.parallel_tool_calls,
         "json_schema": schema_for(text.format),
-        "think": effort != "none" if effort else None,
+        "reasoning_effort": effort or None,
+        "chat_template_kwargs": body.chat_template_kwargs,
+        "truncate": body.truncation == "auto",
     }
     instructions = [Message("system", body.instructions)] if body.instructions else []
     messages = merge_same_role_messages([*instructions, *input_messages(body.input)])
-    return ResponsesRequest(chat_request(messages, options), tools, body.stream, fields)
+    return ResponsesRequest(chat_request(messages, options), tools, body.stream, body.store, fields)

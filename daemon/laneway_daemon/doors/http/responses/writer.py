@@ -2,12 +2,13 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 
-from laneway_abi.errors import Error
+from laneway_abi.errors import ContextExceeded, Error
 from laneway_abi.protocol.answers import Answer, Finished
-from laneway_daemon.doors.http.errors import status_of
+from laneway_daemon.doors.http.errors import message_of, status_of
+from laneway_daemon.doors.http.responses.history import KEY_CHARACTERS
 from laneway_daemon.doors.http.responses.requests import ResponsesRequest
 from laneway_daemon.doors.http.translation.fields import Json
 from laneway_daemon.doors.http.translation.segments import ReplySegment, Segmenter
@@ -24,33 +25,37 @@ _ECHOED_DEFAULTS: Json = {
     "max_output_tokens": None,
     "metadata": {},
     "parallel_tool_calls": True,
+    "previous_response_id": None,
     "reasoning": None,
     "temperature": None,
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
     "tools": [],
     "top_p": None,
+    "truncation": "disabled",
 }
 
 
 class ResponseWriter(Writer):
     """This formats a reply to /v1/responses as a response object, whole or as streamed events.
 
-    Each stretch of reasoning or text, and each tool call, becomes one item of `output`.
+    Each stretch of reasoning or text, and each tool call, becomes one item of `output`. Reasoning
+    is given as its own summary too, since some clients read only that. `keep` gets the response
+    before its last event is sent, if it is to be stored.
     """
 
     framing = NAMED_EVENTS
 
-    def __init__(self, asked: ResponsesRequest) -> None:
-        self._tools, self._segments = asked.tools, Segmenter()
-        self._key, self._numbers = secrets.token_hex(12), count()
+    def __init__(self, asked: ResponsesRequest, keep: Callable[[Json], None] | None) -> None:
+        self._tools, self._segments, self._keep = asked.tools, Segmenter(), keep
+        self._key, self._numbers = secrets.token_hex(KEY_CHARACTERS // 2), count()
         self._output: list[Json] = []  # the items that are done
         self._common_fields = {
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(time.time()),
             "model": asked.chat.options.model,
-            "store": False,
+            "store": bool(keep),
             **{name: asked.fields.get(name, usual) for name, usual in _ECHOED_DEFAULTS.items()},
         }
 
@@ -58,6 +63,10 @@ class ResponseWriter(Writer):
         """Yield the events `response.created` and `response.in_progress`."""
         for name in ("created", "in_progress"):
             yield self._next_event(name, response=self._response_object("in_progress"))
+
+    def heartbeat(self) -> list[Json]:
+        """Return the event `response.in_progress` again."""
+        return [self._next_event("in_progress", response=self._response_object("in_progress"))]
 
     def events(self, answer: Answer) -> Iterator[Json]:
         """Yield the events that open, extend and close output items for an answer.
@@ -69,17 +78,21 @@ class ResponseWriter(Writer):
             if change == "opened":
                 yield from self._open_item(segment)
             elif change == "grew":
-                yield self._content_event(segment, "delta", delta=segment.pieces[-1])
+                yield from self._grow_item(segment)
             else:
                 yield from self._close_item(segment)
         if isinstance(answer, Finished):
             response = self._final_response(answer)
+            if self._keep:
+                self._keep(response)
             yield self._next_event(response["status"], response=response)
 
     def failure(self, error: Error) -> Json:
         """Return the event `response.failed`."""
         code = "invalid_prompt" if status_of(error) == 400 else "server_error"
-        failed = self._response_object("failed", error={"code": code, "message": str(error)})
+        code = "context_length_exceeded" if isinstance(error, ContextExceeded) else code
+        said = {"code": code, "message": message_of(error)}
+        failed = self._response_object("failed", error=said, store=False)
         return self._next_event("failed", response=failed)
 
     def whole(self, answers: list[Answer]) -> Json:
@@ -96,10 +109,23 @@ class ResponseWriter(Writer):
             yield self._next_event(
                 "content_part.added", **self._item_position(segment), part=_to_content_part(segment)
             )
+        if segment.kind == "reasoning":
+            yield self._summary_event(segment, "part.added", part=_to_summary_part(segment))
+
+    def _grow_item(self, segment: ReplySegment) -> Iterator[Json]:
+        """Yield the `.delta` events for a segment's newest piece."""
+        if not self._is_custom(segment):
+            yield self._content_event(segment, "delta", delta=segment.pieces[-1])
+        if segment.kind == "reasoning":
+            yield self._summary_event(segment, "text.delta", delta=segment.pieces[-1])
 
     def _close_item(self, segment: ReplySegment) -> Iterator[Json]:
         """Yield the `.done` events of a finished segment, and add its item to `output`."""
-        if segment.kind == "call":
+        if self._is_custom(segment):
+            place, text = self._item_position(segment), _custom_input(segment)
+            yield self._next_event("custom_tool_call_input.delta", **place, delta=text)
+            yield self._next_event("custom_tool_call_input.done", **place, input=text)
+        elif segment.kind == "call":
             name = self._tools.client_name_of(segment.name)["name"]
             yield self._content_event(segment, "done", arguments=segment.text, name=name)
         else:
@@ -107,6 +133,9 @@ class ResponseWriter(Writer):
             yield self._next_event(
                 "content_part.done", **self._item_position(segment), part=_to_content_part(segment)
             )
+        if segment.kind == "reasoning":
+            yield self._summary_event(segment, "text.done", text=segment.text)
+            yield self._summary_event(segment, "part.done", part=_to_summary_part(segment))
         item = self._to_output_item(
             segment, "incomplete" if segment.cut else "completed", [_to_content_part(segment)]
         )
@@ -114,17 +143,29 @@ class ResponseWriter(Writer):
         yield self._next_event("output_item.done", output_index=segment.index, item=item)
 
     def _to_output_item(self, segment: ReplySegment, status: str, content: list[Json]) -> Json:
-        """Return a segment as a `reasoning`, `message` or `function_call` item of `output`.
+        """Return a segment as an item of `output`: reasoning, a message or a call.
 
         `content` is ignored for a tool call.
         """
         item = {"id": self._item_position(segment)["item_id"], "status": status}
         if segment.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": content}
+            summary = [_to_summary_part(segment)] if content else []
+            return item | {"type": "reasoning", "summary": summary, "content": content}
         if segment.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": content}
-        call = {"type": "function_call", "call_id": segment.call_id, "arguments": segment.text}
-        return item | call | self._tools.client_name_of(segment.name)
+        call = {"type": "function_call", "arguments": segment.text}
+        if self._is_custom(segment):
+            call = {"type": "custom_tool_call", "input": _custom_input(segment)}
+        return item | call | {"call_id": segment.call_id} | self._tools.client_name_of(segment.name)
+
+    def _is_custom(self, segment: ReplySegment) -> bool:
+        """Return whether a segment is the call of a tool that takes free text."""
+        return segment.kind == "call" and self._tools.is_custom(segment.name)
+
+    def _summary_event(self, segment: ReplySegment, stage: str, **fields: object) -> Json:
+        """Return the event of a `stage`, such as "text.delta", for the summary of reasoning."""
+        place = {"item_id": self._item_position(segment)["item_id"], "output_index": segment.index}
+        return self._next_event(f"reasoning_summary_{stage}", **place, summary_index=0, **fields)
 
     def _item_position(self, segment: ReplySegment) -> Json:
         """Return a segment's `item_id`, `output_index` and, unless a tool call, `content_index`."""
@@ -178,3 +219,13 @@ def _to_content_part(segment: ReplySegment) -> Json:
     if segment.kind == "reasoning":
         return {"type": "reasoning_text", "text": segment.text}
     return {"type": "output_text", "text": segment.text, "annotations": [], "logprobs": []}
+
+
+def _to_summary_part(segment: ReplySegment) -> Json:
+    """Return a segment of reasoning as the part of its item's `summary`."""
+    return {"type": "summary_text", "text": segment.text}
+
+
+def _custom_input(segment: ReplySegment) -> str:
+    """Return the text of a custom tool's call, or "" if the call is not complete."""
+    return str((segment.arguments or {}).get("input", ""))

@@ -15,19 +15,23 @@ from laneway_abi.protocol.requests import (
     join_paragraphs,
 )
 from laneway_daemon.doors.http.translation.fields import Json, convert_fields
+from laneway_daemon.doors.http.translation.notes import ignore, is_strict
+from laneway_daemon.schemas import Schema, rewrite
 
 ANY_OBJECT = {"type": "object"}  # the schema of every API's "JSON mode"
 _BILLING = "x-anthropic-billing-header:"
 
 
-def chat_request(messages: list[Message], options: Json) -> Chat:
+def chat_request(messages: list[Message], options: Json, **more: object) -> Chat:
     """Build a `Chat` request with the id 0, or raise an Error that names the invalid field.
 
     The checks are the same as for a request on the Unix socket.
     """
-    return convert_fields(
-        {"id": 0, "messages": msgspec.to_builtins(messages), "options": options}, Chat
-    )
+    fields = {
+        "messages": msgspec.to_builtins(messages),
+        "options": with_enforceable_schemas(options),
+    }
+    return convert_fields({"id": 0, **fields, **more}, Chat)
 
 
 def function_tool(name: str, **spec: object) -> Json:
@@ -81,11 +85,62 @@ def merge_same_role_messages(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def refuse_continuation(messages: list[Message]) -> None:
-    """Raise Unsupported if the last message is the assistant's, which some APIs would continue."""
-    if messages and messages[-1].role == "assistant":
-        raise Unsupported.of_field(
-            "messages",
-            "a last message of the assistant's cannot be continued; end with the user's "
-            "or with a tool's result",
+def leave_out_hosted_tool(field: str, kind: object) -> None:
+    """Note that a tool which its API's own server would run is offered, and is being left out."""
+    refusal = Unsupported.of_field(f"{field}.type", f"{kind!r:.80} is not supported")
+    ignore(f"tools[type={kind}]", refusal)
+
+
+def without_hosted_tools(fields: Json, *other_types: str) -> Json:
+    """Return a body of OpenAI's with only those `tools` that its client runs."""
+    if not isinstance(offered := fields.get("tools"), list):
+        return fields
+    tools = []
+    for index, tool in enumerate(offered):
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if kind in (None, "function", "custom", *other_types):
+            tools.append(tool)
+        else:
+            leave_out_hosted_tool(f"tools[{index}]", kind)
+    return fields | {"tools": tools}
+
+
+def note_for_unreadable(kind: object) -> str:
+    """Return the text that stands for a part of a tool's result that is no text, such as an image.
+
+    A client keeps that part in the history, so to refuse it would block every later turn.
+    """
+    ignore(f"tool_result[type={kind}]")
+    what = "An image" if "image" in str(kind) else "A file"
+    return f"[{what} was left out here, because this model reads only text.]"
+
+
+def with_enforceable_schemas(options: Json) -> Json:
+    """Return options whose strict schemas lack `uniqueItems`, which no grammar can enforce.
+
+    Pydantic writes it for a set, and drops repeated items itself as it reads the reply.
+    """
+
+    def without_uniqueness(part: Schema) -> Schema:
+        if part.get("uniqueItems") is not True:
+            return part
+        ignore("uniqueItems")
+        return {keyword: value for keyword, value in part.items() if keyword != "uniqueItems"}
+
+    def enforceable(holder: Json, key: str) -> Json:
+        schema = holder.get(key)
+        return (
+            holder | {key: rewrite(schema, without_uniqueness)}
+            if isinstance(schema, dict)
+            else holder
         )
+
+    if is_strict():
+        return options
+    tools = [
+        tool | {"function": enforceable(tool["function"], "parameters")}
+        if tool["function"].get("strict")
+        else tool
+        for tool in options.get("tools", ())
+    ]
+    return enforceable(options, "json_schema") | {"tools": tools}

@@ -1,4 +1,4 @@
-"""Each field of a body is read, accepted unread or refused."""
+"""Each field of a body is read, accepted unread, ignored or refused."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,26 +9,12 @@ from msgspec import Meta, Struct
 
 from laneway_abi.errors import Error, InvalidRequest, Unsupported, error_for
 from laneway_abi.protocol.options import MAX_LOGPROBS, unsupported_option, validate
+from laneway_daemon.doors.http.translation.notes import ignore, is_strict
 
 Json = dict[str, Any]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 S = TypeVar("S", bound=Struct)
 
-SHARED_OPTIONS = frozenset(
-    {
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "logit_bias",
-        "seed",
-        "ignore_eos",
-        "repetition_penalty",
-        "presence_penalty",
-        "frequency_penalty",
-        "date",
-    }
-)
 _OTHER_VALUE = re.compile(r": Invalid (?:enum )?value ('.*')\Z")  # in msgspec's words
 
 
@@ -40,17 +26,31 @@ def read_fields(
     *,
     at: str = "",
 ) -> S:
-    """Convert a JSON body's fields to the struct `kind`, and raise for any that is unsupported.
+    """Convert a JSON body's fields to the struct `kind`, and ignore those that are unknown.
 
-    A field that `kind` lacks must be null, be named in `accepted`, or have one of the values that
-    `neutral` lists as changing nothing. `at` is the path of a nested object, with its final dot.
+    Fields in `accepted` are read elsewhere, or never matter. Those in `neutral` are known and
+    cannot be honoured, so they are refused unless their value is listed as changing nothing.
+    `at` is the path of a nested object, with its final dot.
     """
     given = {name: value for name, value in fields.items() if value is not None}
     known = {*kind.__struct_fields__, *accepted}
     for name, value in given.items():
-        if name not in known and value not in neutral.get(name, ()):
+        if name in known or value in neutral.get(name, ()):
+            continue
+        if name in neutral or is_strict():
             raise unsupported_option(at + name, [at + each for each in known])
+        ignore(at + name)
     return convert_fields(given, kind, at=at)
+
+
+def with_whole_numbers(fields: Json) -> Json:
+    """Return an object's fields with each value such as 100.0 as an integer."""
+    return {
+        name: int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**63
+        else value
+        for name, value in fields.items()
+    }
 
 
 def convert_fields(fields: Json, kind: type[S], *, at: str = "") -> S:
@@ -69,24 +69,6 @@ def convert_fields(fields: Json, kind: type[S], *, at: str = "") -> S:
             raise Unsupported.of_field(at + field, f"{other[1]} is not supported") from None
         raise InvalidRequest(f"{at}{error}", field=at + field) from None
     return checked
-
-
-def read_shared_options(fields: Json) -> Json:
-    """Return the SHARED_OPTIONS that a JSON body sets, such as `temperature`, as request options.
-
-    The keys of `logit_bias` become integers, a negative `seed` gains 2**63, and a `top_k` of -1
-    becomes 0.
-    """
-    options = {name: fields[name] for name in SHARED_OPTIONS if fields.get(name) is not None}
-    if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
-        options["logit_bias"] = {
-            int(key) if key.isdecimal() and len(key) < 20 else key: bias[key] for key in bias
-        }
-    if type(seed := options.get("seed")) is int and seed < 0:  # the APIs' seeds are signed
-        options["seed"] = seed + 2**63
-    if options.get("top_k") == -1:  # how some clients turn it off
-        options["top_k"] = 0
-    return options
 
 
 def logprobs_option(logprobs: bool, top_logprobs: int) -> int | None:

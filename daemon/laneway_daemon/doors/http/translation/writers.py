@@ -40,13 +40,17 @@ class Writer(ABC):
     """A writer formats the Backend's answers to one HTTP request as the JSON of one dialect.
 
     A stream uses `opening`, then `events` for each answer, and `failure` on an error. A response
-    that is not streamed uses only `whole`.
+    that is not streamed uses `watch` and `whole`.
     """
 
     framing: ClassVar[Framing]
 
     def opening(self) -> Iterable[Json]:
         """Return the events to send before the first token. By default there are none."""
+        return ()
+
+    def heartbeat(self) -> Iterable[Json]:
+        """Return the events to send during a silence, for clients whose timers ignore comments."""
         return ()
 
     @abstractmethod
@@ -56,6 +60,9 @@ class Writer(ABC):
     @abstractmethod
     def failure(self, error: Error) -> Json:
         """Return the last event of a stream that broke off with an error."""
+
+    def watch(self, answers: list[Answer]) -> None:  # noqa: B027  (few writers end a reply)
+        """See the answers of a response that is not streamed as they come, before `whole`."""
 
     @abstractmethod
     def whole(self, answers: list[Answer]) -> Json:
