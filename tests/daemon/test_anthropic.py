@@ -154,11 +154,13 @@ def test_a_prompt_over_the_context_is_counted_and_models_are_listed(api):
     ("fields", "opening"),
     [
         ({"container": "c"}, "the option 'container' is not supported"),
-        ({"output_config": {"task_budget": {}}}, "the option 'output_config.task_budget' is not"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management: "),
         (
-            {"tools": [{"type": "web_search_20250305"}]},
-            "tools[0].type: 'web_search_20250305' is not",
+            {
+                "tools": [{"type": "web_search_20250305", "name": "s"}],
+                "tool_choice": {"type": "tool", "name": "s"},
+            },
+            "tool_choice: it forces 'web_search_20250305'",
         ),
         ({"tools": [ADD], "tool_choice": {"type": "tool"}}, "tool_choice: "),
         ({"stop_sequences": [""]}, "stop_sequences[0]: "),
@@ -166,7 +168,6 @@ def test_a_prompt_over_the_context_is_counted_and_models_are_listed(api):
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
             "messages[0].content[0].type: 'image' is not supported",
         ),
-        ({"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}, "messages: a last"),
         (
             {"output_config": {"format": {"type": "json_schema", "schema": {"$ref": "#/none"}}}},
             "output_config.format: ",

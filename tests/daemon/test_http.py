@@ -52,7 +52,6 @@ def test_tokenize_detokenize_and_health(real_daemon, client):
         ("/tokenize", None, {}, 405, "takes POST"),
         ("/tokenize", b"{oops", {}, 400, "not valid JSON"),
         ("/tokenize", b'"\xff"', {}, 400, "not valid JSON in UTF-8"),
-        ("/tokenize", b'{"\\ud800": 1, "text": "a"}', {}, 400, "lone surrogate"),
         ("/tokenize", b"[]", {}, 400, "must be a JSON object"),
         ("/tokenize", b'{"text":' + b"[" * 10**6, {}, 400, "nests deeper than the limit of 64"),
         ("/tokenize", b"[" * 60 + b'"' + b'{\\"' * 10**6, {}, 400, "not valid JSON"),

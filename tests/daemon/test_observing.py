@@ -20,7 +20,7 @@ def test_metrics_and_the_trace_tell_what_happened_and_nothing_that_was_said(daem
                 f"{SECRET} " * 9, priority="interactive", max_tokens=5, ignore_eos=True
             ).result()
         agent.result()
-        daemon.http("/v1/completions", {"prompt": SECRET, "top_k": SECRET, SECRET: 1})
+        daemon.http("/v1/completions", {"prompt": SECRET, "top_k": SECRET, "novel": SECRET})
         with socket.create_connection(
             ("127.0.0.1", int(daemon.url.rpartition(":")[2]))
         ) as malformed:

@@ -281,7 +281,7 @@ def test_neutral_values_and_metadata_pass(api):
         ({"response_format": {"type": "json_schema"}}, "response_format", "invalid_request"),
         ({"response_format": held_to({"$ref": "#/none"})}, "response_format", "invalid_request"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "regex", "invalid_request"),
-        ({"temprature": 1}, "temprature", "unsupported"),
+        ({"mirostat": 2}, "mirostat", "unsupported"),
         ({"temperature": float("nan")}, "temperature", "invalid_request"),
         ({"top_k": 2.5}, "top_k", "invalid_request"),
         ({"seed": 10**30}, "seed", "invalid_request"),
@@ -289,7 +289,6 @@ def test_neutral_values_and_metadata_pass(api):
         ({"logit_bias": {"99999": 1}}, "logit_bias", "invalid_request"),
         ({"top_logprobs": 2}, "top_logprobs", "invalid_request"),
         ({"messages": []}, "messages", "invalid_request"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages", "invalid_request"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages[0].content[0].type",

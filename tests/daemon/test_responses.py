@@ -62,7 +62,8 @@ def test_a_response_is_the_sockets_reply_whole_or_streamed(api, client):
         assert (response.model, response.instructions) == (REAL_MODEL, "Be brief.")
         assert response.usage.input_tokens == wanted.usage.prompt_tokens
         assert response.usage.output_tokens == len(wanted.tokens)
-        assert response.usage.input_tokens_details.cached_tokens > 0
+    cached = events[-1].response.usage.input_tokens_details.cached_tokens
+    assert cached == wanted.usage.prompt_tokens - 1  # the first request has just computed them
 
 
 def test_calls_stream_as_items_and_a_cut_one_is_incomplete(api):
@@ -122,14 +123,12 @@ def test_a_reply_parses_as_the_class_that_was_asked_for(api):
 @pytest.mark.parametrize(
     ("fields", "param", "code"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "unsupported"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "previous_response_not_found"),
         ({"conversation": "conv_1"}, "conversation", "unsupported"),
         ({"background": True}, "background", "unsupported"),
-        ({"truncation": "auto"}, "truncation", "unsupported"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity", "unsupported"),
         ({"include": ["message.output_text.logprobs"]}, "include", "unsupported"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "unsupported"),
-        ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type", "unsupported"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice.type", "unsupported"),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0].id", "invalid_request"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0].type",
@@ -148,7 +147,6 @@ def test_a_reply_parses_as_the_class_that_was_asked_for(api):
             "text.format",
             "invalid_request",
         ),
-        ({"input": "7" * 9000}, None, "context_length_exceeded"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

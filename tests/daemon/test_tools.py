@@ -95,7 +95,14 @@ def test_parallel_calls_have_distinct_ids_and_can_be_turned_off(client):
         ({"tools": [ADD, ADD]}, "^tools: .*same name"),
         ({"tools": [ADD], "tool_choice": WEATHER}, "^tool_choice: 'weather' is not among"),
         ({"tool_choice": "required"}, "^tool_choice: .*no tools"),
-        ({"tools": [tool("f", a={"$ref": "#/nowhere"})]}, r"^tools \(f\): "),
+        (
+            {
+                "tools": [
+                    {"function": tool("f", a={"$ref": "#/nowhere"})["function"] | {"strict": True}}
+                ]
+            },
+            r"^tools \(f\): ",
+        ),
         ({"tools": [tool('a"b')]}, r"^tools\[0\].function.name: "),
     ],
 )

@@ -198,7 +198,7 @@ def test_a_modelfiles_lines_become_the_preset_and_the_store_is_unchanged(store):
     assert locate_ollama("tiny").preset(header("llama", {"llama.context_length": 4096})) == Preset(
         system="Be brief.",
         messages=(Message("user", "Hi"), Message("assistant", "Ho")),
-        sampling=SamplingDefaults(None, 0.6, 20, 0.95, 0.1, 1.1),
+        sampling=SamplingDefaults(None, 0.6, 20, 0.95, 0.1, 1.1, 1.0, 0),
         stop=("A", "B"),
         presence_penalty=1.5,
         frequency_penalty=0.5,
@@ -217,9 +217,13 @@ def test_ollamas_ways_of_saying_off_are_understood(store):
     assert preset_of(store, params=off) == Preset(sampling=expected)
 
 
-@pytest.mark.parametrize(
-    "parameters", [{"mirostat": 2}, {"typical_p": 0.9}, {"repeat_penalty": 1.1}, {"novel": 1}]
-)
+@pytest.mark.parametrize(("stated", "window"), [({}, 64), ({"repeat_last_n": 9}, 9)])
+def test_a_penalty_has_ollamas_window(store, stated, window):
+    preset = preset_of(store, params={"repeat_penalty": 1.1} | stated)
+    assert (preset.sampling.penalty_window, preset.warnings) == (window, ())
+
+
+@pytest.mark.parametrize("parameters", [{"mirostat": 2}, {"tfs_z": 0.9}, {"novel": 1}])
 def test_a_parameter_that_is_not_applied_as_given_gets_a_warning(store, parameters):
     (warning,) = preset_of(store, params=parameters).warnings
     assert next(iter(parameters)) in warning

@@ -40,17 +40,21 @@ def distribution(chain, logits, prompt, reply):
                 x[p < least * p.max()] = -np.inf
             case o.LogitBias(bias):
                 x[list(bias)] += list(bias.values())
-            case o.RepetitionPenalty(penalty):
-                for token in {*prompt, *reply}:
+            case o.TypicalP(top):
+                surprise = -np.log(p, where=p > 0, out=np.full_like(p, -1e9))
+                nearest = np.argsort(abs(surprise - p @ surprise))
+                x[nearest[np.searchsorted(p[nearest].cumsum(), top) + 1 :]] = -np.inf
+            case o.RepetitionPenalty(penalty, window):
+                for token in set([*prompt, *reply][-window:]):
                     x[token] *= 1 / penalty if x[token] > 0 else penalty
-            case o.PresencePenalty(penalty):
-                x[list(set(reply))] -= penalty
-            case o.FrequencyPenalty(penalty):
-                np.subtract.at(x, reply, penalty)
+            case o.PresencePenalty(penalty, window):
+                x[list(set([*prompt, *reply][-window:] if window else reply))] -= penalty
+            case o.FrequencyPenalty(penalty, window):
+                np.subtract.at(x, [*prompt, *reply][-window:] if window else reply, penalty)
     return np.exp(log_softmax(x))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 def test_draws_follow_the_chain_in_the_given_order(seed):
     rng = random.Random(seed)
     stages = [
@@ -62,6 +66,10 @@ def test_draws_follow_the_chain_in_the_given_order(seed):
         o.RepetitionPenalty(1.6),
         o.PresencePenalty(0.6),
         o.FrequencyPenalty(0.4),
+        o.TypicalP(0.6),
+        o.RepetitionPenalty(2.5, 2),
+        o.PresencePenalty(1.1, 6),
+        o.FrequencyPenalty(0.7, 4),
     ]
     chain = rng.sample(stages, rng.randint(3, 8))
     logits, prompt, reply = (

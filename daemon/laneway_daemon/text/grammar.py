@@ -56,8 +56,11 @@ def build_grammar(
         if written_types is not None:
             types[tool.name] = written_types
     rules = _reasoning_rules(tags, phase, form)
-    if form == GPT_OSS and phase == Phase.ANSWER:  # the final message, which is being continued
-        rules, tools = [*rules, f"reply: {without(any_literal(channels.MARKERS))}"], []
+    if form == GPT_OSS and tags and phase == Phase.ANSWER:  # a final message is continued
+        rules, tools = (
+            [*rules, "reply: REST", f"REST: {without(any_literal(channels.MARKERS))}"],
+            [],
+        )
     else:
         rules += _reply_rules(options, form, tools, answered=bool(answer))
     grammar = serialize_grammars({"lark_grammar": "\n".join(rules)}, *parts.values())
@@ -140,7 +143,7 @@ def _reasoning_rules(tags: Tags | None, phase: Phase, form: ToolForm | None) -> 
     return [
         'start: (thought "\\n"{0,2})? reply',
         f"OPENED: /\\s*/ {opening} {ANY}",
-        f"thought[lazy]: OPENED {closing}",
+        f"thought[lazy]: /[ \\n]{{0,4}}/ {opening} {ANY} {closing}",
         f"FREE: {ANY} & ~OPENED",
     ]
 
