@@ -96,6 +96,8 @@ def _check_consistency(settings: Settings) -> Settings:
         raise SettingsError(
             f"--kv-tokens {settings.kv_tokens} cannot hold one --context of {settings.context}"
         )
+    if settings.disk_cache and settings.share_prefixes == "off":
+        raise SettingsError("--disk-cache is of no use with --share-prefixes off")
     return settings
 
 

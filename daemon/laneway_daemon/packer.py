@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 
-from laneway_abi import defaults
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.processes.children import child_environment
 from laneway_abi.processes.packer import (
@@ -29,7 +28,7 @@ PROCESS_BYTES = 100 * 2**20  # for each of a model's workers, and again for its 
 
 def folders_of(settings: Settings) -> Folders:
     """Return the folders that a daemon's packers work in."""
-    return Folders(settings.cache_dir or str(defaults.cache_dir()), settings.extra_hub_cache)
+    return Folders(str(settings.cache_path), settings.extra_hub_cache)
 
 
 def prepare_task(settings: Settings, model: ModelSpec, **fields: Any) -> Prepare:

@@ -135,7 +135,7 @@ class Settings(Struct, frozen=True):
     state_dir: Annotated[Text | None, _about("where conversations and the library are stored")] = (
         None
     )
-    cache_dir: Annotated[Text | None, _about("where packed weights are kept")] = None
+    cache_dir: Annotated[Text | None, _about("where packed weights and the disk cache are")] = None
     extra_hub_cache: Annotated[
         Text | None, _about("another Hugging Face cache to find models in, which is only read")
     ] = None
@@ -186,6 +186,14 @@ class Settings(Struct, frozen=True):
     share_prefixes: Annotated[
         Literal["user", "all", "off"], _about("who shares cached prefixes: user, all or off")
     ] = "user"
+    keep_prefixes: Annotated[
+        Pause, _about("seconds that an unused prefix stays in memory; 0 for as long as it fits")
+    ] = 1800.0
+    disk_cache: Annotated[
+        float,
+        Meta(ge=0, le=1e6),
+        _about("the GB of computed prompts to keep in --cache-dir; off by default"),
+    ] = 0.0
     hang_timeout: Annotated[
         Seconds,
         _about("seconds after which a silent worker is replaced"),
@@ -238,6 +246,11 @@ class Settings(Struct, frozen=True):
     def state_path(self) -> Path:
         """Return the folder for what users store: `--state-dir`, or the default."""
         return Path(self.state_dir) if self.state_dir else defaults.state_dir()
+
+    @property
+    def cache_path(self) -> Path:
+        """Return the folder for what can be computed again: `--cache-dir`, or the default."""
+        return Path(self.cache_dir) if self.cache_dir else defaults.cache_dir()
 
     @property
     def memory_bytes(self) -> int:

@@ -73,6 +73,15 @@ class Engine(Protocol):
     def drop(self, sequence: int) -> None:
         """Delete a sequence, if it exists, and free the pages that only it holds."""
 
+    def reserve(self, sequence: int, length: int) -> None:
+        """Lengthen a sequence to `length` tokens, with KV that is yet to be read from disk.
+
+        Only the native engine is asked. A sequence that has a state must be new.
+        """
+
+    def release_memory(self) -> None:
+        """Give Linux back the memory that no sequence uses."""
+
     def focus(self, sequences: Collection[int]) -> None:
         """Declare which sequences the coming steps are for.
 

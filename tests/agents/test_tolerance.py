@@ -246,6 +246,7 @@ def test_a_full_context_has_the_words_that_agents_look_for(daemon, route):
     long = [{"role": "user", "content": "7" * 9000}]
     status, _, body = daemon.http(route, SHORTEST[route] | {"messages": long, "input": long})
     assert (status, "prompt is too long" in json.dumps(body)) == (400, True)
+    assert "exceeds the available context size" in json.dumps(body)  # LiteLLM knows only this
 
 
 def test_a_stream_of_responses_is_told_of_a_full_context_in_an_event(daemon):

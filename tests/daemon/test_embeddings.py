@@ -259,14 +259,18 @@ def test_a_private_daemon_downloads_a_models_modules_too(tmp_path):
 
 
 @pytest.mark.long
-def test_reading_the_kinds_downloads_no_weights(daemons, tiny_model, tmp_path):
+def test_a_models_kind_is_known_once_it_has_downloaded_and_listing_downloads_nothing(
+    daemons, tiny_model, tmp_path
+):
     files = {path.name: path.read_bytes() for path in Path(RERANKER).iterdir()}
     with serve_hub(files) as (url, downloaded):
         environment = {"HF_ENDPOINT": url, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path}
+        lazy = daemons.prepare(model=["some/model", tiny_model], on_demand=True)
+        with lazy.launch(environment=environment).wait_ready().connect() as client:
+            assert ([model.kind for model in client.models()], downloaded) == ([None, "chat"], [])
         daemon = daemons.prepare(model=["some/model", tiny_model]).launch(environment=environment)
         with daemon.wait_ready().connect() as client:
-            assert [model.kind for model in client.models()] == ["rerank", "chat"]
-            assert "model.safetensors" not in downloaded
+            until(lambda: [model.kind for model in client.models()] == ["rerank", "chat"])
             with pytest.raises(laneway.ModelNotFound, match=r"none .* is an embedding model"):
                 client.embed(["a"])
             assert len(client.rerank("a", ["b"])) == 1
@@ -357,7 +361,7 @@ def test_a_model_of_unknown_kind_holds_up_no_other_and_gives_its_own_error(daemo
     )
     with serve_hub({"m-Q8_0.gguf": b"GGUF"}) as (url, downloaded):
         environment = {"HF_ENDPOINT": url, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path}
-        daemon = daemons.prepare(model=["some/model:Q8_0", EMBEDDER]).launch(
+        daemon = daemons.prepare(model=["some/model:Q8_0", EMBEDDER], on_demand=True).launch(
             environment=environment
         )
         with daemon.wait_ready().connect() as client:

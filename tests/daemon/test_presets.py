@@ -79,7 +79,8 @@ def daemon(request, tiny_gguf, cache_dir, tmp_path_factory):
 def test_a_preset_gives_the_reply_of_a_request_that_spells_it_out_at_every_door(daemon):
     with daemon.connect() as client:
         chat = [*SYSTEM, *OPENING, *HELLO]
-        spelt_out = client.chat(chat, model=PLAIN, max_tokens=12, **SAMPLING).result()
+        options = SAMPLING | {"max_tokens": 12, "penalty_window": 64}  # Ollama's usual window
+        spelt_out = client.chat(chat, model=PLAIN, **options).result()
         assert client.chat(HELLO, model=TUNED).result().tokens == spelt_out.tokens
         talk = client.conversation("talk")
         assert talk.send("hello", model=TUNED).result().tokens == spelt_out.tokens

@@ -1,4 +1,4 @@
-"""Random arrivals, cancels, slow readers, pool pressure and worker deaths."""
+"""Random arrivals, cancels, slow readers, pool pressure, reads from disk and worker deaths."""
 
 import random
 
@@ -52,6 +52,7 @@ def test_every_request_ends_once_with_the_tokens_that_it_gets_alone(seed, monkey
         token_s=pick([0.0005, 0.2]),
         speculate=pick([False, True]),
         state=state,
+        has_disk=state in ("paged", *STATE_COSTS) and seed % 2,
     )
     rng, openings, death_rate = world.rng, [world.words(150) for _ in range(2)], pick([0, 0.01])
     world.drop_rate = 0.05
@@ -71,6 +72,8 @@ def test_every_request_ends_once_with_the_tokens_that_it_gets_alone(seed, monkey
             elif luck < 0.6 and job.logits_slots:
                 world.read_rows(job)
         worker = rng.choice(world.workers)
+        if rng.random() < 0.005:
+            worker.scheduler.shed(world.now_s - rng.choice([0, 1]), rng.choice([0, 0.5]))
         if rng.random() < death_rate and not any(job.solo_deaths > 1 for job in world.live):
             worker.kill()  # never the third solo death in a row, which rightly fails a request
         return len(world.requests) == 30 and not world.live

@@ -1,6 +1,5 @@
 """Models with a recurrent state or a sliding window, in the simulation and in a real daemon."""
 
-import json
 import random
 
 import numpy as np
@@ -10,8 +9,6 @@ from tests.support import tiny
 from tests.support.simulation import EOS, World
 
 SAMPLED = {"seed": 3, "temperature": 1.0, "max_tokens": 40, "ignore_eos": True}
-# As Qwen3.5's does, this opens the reasoning, and leaves it out of earlier turns.
-TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}[assistant]<think>"
 
 
 def hybrid(**options):
@@ -90,14 +87,6 @@ def test_a_preempted_request_loses_little_to_a_chat_or_to_its_checkpoints(spare,
     assert world.totals.computed_tokens <= 2249 + 1060 + most_lost
 
 
-def copy_with_long_context(name, folder):
-    folder = tiny.write_text_files(tiny.copy_architecture(name, folder), TEMPLATE, ["<think>"])
-    config = json.loads((folder / "config.json").read_text())
-    config.get("text_config", config)["max_position_embeddings"] = 8192
-    tiny.write_json(folder / "config.json", config)
-    return folder
-
-
 @pytest.mark.parametrize("name", ["qwen3_5_moe", pytest.param("gemma4", marks=pytest.mark.long)])
 def test_each_turn_of_an_agent_computes_only_what_is_new_and_equals_a_cold_reply(
     daemons, tmp_path, name
@@ -108,7 +97,7 @@ def test_each_turn_of_an_agent_computes_only_what_is_new_and_equals_a_cold_reply
     def ask(client, messages):
         return client.chat(messages, **SAMPLED).result()
 
-    rng, folder = random.Random(0), copy_with_long_context(name, tmp_path / name)
+    rng, folder = random.Random(0), tiny.copy_with_long_context(name, tmp_path / name)
     system, question, answer = (
         message("system", 3400),
         message("user", 600),
@@ -140,7 +129,7 @@ def test_each_turn_of_an_agent_computes_only_what_is_new_and_equals_a_cold_reply
 
 
 def test_a_hybrids_logits_outlast_drafts_grammars_preemptions_and_kills(daemons, tmp_path):
-    folder = copy_with_long_context("qwen3_5_moe", tmp_path / "model")
+    folder = tiny.copy_with_long_context("qwen3_5_moe", tmp_path / "model")
     paced = SAMPLED | {"logits": True, "max_tokens": 90, "priority": "background"}
     requests = [
         ([5, 6, 7, 8] * 30, paced | {"temperature": 0}),  # which soon repeats itself

@@ -3,12 +3,13 @@
 import argparse
 
 from laneway_abi.defaults import cache_dir
+from tests.soak.disk import disk
 from tests.soak.kills import kills
 from tests.soak.leaks import leaks
 from tests.soak.pressure import pressure
 from tests.support.daemons import REAL_MODEL, Daemons
 
-SOAKS = {"kills": kills, "pressure": pressure, "leaks": leaks}
+SOAKS = {"kills": kills, "pressure": pressure, "leaks": leaks, "disk": disk}
 
 parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
 parser.add_argument("soaks", nargs="*", help=f"any of {', '.join(SOAKS)}; by default, all")

@@ -79,6 +79,20 @@ class FakeEngine:
     def focus(self, sequences):
         pass
 
+    def release_memory(self):
+        self._cells[self.pool.slots.discard_free()] = 999
+
+    def reserve(self, sequence, length):
+        assert self.info.can_cut or not self.length(sequence)
+        self.pool.reserve(sequence, length)
+        assert self.pages_used <= self.info.pages
+
+    def fill(self, sequence, tokens, start):
+        """As the copier does."""
+        size, pages = self._world.page_tokens, self.pool.pages_of(sequence, 0, len(tokens))
+        for position in range(start, len(tokens)):
+            self._cells[pages[position // size], position % size] = tokens[position]
+
     def cut(self, sequence, length):
         assert self.info.can_cut or (self.info.can_undo and length >= self._settled[sequence])
         self.pool.cut(sequence, length)
@@ -186,6 +200,9 @@ class SimulatedWorker:
             clock=lambda: world.now_s,
         )
         self.scheduler.worker_started(self.engine.info)
+        self.reads = []
+        if world.has_disk:
+            self.scheduler.worth_reading = self._worth_reading
 
     def kill(self):
         self.tick = self.worker = None
@@ -196,10 +213,32 @@ class SimulatedWorker:
         if self.tick:
             self.rings.signals.request_yield()
 
+    def _worth_reading(self, job, cached):
+        """The disk has any whole page of a job, or any state, up to a length that chance picks."""
+        if POISON in job.tokens:
+            return 0
+        length = min(len(job.reusable), zlib.crc32(job.tokens[:9].tobytes()) % 250)
+        length -= length % self.world.page_tokens * self.engine.info.can_cut
+        return length if length > cached else 0
+
+    def _end_a_read(self):
+        """It may fail anywhere."""
+        world = self.world
+        lane = self.reads.pop(world.rng.randrange(len(self.reads)))
+        if self.scheduler.holds_lane(lane):
+            lengths = range(lane.computed, lane.reading_to, world.page_tokens)
+            failed = world.rng.choice(lengths) * self.engine.info.can_cut
+            length = failed if world.rng.random() < 0.3 else lane.reading_to
+            self.engine.fill(lane.number, lane.job.tokens[:length], lane.computed)
+            self.scheduler.read_ended(lane, length)
+            self.wake()
+
     def advance(self):
         """To the next step boundary."""
         if not self.worker:
             self.start()
+        if self.reads and self.world.rng.random() < self.world.read_rate:
+            self._end_a_read()
         self.rings.signals.latency_wanted = any(
             job.priority == "interactive" for job in self.world.live
         )
@@ -226,6 +265,7 @@ class SimulatedWorker:
         if not (outline := self.scheduler.plan(world.now_s)):
             return False
         rings = {}
+        self.reads += outline.reads
         for job in (lane.job for lane in outline.opened if lane.job.logits_slots):
             rings[job] = shape = new_shape(job.logits_slots, VOCABULARY)
             self.logits.append(Region.private(ring_bytes(shape)))
@@ -259,6 +299,7 @@ class World:
         kept=16,
         token_s=0.0005,
         speculate=False,
+        has_disk=False,
         state="paged",  # "copied"; or the uncuttable "sliding", "recurrent" and STATE_COSTS
     ):
         self.rng = random.Random(seed)
@@ -270,6 +311,7 @@ class World:
             kept,
         )
         self.token_s, self.drop_rate, self.now_s = token_s, 0.0, 0.0
+        self.has_disk, self.read_rate = has_disk, 0.2
         self.totals, self.speculate, self.state = Totals(), speculate, state
         self.requests, self.live = {}, {}
         self.ended = []

@@ -152,6 +152,16 @@ def copy_architecture(name, folder):
     return write_text_files(shutil.copytree(ARCHITECTURES / name, folder))
 
 
+def copy_with_long_context(name, folder):
+    """As Qwen3.5's does, its template opens the reasoning, and leaves it out of earlier turns."""
+    turns = "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    write_text_files(copy_architecture(name, folder), turns + "[assistant]<think>", ["<think>"])
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config)["max_position_embeddings"] = 8192
+    write_json(folder / "config.json", config)
+    return folder
+
+
 def pack(model, weights, cache_dir):
     checkpoint = SafetensorsCheckpoint(model) if isinstance(model, Path) else model
     return ensure_packed(checkpoint, weights, cache_dir)

@@ -28,7 +28,8 @@ class Load(Struct, frozen=True, tag="load"):
     """The daemon sends this to a new worker first, to say which model to run and how.
 
     It comes with four descriptors: the token-in ring, the token-out ring, the `Signals` and the
-    weights. The worker answers `Loaded` or `LoadFailed`.
+    weights. With `copies`, a fifth is its copier's socket. The worker answers
+    `Loaded` or `LoadFailed`.
     """
 
     protocol: int
@@ -44,6 +45,7 @@ class Load(Struct, frozen=True, tag="load"):
     token_out: RingShape
     pool_pages: int | None = None  # for a replacement, which gets the pool of the first worker
     experts_fit: bool = True  # in memory, all at once
+    copies: bool = False  # sequences to and from the disk cache
 
     @property
     def max_rows(self) -> int:
@@ -127,6 +129,20 @@ class Drop(Struct, frozen=True, tag="drop"):
     """This edit in a `Plan` has the worker delete a sequence and give up its pages."""
 
     sequence: int
+
+
+class Reserve(Struct, frozen=True, tag="reserve"):
+    """This edit in a `Plan` lengthens a sequence, with KV that the copier is to read from disk."""
+
+    sequence: int
+    length: int
+
+
+class ReleaseMemory(Struct, frozen=True, tag="release_memory"):
+    """This edit in a `Plan` has the worker give the memory of its free pages back to Linux."""
+
+
+SequenceEdit = Fork | Cut | Drop | Reserve | ReleaseMemory
 
 
 class InputMarks(Struct, frozen=True, array_like=True):
@@ -217,7 +233,7 @@ class Plan(Struct, frozen=True, tag="plan"):
     """
 
     yield_requested: int
-    edits: list[Fork | Cut | Drop | Open | Close]
+    edits: list[SequenceEdit | Open | Close]
     runs: list[Run]  # most deserving first
     one_step: bool
     spellings: Spellings | None = None  # with a worker's first lane that needs them

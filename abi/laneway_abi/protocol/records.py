@@ -61,6 +61,7 @@ class Usage(Struct, frozen=True):
     queue_ms: float = 0.0
     prefill_ms: float = 0.0
     decode_ms: float = 0.0
+    disk_cached_tokens: int = 0  # those of `cached_tokens` that were read from disk
 
 
 class WorkerUse(Struct, frozen=True):
@@ -200,6 +201,8 @@ class Totals(Struct):
     cache_hits: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    disk_cached_tokens: int = 0  # read from the disk cache, for new and resumed requests
+    disk_cache_hits: int = 0
 
 
 class Status(Struct, frozen=True):
@@ -226,3 +229,5 @@ class Status(Struct, frozen=True):
     state_dir: str = ""
     cache_dir: str = ""
     hub_cache: str = ""
+    disk_cache_bytes: int = 0
+    disk_cache_limit_bytes: int = 0  # 0 if it is off

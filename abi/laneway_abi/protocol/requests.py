@@ -278,6 +278,7 @@ class Prune(ManageRequest, tag="prune"):
     """This request deletes the downloads and packed weights that no model needs."""
 
     dry_run: bool = False
+    prompts: bool = False  # it empties the disk cache instead
 
 
 class Reload(ManageRequest, tag="reload"):

@@ -173,6 +173,7 @@ def remove(
 
 @app.command()
 def prune(
+    prompts: Annotated[bool, Option("--prompts", help="Empty the disk cache instead.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be deleted.")] = False,
     as_json: AsJson = False,
     socket: Socket = None,
@@ -181,7 +182,7 @@ def prune(
 ) -> None:
     """Delete Laneway's own downloads and packed weights that no listed model needs."""
     with connect_to_library(socket, state_dir, cache_dir) as client:
-        freed: list[FreedFile] = call(client, r.Prune, dry_run=dry_run).files
+        freed: list[FreedFile] = call(client, r.Prune, dry_run=dry_run, prompts=prompts).files
     if as_json:
         _print_json({"dry_run": dry_run, "freed_bytes": _total_bytes(freed), "files": freed})
         return

@@ -96,8 +96,9 @@ def print_safely(text: str, file: TextIO) -> None:
 def _format_summary(result: laneway.Result) -> str:
     """Return the line that follows a reply: its lengths, speed, finish reason and seed."""
     usage = result.usage
+    from_disk = f", {usage.disk_cached_tokens} from disk" if usage.disk_cached_tokens else ""
     parts = [
-        f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached)",
+        f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached{from_disk})",
         f"{usage.generated_tokens} tokens",
         f"first after {usage.queue_ms + usage.prefill_ms:.0f} ms",
     ]

@@ -11,6 +11,7 @@ from rich.text import Text
 
 import laneway
 from laneway import ModelStatus, Status
+from laneway_abi.quantities import format_bytes
 
 
 def show_status(status: Status) -> None:
@@ -70,6 +71,13 @@ def _describe_model(model: ModelStatus, status: Status) -> str:
     )
 
 
+def _describe_disk_cache(status: Status) -> str:
+    """Return a line with the disk cache's size, and what has been read from it."""
+    size, limit = map(format_bytes, (status.disk_cache_bytes, status.disk_cache_limit_bytes))
+    tokens, hits = status.totals.disk_cached_tokens, status.totals.disk_cache_hits
+    return f"The disk cache holds {size} of {limit}; {hits:,} hits have read {tokens:,} tokens"
+
+
 def _render_status(status: Status, *more_lines: str) -> Group:
     """Lay out a status: summary lines, then `more_lines`, then tables of workers and lanes."""
     totals = status.totals
@@ -80,6 +88,7 @@ def _render_status(status: Status, *more_lines: str) -> Group:
         f"{len(status.lanes)} lanes busy, {status.queued} queued",
         f"{totals.requests:,} requests so far: {totals.generated_tokens:,} tokens generated, "
         f"{totals.cached_tokens:,} cached, {totals.preemptions:,} preemptions",
+        *[_describe_disk_cache(status)] * bool(status.disk_cache_limit_bytes),
         *more_lines,
     )
     workers = _build_table(

@@ -82,6 +82,7 @@ class BranchJobs:
         job, first = self._new_job(branch), self._first
         if first and first.lane_given_s is not None:  # so the queue and the cache count it once
             job.lane_given_s, job.cached_tokens = first.lane_given_s, first.cached_tokens
+            job.disk_cached_tokens = first.disk_cached_tokens
         else:
             self._first = job
         listener = self._listeners[branch.number] = _DrawListener(job)

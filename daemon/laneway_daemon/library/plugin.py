@@ -46,6 +46,7 @@ class LibraryPlugin:
     def __init__(self, service: Service, reloader: Reloader, claims: Claims) -> None:
         self._served, self._registry, self._facts = service.served, service.registry, service.facts
         self._downloads, self._reloader, self._claims = service.downloads, reloader, claims
+        self._disk_cache = service.disk_cache
         self._pull_places = asyncio.Semaphore(_PULLS_AT_ONCE)
         self._tidying: set[asyncio.Task[None]] = set()
 
@@ -68,6 +69,8 @@ class LibraryPlugin:
                 return a.Stopped(request.id, await self._registry.unload_when_idle(name))
             case r.RemoveModel():
                 return a.Freed(request.id, await self._remove(request.model))
+            case r.Prune(prompts=True):
+                return a.Freed(request.id, await self._disk_cache.empty(dry_run=request.dry_run))
             case r.Prune():
                 return a.Freed(request.id, await self._clean("everything", dry_run=request.dry_run))
             case r.Reload():

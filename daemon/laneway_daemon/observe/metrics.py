@@ -74,11 +74,16 @@ class _StatusCollector(Collector):
         status, totals = self._status, self._status.totals
         yield GaugeMetricFamily("laneway_ready", "1 if requests can be served", status.ready)
         yield GaugeMetricFamily("laneway_queued_requests", "Requests without a lane", status.queued)
+        yield GaugeMetricFamily(
+            "laneway_disk_cache_bytes", "The disk cache's size", status.disk_cache_bytes
+        )
         for name, about, count in (
             ("computed_tokens", "Tokens run through the model", totals.computed_tokens),
             ("generated_tokens", "Tokens drawn", totals.generated_tokens),
             ("cached_tokens", "Prompt tokens taken from the prefix cache", totals.cached_tokens),
             ("cache_hits", "Requests that found a prefix in the cache", totals.cache_hits),
+            ("disk_cached_tokens", "Tokens read from the disk cache", totals.disk_cached_tokens),
+            ("disk_cache_hits", "Prefixes read from the disk cache", totals.disk_cache_hits),
             ("preemptions", "Lanes taken from a request", totals.preemptions),
         ):
             yield CounterMetricFamily(f"laneway_{name}", about, count)

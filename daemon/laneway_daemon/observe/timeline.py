@@ -172,6 +172,8 @@ class Timeline:
             if job not in lanes and not any(job in each.waiting for each in self._workers):
                 track.stays[-1].ended_ms = now_ms
                 self._ended.append(self._tracks.pop(job).take_update(job))
+            elif track.lane and track.lane.reading_to and job in lanes:
+                track.lane = lanes[job]  # it has been read from disk, and goes on in the same row
             elif track.lane and track.lane is not lanes.get(job):
                 track.move(Stay("preempted", now_ms))
 

@@ -55,6 +55,7 @@ class Job:
     draw: AllowedDraw | None = None  # the next draw, once its mask has come
     message_ends: Sequence[int] = ()  # the tokens with which the model's template closes a message
     indivisible: bool = False  # its tokens are computed in one step, and share no prefix
+    conversation: str = ""  # the tag of the stored conversation whose turn it is
 
     length: int = 0
     furthest: int = 0  # the most tokens that any worker has computed for it
@@ -63,6 +64,9 @@ class Job:
     solo_deaths: int = 0  # those of them in which it ran alone
     lane_given_s: float | None = None  # when it first got a lane
     cached_tokens: int = 0
+    disk_cached_tokens: int = 0
+    repeated_tokens: int = 0  # how much of its prompt an earlier one had
+    unfinished_reads: int = 0  # from the disk cache, since the last that came to an end
     _tokens: Tokens = field(default_factory=lambda: np.empty(0, np.uint32))
 
     def __post_init__(self) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from laneway_abi.processes.plans import Close, Cut, Drop, EngineInfo, Fork
+from laneway_abi.processes.plans import Close, EngineInfo, ReleaseMemory, SequenceEdit
 from laneway_daemon.scheduler.checkpoints import Checkpoint, next_reply_checkpoint, plan_checkpoints
 from laneway_daemon.scheduler.job import Job
 from laneway_daemon.scheduler.page_accounts import KVSequence, PageAccounts
 from laneway_daemon.scheduler.prefix_cache import PrefixCache
+from laneway_daemon.scheduler.unsaved import Unsaved
 
 _WORTH_TAKING_OVER = 3 / 4  # of a cached sequence, on an engine whose forks copy
 
@@ -26,6 +27,7 @@ class Lane:
     stepped: bool = False  # whether it has had a step in this lane
     checkpoints: list[Checkpoint] = field(default_factory=list)  # its next ones, in order
     reply_checkpoint: KVSequence | None = None  # its latest, which the next one replaces
+    reading_to: int = 0  # if not 0, it takes no steps, and reads from disk up to this length
 
     @property
     def number(self) -> int:
@@ -59,6 +61,8 @@ class LaneTable:
         self.pages, self.prefix_cache = PageAccounts(info), PrefixCache(info)
         self.lanes: dict[Job, Lane] = {}
         self.lanes_held: Counter[Hashable] = Counter()  # by client
+        self.unsaved: dict[KVSequence, Unsaved] = {}  # the disk cache removes what it has saved
+        self.now_s = 0.0  # of the latest plan
         self._info = info
         self._preempted: dict[Job, list[KVSequence]] = {}  # what each left, while it waits to go on
         self._unopened: list[Lane] = []
@@ -77,13 +81,30 @@ class LaneTable:
         Cached sequences may be evicted for it. It reuses fewer tokens if there is no room to copy
         them.
         """
-        lane = self.lanes[job] = Lane(job, self._sequence_for(job, source, shared))
+        lane = self._new_lane(job, source, shared)
+        parting = lane.computed
         if self._info.state:
             parting = self.prefix_cache.parting(job.reusable, job.cache_domain)
             lane.checkpoints = plan_checkpoints(job, lane.computed, parting)
-        self.lanes_held[job.client] += 1
+        if job.lane_given_s is None:
+            job.repeated_tokens = parting
+        if self._info.can_cut:
+            self._note_unsaved(job, lane.sequence, self._info.context)
+        elif source and self.prefix_cache.is_idle(source) and lane.computed:
+            self._note_unsaved(job, source, lane.computed)
         self._unopened.append(lane)
-        self.stop_awaiting(job)
+        return lane
+
+    def assign_to_read(self, job: Job, source: KVSequence | None, shared: int, length: int) -> Lane:
+        """Give a job a lane in which its first `length` tokens are read from disk, and return it.
+
+        The first `shared` come from `source`, and must be whole pages. The worker never opens this
+        lane. Once it is released, the job finds what was read in the prefix cache.
+        """
+        lane = self._new_lane(job, source, shared)
+        lane.reading_to = length
+        self.make_room(self.pages.held(length) - self.pages.held(lane.computed))
+        self.pages.reserve(lane.sequence, length)
         return lane
 
     def record_computed(self, lane: Lane, computed: int) -> None:
@@ -102,7 +123,7 @@ class LaneTable:
 
         It is left out if there is no room for it.
         """
-        if not lane.checkpoints or lane.computed < lane.checkpoints[0].length:
+        if lane.reading_to or not lane.checkpoints or lane.computed < lane.checkpoints[0].length:
             return
         job, cache = lane.job, self.prefix_cache
         chance = lane.checkpoints.pop(0).chance
@@ -112,8 +133,10 @@ class LaneTable:
                 self._drop(lane.reply_checkpoint)
         if self._make_room_for_checkpoint(lane, chance):
             checkpoint = self.pages.create(lane.sequence.tokens, lane.sequence)
+            checkpoint.used_s = self.now_s
             for twin in cache.add_checkpoint(checkpoint, lane.sequence, job, chance):
                 self._drop(twin)
+            self._note_unsaved(job, checkpoint, lane.computed, is_likely=chance == 1)
             lane.reply_checkpoint = checkpoint if in_reply else None
 
     def release(self, job: Job, *, preempted: bool = False) -> None:
@@ -124,10 +147,16 @@ class LaneTable:
         """
         lane = self.lanes.pop(job)
         self.lanes_held -= Counter([job.client])
-        if lane in self._unopened:
+        lane.sequence.used_s = self.now_s
+        if lane.reading_to:
+            if lane.computed:
+                self.pages.cut(lane.sequence, lane.computed)
+        elif lane in self._unopened:
             self._unopened.remove(lane)
         else:
             self._closed.append(Close(lane.number))
+        if self._info.state:
+            self._note_unsaved(job, lane.sequence, lane.computed)
         if preempted:
             # Keeping every checkpoint would crowd out the newest, so they thin out with their age.
             bases = enumerate(self.prefix_cache.with_bases(lane.sequence))
@@ -156,6 +185,19 @@ class LaneTable:
                 self._drop(victim)
         return self.pages.free >= pages
 
+    def shed(self, unused_since_s: float, share: float) -> None:
+        """Evict cached sequences, and have the worker give their memory back to the system.
+
+        Those go that have not been used since that time, and at least this share of the used pages.
+        """
+        used, spared = self.pages.used, self._awaited()
+        for sequence in list(self.prefix_cache.idle):
+            if sequence.used_s <= unused_since_s and sequence not in spared:
+                self._drop(sequence)
+        self.make_room(self.pages.capacity - int(used * (1 - share)))
+        if self.pages.used < used:
+            self.pages.edits.append(ReleaseMemory())
+
     def pages_needed(self, lanes: Iterable[Lane], lookahead: int, also: Iterable[int] = ()) -> int:
         """Count the pages that `lanes` will hold once each has grown by `lookahead` tokens.
 
@@ -172,11 +214,26 @@ class LaneTable:
         """Return how many more pages a lane needs to reach `length` tokens."""
         return max(0, self.pages.need(length) - self.pages.held(lane.computed))
 
-    def take_changes(self) -> tuple[list[Close | Fork | Cut | Drop], list[Lane]]:
+    def take_changes(self) -> tuple[list[Close | SequenceEdit], list[Lane]]:
         """Return and clear the edits and the new lanes that the worker has not been sent yet."""
         changes = [*self._closed, *self.pages.edits], self._unopened
         self._closed, self.pages.edits, self._unopened = [], [], []
         return changes
+
+    def _new_lane(self, job: Job, source: KVSequence | None, shared: int) -> Lane:
+        """Add a lane for a job, on a sequence with up to `shared` tokens of `source`."""
+        lane = self.lanes[job] = Lane(job, self._sequence_for(job, source, shared))
+        self.lanes_held[job.client] += 1
+        self.stop_awaiting(job)
+        return lane
+
+    def _note_unsaved(
+        self, job: Job, sequence: KVSequence, length: int, *, is_likely: bool = True
+    ) -> None:
+        """Offer the disk cache a sequence's first `length` tokens. A state is no use in part."""
+        unsaved = Unsaved.of(job, length, is_likely=is_likely)
+        if unsaved and (self._info.can_cut or unsaved.length == length):
+            self.unsaved[sequence] = unsaved
 
     def _sequence_for(self, job: Job, source: KVSequence | None, shared: int) -> KVSequence:
         """Return the sequence for a job's new lane, with up to `shared` tokens of `source`.
@@ -195,6 +252,7 @@ class LaneTable:
             )
         ):
             cache.claim(source)
+            self.unsaved.pop(source, None)
             self._cut(source, shared)
             return source
         if not self._make_room_for_fork(source, shared):
@@ -205,6 +263,7 @@ class LaneTable:
         cache.add(sequence, job.cache_domain)
         if source and shared and info.state:
             cache.record_fork(source, sequence)
+            source.used_s = self.now_s
         return sequence
 
     def _make_room_for_fork(self, source: KVSequence | None, length: int) -> bool:
@@ -252,4 +311,5 @@ class LaneTable:
     def _drop(self, sequence: KVSequence) -> None:
         """End an idle sequence, in both the page accounts and the prefix cache."""
         self.prefix_cache.remove(sequence)
+        self.unsaved.pop(sequence, None)
         self.pages.drop(sequence)

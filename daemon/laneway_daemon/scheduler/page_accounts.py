@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
-from laneway_abi.processes.plans import Cut, Drop, EngineInfo, Fork
+from laneway_abi.processes.plans import Cut, Drop, EngineInfo, Fork, Reserve, SequenceEdit
 from laneway_daemon.scheduler.job import Tokens
 
 
@@ -18,6 +18,7 @@ class KVSequence:
     number: int
     tokens: Tokens
     pages: list[int]  # the daemon's own numbers for them, which only show what is shared
+    used_s: float = 0.0  # when a lane last left it or forked it
 
 
 class PageAccounts:
@@ -26,13 +27,12 @@ class PageAccounts:
     A sequence's state, if the engine has those, counts as some more pages of its own.
 
     `LaneTable` creates, grows, cuts and drops sequences through it, so that no plan needs more
-    pages than there are. Each `Fork`, `Cut` and `Drop` is queued in `edits` for the worker to
-    repeat.
+    pages than there are. Each change but a step's is queued in `edits` for the worker to repeat.
     """
 
     def __init__(self, info: EngineInfo) -> None:
         self.capacity, self.page_tokens = info.pages, info.page_tokens
-        self.edits: list[Fork | Cut | Drop] = []
+        self.edits: list[SequenceEdit] = []
         self.state = info.state
         self._state_pages = 0  # of all the sequences
         self._forks_share = info.forks_share
@@ -90,15 +90,17 @@ class PageAccounts:
 
     def grow(self, sequence: KVSequence, tokens: Tokens) -> None:
         """Extend a sequence to `tokens`, and count the new pages that it takes as used."""
-        sequence.tokens, before = tokens, len(sequence.pages)
-        while len(sequence.pages) < self.pages_for(len(tokens)):
-            sequence.pages.append(next(self._page_numbers))
-            self._holders[sequence.pages[-1]] = 1
-        self._recount_state(sequence, before)
+        sequence.tokens = tokens
+        self._take_pages(sequence, len(tokens))
+
+    def reserve(self, sequence: KVSequence, length: int) -> None:
+        """Give a sequence the pages for `length` tokens that are yet to be read from disk."""
+        self._take_pages(sequence, length)
+        self.edits.append(Reserve(sequence.number, length))
 
     def cut(self, sequence: KVSequence, length: int) -> None:
-        """Shorten a sequence that is longer than `length` tokens, and queue a `Cut` for it."""
-        if length < len(sequence.tokens):
+        """Shorten a sequence that has more than `length` tokens or their pages, with a `Cut`."""
+        if length < len(sequence.tokens) or self.pages_for(length) < len(sequence.pages):
             self._release(sequence, self.pages_for(length))
             sequence.tokens = sequence.tokens[:length]
             self.edits.append(Cut(sequence.number, length))
@@ -118,6 +120,14 @@ class PageAccounts:
             kept -= 1
             missing -= self._holders[sequence.pages[kept]] == 1
         return kept * self.page_tokens
+
+    def _take_pages(self, sequence: KVSequence, length: int) -> None:
+        """Add new pages to a sequence until it has room for `length` tokens."""
+        before = len(sequence.pages)
+        while len(sequence.pages) < self.pages_for(length):
+            sequence.pages.append(next(self._page_numbers))
+            self._holders[sequence.pages[-1]] = 1
+        self._recount_state(sequence, before)
 
     def _release(self, sequence: KVSequence, keep: int) -> None:
         """Let go of all but the first `keep` pages of a sequence."""

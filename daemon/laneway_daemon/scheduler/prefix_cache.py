@@ -1,11 +1,8 @@
 """The prefix cache finds the sequence that shares most with a prompt, and picks which to evict.
 
-Every full page of a sequence has a hash, which covers its tokens and the hash of the page before.
-So one hash names a whole prefix. The chain starts from the engine's fingerprint and the cache
-domain, which is why two owners never find each other's prefixes.
+It indexes every sequence under the hashes of its pages.
 """
 
-import hashlib
 import heapq
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -15,9 +12,10 @@ from laneway_abi.processes.plans import EngineInfo
 from laneway_abi.protocol.options import Priority
 from laneway_daemon.scheduler.job import Job, Tokens, common_prefix
 from laneway_daemon.scheduler.page_accounts import KVSequence
+from laneway_daemon.scheduler.page_hashes import first_hash, hash_pages
 
 # How much it matters that a request of each priority does not compute its prefix again.
-_PRIORITY_WEIGHTS: dict[Priority, int] = {"interactive": 64, "normal": 8, "background": 1}
+PRIORITY_WEIGHTS: dict[Priority, int] = {"interactive": 64, "normal": 8, "background": 1}
 _WORTH_COPYING = 1 / 50  # of a sequence, on an engine whose forks copy all of it before they cut
 
 
@@ -58,6 +56,15 @@ class PrefixCache:
         """Return whether a sequence is in no lane, and so may be evicted or taken over."""
         return sequence in self._idle
 
+    @property
+    def idle(self) -> Collection[KVSequence]:
+        """Return the sequences that are in no lane."""
+        return self._idle.keys()
+
+    def hashes(self, sequence: KVSequence) -> list[bytes]:
+        """Return a sequence's hashes, of which the one at index n names its first n pages."""
+        return self._entries[sequence].hashes
+
     def longest_prefix(self, tokens: Tokens, domain: str) -> tuple[KVSequence | None, int]:
         """Return the sequence from which the most of `tokens` can be reused, and how many.
 
@@ -95,7 +102,7 @@ class PrefixCache:
         self, sequence: KVSequence, of: KVSequence, job: Job, chance: float, *, per_page: bool
     ) -> bool:
         """Return whether an idle sequence is worth less than what `add_checkpoint` would add."""
-        weight, base = _PRIORITY_WEIGHTS[job.priority], self._entries[of].base
+        weight, base = PRIORITY_WEIGHTS[job.priority], self._entries[of].base
         checkpoint = _Entry(of, [], len(of.pages), weight, self._clock, base, chance)
         return self._worth(self._entries[sequence], per_page) < self._worth(checkpoint, per_page)
 
@@ -116,7 +123,7 @@ class PrefixCache:
     def add(self, sequence: KVSequence, domain: str) -> None:
         """Index a new sequence under `domain`. It cannot be evicted until it is released."""
         entry = self._entries[sequence] = _Entry(sequence, [])
-        self._push_hash(entry, self._first_hash(domain))
+        self._push_hash(entry, first_hash(self._info, domain))
         self.update(sequence)
 
     def update(self, sequence: KVSequence) -> None:
@@ -126,7 +133,7 @@ class PrefixCache:
         for _ in range(full, indexed):
             self._pop_hash(entry)
         if indexed < full:
-            for digest in self._hash_pages(entry.hashes[-1], sequence.tokens[indexed * size :]):
+            for digest in hash_pages(entry.hashes[-1], sequence.tokens[indexed * size :], size):
                 self._push_hash(entry, digest)
 
     def claim(self, sequence: KVSequence) -> None:
@@ -157,7 +164,7 @@ class PrefixCache:
         for other in redundant:
             entry.chance = max(entry.chance, self._entries[other].chance)
             self._replace_base(self._entries[other], entry)
-        entry.weight = max(entry.weight, _PRIORITY_WEIGHTS[priority])
+        entry.weight = max(entry.weight, PRIORITY_WEIGHTS[priority])
         entry.released_at = self._clock
         self._idle[sequence] = entry
         return redundant
@@ -204,7 +211,8 @@ class PrefixCache:
         """Raise AssertionError if the index differs from one rebuilt from the tokens."""
         holders: dict[bytes, set[_Entry]] = {}
         for sequence, entry in self._entries.items():
-            if entry.hashes[1:] != list(self._hash_pages(entry.hashes[0], sequence.tokens)):
+            first, *hashes = entry.hashes
+            if hashes != list(hash_pages(first, sequence.tokens, self._page_tokens)):
                 raise AssertionError(f"sequence {sequence.number} is indexed under other tokens")
             for digest in entry.hashes:
                 holders.setdefault(digest, set()).add(entry)
@@ -245,8 +253,9 @@ class PrefixCache:
 
     def _known_hashes(self, tokens: Tokens, domain: str) -> list[bytes]:
         """Return the chain of hashes of `tokens`, as far as some sequence has the same pages."""
-        first = self._first_hash(domain)
-        return [first, *takewhile(self._holders.__contains__, self._hash_pages(first, tokens))]
+        first = first_hash(self._info, domain)
+        hashes = hash_pages(first, tokens, self._page_tokens)
+        return [first, *takewhile(self._holders.__contains__, hashes)]
 
     def _matches(self, hashes: list[bytes], tokens: Tokens) -> Iterator[list[tuple[_Entry, int]]]:
         """Yield lists of cache entries, each entry with how many of `tokens` it starts with.
@@ -266,20 +275,6 @@ class PrefixCache:
                     if entry not in deeper
                 ]
             deeper = holders
-
-    def _first_hash(self, domain: str) -> bytes:
-        """Return the hash that starts every chain of page hashes in one cache domain.
-
-        It covers the engine's fingerprint and `domain`, so different domains share no prefix.
-        """
-        return hashlib.sha256(f"{self._info.fingerprint} {domain}".encode()).digest()
-
-    def _hash_pages(self, digest: bytes, tokens: Tokens) -> Iterator[bytes]:
-        """Yield the hash of each full page of `tokens`, chained on from `digest`."""
-        size = self._page_tokens
-        for start in range(0, len(tokens) - size + 1, size):
-            digest = hashlib.sha256(digest + tokens[start : start + size].tobytes()).digest()
-            yield digest
 
     def _push_hash(self, entry: _Entry, digest: bytes) -> None:
         """Index an entry under the hash of its next page."""

@@ -1,10 +1,10 @@
 """A worker's scheduler admits and preempts jobs, plans ticks, and records what was really done."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from laneway_abi.processes.plans import Close, Cut, Drop, EngineInfo, Fork, LaneStep, Run
+from laneway_abi.processes.plans import Close, EngineInfo, LaneStep, Run, SequenceEdit
 from laneway_abi.protocol.records import Totals
 from laneway_daemon.scheduler.crash_isolation import (
     is_suspect,
@@ -21,6 +21,10 @@ LOOKAHEAD_TOKENS = 64  # how far a lane may decode on one plan
 # The most tokens that one plan brings through the token-in ring, unless a single lane has more.
 OPEN_LIMIT_TOKENS = 2**17
 _HEADROOM_TOKENS = 32  # room to grow that a newcomer must leave, or it would be preempted at once
+_MOST_UNFINISHED_READS = 3  # a job then computes its prompt, in case its reads kill the worker
+
+# Given a job and its tokens in the prefix cache, this gives the length to read from disk, or 0.
+WorthReading = Callable[[Job, int], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +35,11 @@ class PlanOutline:
     whether to stop after one step. `WorkerRings.plan` makes the message from it.
     """
 
-    edits: list[Close | Fork | Cut | Drop]
+    edits: list[Close | SequenceEdit]
     opened: list[Lane]
     runs: list[Run]
     one_step: bool
+    reads: list[Lane]  # the new lanes that are to be filled from disk
 
 
 class Scheduler:
@@ -56,6 +61,9 @@ class Scheduler:
         # Each of these jobs waits until that lane has computed that many tokens of a shared prefix.
         self._following: dict[Job, tuple[Lane, int]] = {}
         self._suspect_ran_last = False
+        self.worth_reading: WorthReading | None = None  # if the worker has the disk cache
+        self._read: list[Lane] = []  # whose reads have ended since the last plan
+        self._shedding: tuple[float, float] | None = None
 
     @property
     def lanes(self) -> list[Lane]:
@@ -67,6 +75,13 @@ class Scheduler:
     def jobs(self) -> list[Job]:
         """Return all the jobs: those in lanes, and then those that wait."""
         return [*(lane.job for lane in self.lanes), *self.waiting]
+
+    @property
+    def runnable_jobs(self) -> list[Job]:
+        """Return the jobs that wait neither for their clients nor for the disk."""
+        reading = {lane.job for lane in self.lanes if lane.reading_to and lane not in self._read}
+        reading |= {job for job, (leader, _) in self._following.items() if leader.job in reading}
+        return [job for job in self.jobs if not job.blocked and job not in reading]
 
     def add(self, job: Job) -> None:
         """Put a job in the queue for a lane."""
@@ -85,6 +100,7 @@ class Scheduler:
     def worker_started(self, info: EngineInfo) -> None:
         """Begin with empty lanes and an empty cache, for a worker that has just loaded."""
         self.lane_table, self.max_lanes = LaneTable(info), info.lanes
+        self.worth_reading, self._read = None, []
 
     def worker_died(self) -> list[Job]:
         """Put the dead worker's jobs back in the queue, and return those that keep killing it.
@@ -120,6 +136,25 @@ class Scheduler:
         self.lane_table.record_computed(lane, step.computed)
         record_progress(lane, now_s)
 
+    def holds_lane(self, lane: Lane) -> bool:
+        """Return whether a lane is still its job's, even if the job has been removed."""
+        return bool(self.lane_table and self.lane_table.lanes.get(lane.job) is lane)
+
+    def read_ended(self, lane: Lane, length: int) -> None:
+        """Record that a lane has its first `length` tokens from disk, and will get no more."""
+        if self.lane_table and self.holds_lane(lane):
+            job, gained = lane.job, length - lane.computed
+            self._totals.disk_cached_tokens += gained
+            self._totals.disk_cache_hits += bool(gained)
+            job.disk_cached_tokens += gained * (job.lane_given_s is None)
+            job.unfinished_reads *= not gained
+            self.lane_table.record_computed(lane, length)
+            self._read.append(lane)
+
+    def shed(self, unused_since_s: float, share: float) -> None:
+        """Have the next plan shrink the prefix cache, as `LaneTable.shed` describes."""
+        self._shedding = unused_since_s, share
+
     def tick_ended(self, pages_used: int) -> None:
         """Record the end of a tick, and check the worker's count of used KV pages.
 
@@ -136,8 +171,15 @@ class Scheduler:
         """Release, preempt and admit jobs, and return the next tick's work, or None if idle."""
         lane_table = self.lane_table
         assert lane_table
+        lane_table.now_s = now_s
         while self._leaving:
             lane_table.release(self._leaving.pop())
+        for lane in filter(self.holds_lane, self._read):
+            lane_table.release(lane.job, preempted=True)
+            self.waiting[lane.job] = None
+        if self._shedding:
+            lane_table.shed(*self._shedding)
+        self._read, self._shedding = [], None
         self._ranking.age([job for job in self.jobs if job not in self._following], now_s)
         while lane_table.pages_needed(lane_table.lanes.values(), 0) > lane_table.pages.capacity:
             self._preempt(
@@ -145,12 +187,15 @@ class Scheduler:
             )
         for lane in lane_table.lanes.values():
             lane_table.leave_checkpoint(lane)
+        before = set(lane_table.lanes.values())
         more_to_open = self._admit(lane_table, now_s)
+        reads = [it for it in lane_table.lanes.values() if it.reading_to and it not in before]
         lanes, one_step = self._lanes_to_run(lane_table)
         runs = self._plan_runs(lane_table, lanes)
         self._running = {lane.number: lane for lane in lanes}
         edits, opened = lane_table.take_changes()
-        return PlanOutline(edits, opened, runs, one_step or more_to_open) if edits or runs else None
+        outline = PlanOutline(edits, opened, runs, one_step or more_to_open, reads)
+        return outline if edits or runs else None
 
     def _admit(self, lane_table: LaneTable, now_s: float) -> bool:
         """Give lanes to waiting jobs in order of rank, preempting others where they outrank them.
@@ -161,7 +206,7 @@ class Scheduler:
         self._following = {
             job: (leader, length)
             for job, (leader, length) in self._following.items()
-            if leader.computed < length and self._may_follow(lane_table, job, leader)
+            if leader.computed < length and self._may_follow(job, leader)
         }
         ready = [job for job in self.waiting if not job.blocked and job not in self._following]
         opened_tokens = 0
@@ -169,6 +214,7 @@ class Scheduler:
             source, shared = lane_table.cached_prefix(job)
             if not job.indivisible and self._follow_leader(lane_table, job, shared):
                 continue
+            source, shared, read_to = self._start_of(lane_table, job, source, shared)
             if (victims := self._jobs_to_preempt(lane_table, job, source, shared)) is None:
                 break
             if opened_tokens and opened_tokens + job.length > OPEN_LIMIT_TOKENS:
@@ -177,8 +223,13 @@ class Scheduler:
             for victim in victims:
                 self._preempt(lane_table, victim)
             if victims:  # a victim's sequence may have replaced the source in the cache
-                source, shared = lane_table.cached_prefix(job)
+                cached = lane_table.cached_prefix(job)
+                source, shared, read_to = self._start_of(lane_table, job, *cached)
             del self.waiting[job]
+            if read_to:
+                job.unfinished_reads += 1
+                lane_table.assign_to_read(job, source, shared, read_to)
+                continue
             lane = lane_table.assign(job, source, shared)
             if job.lane_given_s is None:
                 job.lane_given_s = now_s
@@ -186,6 +237,19 @@ class Scheduler:
                 self._totals.cached_tokens += job.cached_tokens
                 self._totals.cache_hits += bool(job.cached_tokens)
         return False
+
+    def _start_of(
+        self, lane_table: LaneTable, job: Job, source: KVSequence | None, shared: int
+    ) -> tuple[KVSequence | None, int, int]:
+        """Return what a job's lane takes from the prefix cache, and how far it reads from disk.
+
+        A read starts at a page's edge. If sequences have states, it starts from nothing.
+        """
+        may_read = job.unfinished_reads < _MOST_UNFINISHED_READS
+        if not (may_read and self.worth_reading and (length := self.worth_reading(job, shared))):
+            return source, shared, 0
+        shared = 0 if lane_table.pages.state else shared - shared % lane_table.pages.page_tokens
+        return source if shared else None, shared, length
 
     def _follow_leader(self, lane_table: LaneTable, job: Job, shared: int) -> bool:
         """Hold a job back if another lane is about to prefill a prefix that it could then reuse.
@@ -195,7 +259,7 @@ class Scheduler:
         """
         longest = shared
         for leader in lane_table.lanes.values():
-            if not leader.decoding and self._may_follow(lane_table, job, leader):
+            if not leader.decoding and self._may_follow(job, leader):
                 length = min(common_prefix(leader.job.tokens, job.reusable), leader.job.last_length)
                 sibling = job.masks and job.masks is leader.job.masks
                 worthwhile = sibling or length >= shared + lane_table.pages.page_tokens
@@ -205,10 +269,10 @@ class Scheduler:
             lane_table.expect_fork(*self._following[job])
         return job in self._following
 
-    def _may_follow(self, lane_table: LaneTable, job: Job, leader: Lane) -> bool:
+    def _may_follow(self, job: Job, leader: Lane) -> bool:
         """Return whether a job may wait for `leader` to compute a prefix that they share."""
         return (
-            lane_table.lanes.get(leader.job) is leader
+            self.holds_lane(leader)
             and leader.job.cache_domain == job.cache_domain
             and not leader.job.blocked
             and self._ranking.rank(leader.job) <= self._ranking.rank(job)
@@ -254,9 +318,8 @@ class Scheduler:
         counted: Counter[Hashable] = Counter()
         suspects: list[Lane] = []
         others: list[Lane] = []
-        for job in self._ranking.order(
-            (job for job in lane_table.lanes if not job.blocked), counted
-        ):
+        able = (job for job, it in lane_table.lanes.items() if not (job.blocked or it.reading_to))
+        for job in self._ranking.order(able, counted):
             lane = lane_table.lanes[job]
             counted[job.client] += not lane.decoding
             (suspects if is_suspect(lane) else others).append(lane)

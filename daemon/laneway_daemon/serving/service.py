@@ -16,11 +16,12 @@ from laneway_abi.protocol import requests as r
 from laneway_abi.protocol.answers import Answer, Details, Done, Failed, Finished, StatusReport
 from laneway_abi.protocol.records import ModelKind, Status
 from laneway_daemon.backend import Caller, Handle, Sink
+from laneway_daemon.disk_cache.entries import conversation_tag
 from laneway_daemon.machine import Machine
 from laneway_daemon.models import KIND_NAMES, ModelSet
 from laneway_daemon.observe.trace import Trace
 from laneway_daemon.observe.updates import Update
-from laneway_daemon.packer import Packer, folders_of
+from laneway_daemon.packer import Packer
 from laneway_daemon.served import ServedModels
 from laneway_daemon.serving.budgets import LogitsBudget, Queue, QueueBudget
 from laneway_daemon.serving.inputs import answer_embed, answer_rerank
@@ -70,6 +71,7 @@ class Service:
         self.plugins: list[Plugin] = []
         trace, machine = _open_trace(settings.trace) if settings.trace else None, Machine()
         self._shared = SharedResources(settings, machine, trace)
+        self.disk_cache = self._shared.disk_cache
         self.registry = ModelRegistry(settings, self._shared, machine)
         self.registry.set_models(served.current())
         served.on_change = self.registry.set_models
@@ -144,6 +146,7 @@ class Service:
         plugins = (plugin.stop() for plugin in self.plugins)
         await asyncio.gather(self.registry.stop(), self._database.close(), *plugins)
         await self._listing.last_use.close()
+        await self.disk_cache.close()
         if self._shared.trace:
             self._shared.trace.close()
 
@@ -185,9 +188,14 @@ class Service:
         is_starting = self._preloading and not self._preloading.done()
         unready = "shutting down" if self._draining else "loading the model" * bool(is_starting)
         status = build_status(self.registry, self._shared.totals, len(self._open), unready)
-        folders = self._settings.state_path, Path(folders_of(self._settings).cache_dir)
-        state_dir, cache_dir = (str(folder.absolute()) for folder in folders)
-        return replace(status, state_dir=state_dir, cache_dir=cache_dir, hub_cache=str(hub_cache()))
+        return replace(
+            status,
+            state_dir=str(self._settings.state_path.absolute()),
+            cache_dir=str(self._settings.cache_path.absolute()),
+            hub_cache=str(hub_cache()),
+            disk_cache_bytes=self.disk_cache.index.size_bytes,
+            disk_cache_limit_bytes=self.disk_cache.index.limit_bytes,
+        )
 
     async def render_metrics(self) -> bytes:
         """Return the metrics in Prometheus's text format."""
@@ -253,7 +261,11 @@ class Service:
         if isinstance(request, r.Rerank):
             return await answer_rerank(request, handle)
         if isinstance(request, r.StoreRequest):
-            return await answer_store_request(request, handle.caller.owner, self._database)
+            answer = await answer_store_request(request, handle.caller.owner, self._database)
+            if isinstance(request, r.ClearConversation | r.DeleteConversation):
+                tag = conversation_tag(handle.caller.owner, request.conversation)
+                await self.disk_cache.forget(tag)
+            return answer
         if isinstance(request, r.Turn):
             return await answer_turn(request, handle, self._database, self._turn_order)
         assert isinstance(request, r.Generate | r.Chat | r.ModelCall)

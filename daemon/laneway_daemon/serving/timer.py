@@ -55,6 +55,7 @@ class RequestTimer:
             prompt_tokens=prompt_tokens,
             prompt_characters=prompt_characters,
             cached_tokens=job.cached_tokens,
+            disk_cached_tokens=min(job.disk_cached_tokens, job.cached_tokens),
             generated_tokens=generated,
             queue_ms=(lane_given_s - job.arrived_s) * 1000,
             prefill_ms=(first_token_s - lane_given_s) * 1000,

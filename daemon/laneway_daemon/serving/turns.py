@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from laneway_abi.errors import Unsupported
 from laneway_abi.protocol.answers import Chunk, Finished, Started
 from laneway_abi.protocol.requests import Message, Resume, Turn
+from laneway_daemon.disk_cache.entries import conversation_tag
 from laneway_daemon.serving.prompts import ChatPrompt
 from laneway_daemon.serving.request import RequestHandle
 from laneway_daemon.serving.turn_order import TurnOrder
@@ -39,6 +40,7 @@ async def answer_turn(
         messages = ChatPrompt([*history, Message("user", request.message)])
         ticket = await handle.issue_ticket(request, messages, revision)
         stream = await handle.open_stream(request, ticket)
+        stream.job.conversation = conversation_tag(owner, name)
         finished = await stream.run()
         if finished.finish_reason != "cancelled":
             turn = StoredTurn(replace(ticket, prompt=[]), replace(finished, last=stream.whole))

@@ -1,6 +1,8 @@
 """A worker pool runs one model's jobs on all of that model's workers."""
 
 import asyncio
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -24,8 +26,13 @@ from laneway_daemon.weight_files import WeightFiles
 from laneway_daemon.workers.process import WorkerProcess
 from laneway_daemon.workers.rings import LaneOutput, token_ring_shapes
 from laneway_daemon.workers.shared import SharedResources
+from laneway_daemon.workers.shedding import shed_prefixes
 from laneway_daemon.workers.sizing import CpuShare, llama_cpp_environment
 from laneway_daemon.workers.supervisor import Supervisor
+
+log = logging.getLogger("laneway")
+
+_SAVING_AT_STOP_S = 5.0
 
 
 class JobListener(Protocol):
@@ -71,7 +78,7 @@ class WorkerPool:
         self.supervisors = [self._new_supervisor(model_index, i) for i in range(settings.workers)]
         self._schedulers = [supervisor.scheduler for supervisor in self.supervisors]
         self._assignments: dict[Job, _Assignment] = {}
-        self._changed = asyncio.Event()
+        self._changed, self._has_work = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     def _new_supervisor(self, model_index: int, index: int) -> Supervisor:
@@ -96,6 +103,7 @@ class WorkerPool:
             Telemetry(number, shared.metrics, shared.trace),
             shared.time_sharing[index],
             shared.latency,
+            shared.disk_cache,
         )
 
     @property
@@ -118,7 +126,10 @@ class WorkerPool:
         Raise Unavailable if any of them cannot. `kv_budget_bytes` is for each worker's KV pool.
         """
         settings, self._weights = self._settings, weights
+        has_disk = await self._shared.disk_cache.is_on()
         if model.engine == "llama.cpp":
+            if has_disk:
+                log.info("%s runs on llama.cpp, and so without the disk cache", self._model_name)
             # One that was spawned ahead has confined itself without the GGUF's files.
             await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
             arguments = [UNCONFINED] if model.uses_gpu else weights.gguf_paths
@@ -148,6 +159,7 @@ class WorkerPool:
                 kv_budget_bytes,
                 pool_pages=first.pages if first else None,
                 experts_fit=experts_fit,
+                copies=has_disk and model.engine == "native" and not packed.pooling,
             )
             context = model.context or packed.context
             shapes = token_ring_shapes(settings.lanes, context, packed.pooled_width)
@@ -155,6 +167,9 @@ class WorkerPool:
 
         for supervisor, share in zip(self.supervisors, self.shares, strict=True):
             self._tasks.append(asyncio.create_task(supervisor.run(partial(load, share))))
+        machine, keep_s = self._shared.machine, settings.keep_prefixes
+        shedding = shed_prefixes(self.supervisors, machine, keep_s, self._has_work)
+        self._tasks.append(asyncio.create_task(shedding))
         while not all(supervisor.info for supervisor in self.supervisors):
             await self._changed.wait()
             self._changed.clear()
@@ -163,7 +178,12 @@ class WorkerPool:
         return [supervisor.info for supervisor in self.supervisors if supervisor.info]
 
     async def stop(self) -> None:
-        """Kill the workers, and wait for them to end."""
+        """Give the workers a little time to save their sequences, and then kill them."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SAVING_AT_STOP_S):
+                for supervisor in self.supervisors:
+                    if supervisor.disk:
+                        await supervisor.disk.saver.catch_up()
         for scheduler in self._schedulers:
             self._timeline.forget(scheduler)
         for task in self._tasks:
@@ -183,6 +203,7 @@ class WorkerPool:
         supervisor = self.supervisors[self._schedulers.index(scheduler)]
         self._assignments[job] = _Assignment(listener, supervisor)
         self._shared.totals.requests += new_request
+        self._has_work.set()
         self._timeline.moved()
         if job.settings.marks and not new_request and supervisor.ready:
             supervisor.wake_for_input(job)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 
@@ -51,8 +52,9 @@ class WorkerProcess:
         self.refusal: str | None = None  # why it said that it could not load
         self.ticking = False
         self.confined = False
+        self.copier_socket: socket.socket | None = None  # if it has the disk cache
         self._log = logging.getLogger(name)
-        self._hang_timeout_s = hang_timeout_s
+        self.hang_timeout_s = hang_timeout_s
         self._on_event = on_event
         self._gone = asyncio.Event()
         self._settled = asyncio.Event()  # loaded, or gone
@@ -85,14 +87,13 @@ class WorkerProcess:
                 for s in (token_in, token_out, signals)
             ]
             self.rings = WorkerRings(shapes, regions)
-            self._child.link.send(
-                describe(*shapes),
-                [token_in.read_fd, token_out.write_fd, signals.read_fd, weights_fd],
-            )
+            fds = [token_in.read_fd, token_out.write_fd, signals.read_fd, weights_fd]
+            if (load := describe(*shapes)).copies:
+                self.copier_socket, theirs = socket.socketpair()
+                fds.append(stack.enter_context(theirs).fileno())
+            self._child.link.send(load, fds)
         try:
-            await asyncio.wait_for(
-                self._settled.wait(), _LOAD_TIMEOUT_FACTOR * self._hang_timeout_s
-            )
+            await asyncio.wait_for(self._settled.wait(), _LOAD_TIMEOUT_FACTOR * self.hang_timeout_s)
         except TimeoutError:
             self._kill_as_hung()
         return None if self._gone.is_set() else self._info
@@ -121,6 +122,8 @@ class WorkerProcess:
     async def reap(self) -> str:
         """Unmap the rings, wait for the process to end, and describe how it ended."""
         vars(self).pop("rings", None)  # unmaps the rings now, not at the next garbage collection
+        if self.copier_socket:
+            self.copier_socket.close()
         how = await self._child.reap()
         return "stopped answering and was killed" if self._hung else how
 

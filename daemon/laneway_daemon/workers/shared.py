@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from laneway_abi.protocol.records import Totals
+from laneway_daemon.disk_cache.cache import DiskCache
 from laneway_daemon.machine import Machine
 from laneway_daemon.observe.metrics import Metrics
 from laneway_daemon.observe.trace import Trace
@@ -47,7 +48,7 @@ class LatencyDemand:
 
 
 class SharedResources:
-    """This holds the metrics, trace, totals and CPU scheduling that all models have in common.
+    """This holds the metrics, trace, disk cache and CPU scheduling that all models have in common.
 
     `Service` makes one, and every `WorkerPool` uses it. The CPUs are divided into `shares`. Every
     model has one worker on each share, and a `TimeSharing` for that share picks among them.
@@ -56,6 +57,7 @@ class SharedResources:
     def __init__(self, settings: Settings, machine: Machine, trace: Trace | None) -> None:
         self.model_count = 0  # `ModelRegistry` keeps it current
         self.totals, self.metrics, self.trace = Totals(), Metrics(), trace
-        self.latency = LatencyDemand()
+        self.latency, self.machine = LatencyDemand(), machine
+        self.disk_cache = DiskCache(settings.cache_path, int(settings.disk_cache * 1e9))
         self.shares = cpu_shares(settings, machine)
         self.time_sharing = [TimeSharing() for _ in self.shares]

@@ -24,6 +24,8 @@ from laneway_abi.shared_memory.references import RingShape
 from laneway_abi.shared_memory.regions import create_segment
 from laneway_abi.shared_memory.rings import RingError, new_shape, ring_bytes
 from laneway_daemon.backend import reportable
+from laneway_daemon.disk_cache.cache import DiskCache
+from laneway_daemon.disk_cache.tier import DiskTier
 from laneway_daemon.observe.telemetry import Telemetry
 from laneway_daemon.restarts import ChildDied, RestartLoop
 from laneway_daemon.scheduler.crash_isolation import SOLO_DEATHS_TO_FAIL
@@ -88,6 +90,7 @@ class Supervisor:
         telemetry: Telemetry,
         time_sharing: TimeSharing,
         latency: LatencyDemand,
+        disk_cache: DiskCache,
     ) -> None:
         self.scheduler, self.telemetry = scheduler, telemetry
         self.process: WorkerProcess | None = None
@@ -99,6 +102,8 @@ class Supervisor:
         self._plan_due = False
         self._time_sharing, self._latency = time_sharing, latency
         self._permit_timer: asyncio.TimerHandle | None = None
+        self._disk_cache = disk_cache
+        self.disk: DiskTier | None = None  # while a worker that has the disk cache is ready
 
     @property
     def ticking(self) -> bool:
@@ -108,10 +113,8 @@ class Supervisor:
     @property
     def top_priority(self) -> int | None:
         """Return the priority of the best runnable job, 0 being interactive, or None for no job."""
-        jobs = self.scheduler.jobs if self.ready else ()
-        return min(
-            (PRIORITIES.index(job.priority) for job in jobs if not job.blocked), default=None
-        )
+        jobs = self.scheduler.runnable_jobs if self.ready else ()
+        return min((PRIORITIES.index(job.priority) for job in jobs), default=None)
 
     @property
     def ready(self) -> bool:
@@ -152,13 +155,17 @@ class Supervisor:
             process = self.spawn()
             if info := await load(process, self.info):
                 self.telemetry.loaded(began_s)
-                self._start_serving(info)
+                self._start_serving(process, info)
                 await process.gone()
             refusal = process.refusal
         except (ChildDied, OSError) as error:
             refusal = str(error)
         except Exception as error:  # of any kind, or the model would be loading for ever
             refusal = str(reportable(error))
+        finally:
+            if self.disk:
+                self.disk.close()
+            self.disk = None
         was_ready, culprits = self.ready, self.scheduler.worker_died()
         how = await self.stop(kill=refusal is not None)
         self._report_death(was_ready, culprits, how, refusal)
@@ -196,7 +203,7 @@ class Supervisor:
         Otherwise the mask is sent when the job gets one.
         """
         lane = self.scheduler.lane_table.lanes.get(job) if self.scheduler.lane_table else None
-        if self.process and lane and job.draw:
+        if self.process and lane and job.draw and not lane.reading_to:
             self.process.send_to_hook(AllowDraw(lane.number, *job.draw))
 
     def ask_yield(self) -> None:
@@ -216,7 +223,7 @@ class Supervisor:
         if self.process and self.ready:
             self.process.rings.signals.latency_wanted = self._latency.wanted
 
-    def _start_serving(self, info: EngineInfo) -> None:
+    def _start_serving(self, process: WorkerProcess, info: EngineInfo) -> None:
         """Mark a newly loaded worker as ready for plans, and tell the pool.
 
         Raise Unavailable if its `EngineInfo` differs from that of the first worker.
@@ -225,6 +232,17 @@ class Supervisor:
             raise Unavailable("the weights or Laneway itself changed on disk; restart the daemon")
         self.info, self.failure, self._failed_starts = info, None, 0
         self.scheduler.worker_started(info)
+        if process.copier_socket:
+            self.disk = DiskTier(
+                self._disk_cache,
+                process.copier_socket,
+                self.scheduler,
+                info,
+                patience_s=process.hang_timeout_s,
+                is_busy=self._time_sharing.is_busy,
+                wake=self.wake,
+                kill=process.kill,
+            )
         self._signal_latency()
         self._pool.worker_changed()
 
@@ -296,6 +314,9 @@ class Supervisor:
             if masks := lane.job.masks:
                 process.send_to_hook(AttachMasks(lane.number, masks.shape), [masks.read_fd])
                 self.allow_draw(lane.job)
+        for lane in outline.reads:
+            assert self.disk
+            self.disk.read(lane)
         for job, refusal in refused:
             self._pool.fail(job, refusal)
 
@@ -311,6 +332,8 @@ class Supervisor:
                 self.scheduler.tick_ended(event.pages_used)
                 self._plan()
                 self._time_sharing.wake_waiters()
+                if self.disk:
+                    self.disk.saver.wake()
             case RingRefused():
                 self.telemetry.ring_failed()
             case Stepped():
@@ -326,6 +349,8 @@ class Supervisor:
         """Read each lane's output of a step, record it in the scheduler, and deliver it."""
         assert self.process
         self._pool.fail_if_overwritten()  # after the step, since a write may come during it
+        if self.disk:
+            self.disk.reader.record_step(event)
         for step in event.lanes:
             lane = self.scheduler.running(step.lane)
             output = self.process.rings.read(step, lane.job)

@@ -66,6 +66,10 @@ class TimeSharing:
     def __init__(self) -> None:
         self._accounts: dict[TimeShareMember, _TimeAccount] = {}
 
+    def is_busy(self) -> bool:
+        """Return whether any worker is computing on the cores."""
+        return any(worker.ticking for worker in self._accounts)
+
     def join(self, worker: TimeShareMember) -> None:
         """Add a worker to those that share the cores."""
         self._accounts[worker] = _TimeAccount()

@@ -49,6 +49,13 @@ class GgufEngine:
         """Return how many KV pages the sequences would fill, as llama.cpp itself has no pages."""
         return sum(-(-n // self.info.page_tokens) for n in self._sequences.lengths.values())
 
+    def reserve(self, sequence: int, length: int) -> None:
+        """Raise LlamaError, since this engine's KV is not reproducible and so never on disk."""
+        raise LlamaError("read a sequence from the disk cache")
+
+    def release_memory(self) -> None:
+        """Do nothing, since a cached sequence's bytes are freed as it is dropped."""
+
     def step(
         self,
         spans: Sequence[Span],

@@ -50,9 +50,10 @@ class NativeEngine:
         self._max_rows, self._cpus = max_rows, len(os.sched_getaffinity(0))
         most_threads = max(threads, decode_threads)
         self._passes = Passes(lambda: BoundGraph(weights, kv, family, most_threads, max_rows))
-        self._sequences = sequences = Sequences(kv, self._replay)
+        self.sequences = sequences = Sequences(kv, self._replay)
         self.length, self.audit = sequences.length, sequences.audit
         self.fork, self.cut, self.drop = sequences.fork, sequences.cut, sequences.drop
+        self.reserve, self.release_memory = sequences.reserve, sequences.release_memory
 
         used = graph.multiplied_matrices
         self.bytes_per_token = sum(weights.layout.matrix_bytes(m) * n for m, n in used.items())
@@ -82,11 +83,11 @@ class NativeEngine:
     @property
     def pages_used(self) -> int:
         """Return the number of KV pages that sequences hold, with the cost of their states."""
-        return self._sequences.pages_used
+        return self.sequences.pages_used
 
     def focus(self, sequences: Collection[int]) -> None:
         """Only keep memory within its budget, since no sequence is in the way of another's step."""
-        self._sequences.return_spare_memory()
+        self.sequences.return_spare_memory()
 
     def step(
         self,
@@ -107,7 +108,7 @@ class NativeEngine:
         if len(tokens) > self._max_rows or max(tokens) >= self.info.vocabulary:  # C trusts these
             raise ValueError(f"a step of {len(tokens)} tokens is too long, or has an unknown token")
 
-        c_spans = (CSpan * len(spans))(*self._sequences.begin_step(spans))
+        c_spans = (CSpan * len(spans))(*self.sequences.begin_step(spans))
         threads = self._decode_threads if len(tokens) == len(spans) else self._threads
         spare_ns = int(spare_core_s * 1e9) if threads >= self._cpus else 0
         step = CStep(
@@ -118,7 +119,7 @@ class NativeEngine:
             inputs = tokens.tobytes(), *((len(span.tokens), span.marks) for span in spans)
             step.longest_ns = _PAUSE_AFTER_NS if interrupt_address else 0
         rows = self._passes.run(step, inputs)
-        self._sequences.end_step(finished=rows is not None)
+        self.sequences.end_step(finished=rows is not None)
         return None if rows is None else rows[:wanted]
 
     def _replay(self, spans: list[CSpan]) -> None:

@@ -3,9 +3,10 @@
 import mmap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
 from laneway_engine.kernels.binding import PAGE_TOKENS
 from laneway_engine.models.operations import KVLayer
@@ -23,13 +24,23 @@ class Arena:
         self.slots, self.slot_bytes, self._cell_bytes = slots, sum(cell_bytes), cell_bytes
         self._starts = [slots * before for before in accumulate(cell_bytes, initial=0)]
         self._map = mmap.mmap(-1, max(1, self._starts.pop()), mmap.MAP_PRIVATE)
-        self._base: int = np.frombuffer(self._map, np.uint8).ctypes.data
+        rest = np.frombuffer(self._map, np.uint8)
+        self._base: int = rest.ctypes.data
+        self._blocks = []  # each is [column][slot][byte], for a run of columns of one size
+        for size, run in groupby(cell_bytes):
+            columns = len(list(run))
+            block, rest = np.split(rest, [columns * slots * size])
+            self._blocks.append(block.reshape(columns, slots, size))
         with suppress(OSError):  # a kernel without huge pages refuses any advice about them
             self._map.madvise(advice)
 
     def address(self, column: int, slot: int = 0) -> int:
         """Return the address of a cell."""
         return self._base + self._starts[column] + slot * self._cell_bytes[column]
+
+    def cells(self, slot: int) -> list[NDArray[np.uint8]]:
+        """Return views that together cover one slot."""
+        return [block[:, slot] for block in self._blocks]
 
     def copy(self, source: int, target: int) -> None:
         """Copy one slot to another."""

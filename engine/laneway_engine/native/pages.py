@@ -1,7 +1,7 @@
 """The page pool tracks which KV pages belong to which sequence. It holds no keys or values."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from laneway_engine.native.slots import Slots
@@ -39,7 +39,8 @@ class PagePool:
 
     def length(self, sequence: int) -> int:
         """Return the number of tokens in a sequence, or 0 if it does not exist."""
-        return self._tables[sequence].length if sequence in self._tables else 0
+        table = self._tables.get(sequence)
+        return table.length if table else 0
 
     def extend(self, sequence: int, tokens: int) -> PageTable:
         """Lengthen a sequence by `tokens`, creating it if it is new, and return its page table.
@@ -51,6 +52,18 @@ class PagePool:
             table.pages.append(self.slots.allocate())
         table.length += tokens
         return table
+
+    def reserve(self, sequence: int, length: int, first: int = 0) -> None:
+        """Lengthen a sequence to `length`. A new one holds no page before the index `first`."""
+        if sequence not in self._tables:
+            skipped = PageTable(array("i", [0] * first), first * self._page_tokens, first)
+            self._tables[sequence] = skipped
+        self.extend(sequence, length - self.length(sequence))
+
+    def pages_of(self, sequence: int, first: int, length: int) -> Sequence[int]:
+        """Return a sequence's pages from the index `first`, as far as it has `length` tokens."""
+        table = self._tables.get(sequence, PageTable())
+        return table.pages[first : -(-length // self._page_tokens)]
 
     def fork(self, source: int, target: int, length: int) -> None:
         """Create the sequence `target` from the first `length` tokens of `source`.
@@ -79,10 +92,14 @@ class PagePool:
         table.length = length
         self._unshare_last_page(table)
 
+    def first_in_window(self, length: int, window: int) -> int:
+        """Return the index of the first page in the `window` of the token after `length` others."""
+        return max(0, length + 1 - window) // self._page_tokens
+
     def keep_window(self, sequence: int, window: int) -> None:
         """Release the pages that lie wholly before the `window` of a sequence's next token."""
         table = self._tables[sequence]
-        while table.first < (table.length + 1 - window) // self._page_tokens:
+        while table.first < self.first_in_window(table.length, window):
             self.slots.release(table.pages[table.first])
             table.first += 1
 

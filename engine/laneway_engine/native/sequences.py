@@ -1,8 +1,14 @@
 """The native engine's sequences hold KV pages, and on a hybrid model a recurrent state."""
 
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
+from laneway_abi.processes.copies import Piece
 from laneway_engine.contract import Span
 from laneway_engine.kernels.binding import PAGE_TOKENS, CSpan
 from laneway_engine.native.kv import KVStore
@@ -29,15 +35,23 @@ class Sequences:
     A step writes each state to a new slot, so a fork shares its source's slot and a dropped step
     changes nothing. The tokens that might be cut off stay out of that state until the next change
     to any sequence. `replay` then gets the spans that add those that remain.
+
+    The copier's thread may call `holds` and `cells` at any time. While it writes to a reserved
+    sequence it holds `filling`, which keeps that sequence's pages from being given to another.
     """
 
     def __init__(self, kv: KVStore, replay: Callable[[list[CSpan]], None]) -> None:
         self._kv, self._replay, self._cost = kv, replay, kv.shape.cost
         self._pools = [PagePool(arena.slots, PAGE_TOKENS, arena.copy) for arena in kv.tables]
         self._state_slots = Slots(kv.states.slots)
+        slots = [*(pool.slots for pool in self._pools), self._state_slots]
+        self._arenas = list(zip(slots, [*kv.tables, kv.states], strict=True))
         self._states: dict[int, int] = {}  # each sequence's slot
         self._latest: dict[int, _Stepped] = {}
         self.length = self._pools[0].length
+        self.filling = threading.Condition()
+        self.last_reserved = 0  # the highest sequence so far
+        self._reserved: set[int] = set()
 
     @property
     def pages_used(self) -> int:
@@ -61,16 +75,58 @@ class Sequences:
         latest = self._latest.get(sequence)
         if self._cost and length < (latest.settled if latest else self.length(sequence)):
             raise ValueError(f"sequence {sequence} has no state at {length} tokens to cut back to")
-        for pool in self._pools:
-            pool.cut(sequence, length)
+        with self._guard(sequence):
+            for pool in self._pools:
+                pool.cut(sequence, length)
 
     def drop(self, sequence: int) -> None:
         """Delete a sequence, if it exists, and release its pages and state."""
         self._settle()
-        for pool in self._pools:
-            pool.drop(sequence)
+        with self._guard(sequence):
+            for pool in self._pools:
+                pool.drop(sequence)
+        self._reserved.discard(sequence)
         if sequence in self._states:
             self._state_slots.release(self._states.pop(sequence))
+
+    def reserve(self, sequence: int, length: int) -> None:
+        """Do as `Engine.reserve` says."""
+        self._settle()
+        self._pools[0].reserve(sequence, length)
+        for pool in self._pools[1:]:
+            pool.reserve(sequence, length, pool.first_in_window(length, self._kv.shape.window))
+        if self._cost.recurrent:
+            self._states[sequence] = self._state_slots.allocate()
+        self._reserved.add(sequence)
+        with self.filling:
+            self.last_reserved = max(self.last_reserved, sequence)
+            self.filling.notify()
+
+    def holds(self, sequence: int, piece: Piece) -> bool:
+        """Return whether a sequence has a piece, as it will stay.
+
+        Once a sequence has lost a piece, the daemon never has it compute that piece again. So what
+        was copied between two answers of True is the piece.
+        """
+        if not piece.is_state:
+            return self.length(sequence) >= piece.length
+        latest = self._latest.get(sequence)
+        awaits_replay = latest and latest.state is not None and latest.settled < piece.length
+        return self.length(sequence) == piece.length and not awaits_replay
+
+    def cells(self, sequence: int, piece: Piece) -> list[NDArray[np.uint8]]:
+        """Return views of a piece's memory, which mean nothing unless the sequence `holds` it."""
+        firsts = [(piece.length - 1) // PAGE_TOKENS]
+        if piece.is_state:
+            window = self._pools[0].first_in_window(piece.length, self._kv.shape.window)
+            firsts = [piece.length // PAGE_TOKENS, window]
+        cells = []
+        for pool, arena, first in zip(self._pools, self._kv.tables, firsts, strict=False):
+            for page in pool.pages_of(sequence, first, piece.length):
+                cells += arena.cells(page)
+        if piece.is_state and (state := self._states.get(sequence)) is not None:
+            cells += self._kv.states.cells(state)
+        return cells
 
     def begin_step(self, spans: Sequence[Span]) -> list[CSpan]:
         """Lengthen the spans' sequences, and return C's spans. `end_step` must follow."""
@@ -116,11 +172,13 @@ class Sequences:
 
     def return_spare_memory(self) -> None:
         """Give free slots' memory back to Linux, if the three pools together are over budget."""
-        pools = [*(pool.slots for pool in self._pools), self._state_slots]
-        pairs = list(zip(pools, [*self._kv.tables, self._kv.states], strict=True))
-        if sum(slots.resident * arena.slot_bytes for slots, arena in pairs) > self._kv.size:
-            for slots, arena in pairs:
-                arena.discard(slots.discard_free())
+        if sum(slots.resident * arena.slot_bytes for slots, arena in self._arenas) > self._kv.size:
+            self.release_memory()
+
+    def release_memory(self) -> None:
+        """Give free slots' memory back to Linux."""
+        for slots, arena in self._arenas:
+            arena.discard(slots.discard_free())
 
     def audit(self) -> None:
         """Raise AssertionError if the records of pages or states are inconsistent."""
@@ -139,6 +197,10 @@ class Sequences:
                 replays.append(span)
             for pool in self._pools[1:]:
                 pool.keep_window(sequence, self._kv.shape.window)
-        self._latest.clear()
         if any(span.settled for span in replays):
             self._replay(replays)
+        self._latest.clear()  # only now, since `holds` relies on it
+
+    def _guard(self, sequence: int) -> AbstractContextManager[object]:
+        """Return what must be held while a sequence gives up pages."""
+        return self.filling if sequence in self._reserved else nullcontext()

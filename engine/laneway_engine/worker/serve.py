@@ -28,6 +28,8 @@ from laneway_engine.contract import Engine, LoadError
 from laneway_engine.hooks.factory import HookFactory
 from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.native import loading as native
+from laneway_engine.native.copier import Copier
+from laneway_engine.native.engine import NativeEngine
 from laneway_engine.worker.pacer import Pacer
 from laneway_engine.worker.ticks import Worker, measure_floor_s
 
@@ -75,6 +77,9 @@ def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
     family = KernelFamily(load.model.kernels)
     with os.fdopen(wire.take_fd(), "rb") as weights_file:
         engine, description = load_engine(weights_file, load, family)
+    if load.copies:
+        assert isinstance(engine, NativeEngine)
+        Copier(engine.sequences, Wire(socket.socket(fileno=wire.take_fd()))).start()
     pacer = Pacer(engine.info.attention_parity, load.prefill_chunk, measure_floor_s(engine))
     log.info("loaded %s in %.2f s", description, time.monotonic() - began)
     wire.send(Loaded(engine.info, confined))

@@ -12,6 +12,9 @@ from laneway_abi.processes.plans import (
     Fork,
     Open,
     Plan,
+    ReleaseMemory,
+    Reserve,
+    SequenceEdit,
     Stepped,
     TickEnded,
     step_slots,
@@ -120,8 +123,8 @@ class Worker:
         """Give an `AttachMasks` or `AllowDraw` message to the hook of the lane that it names."""
         self._lanes[order.lane].hook.receive(order, self._next_region)
 
-    def _apply_edit(self, edit: Fork | Cut | Drop | Open | Close) -> None:
-        """Apply one of a plan's edits: fork, cut or drop a sequence, or open or close a lane."""
+    def _apply_edit(self, edit: SequenceEdit | Open | Close) -> None:
+        """Apply one of a plan's edits to the engine's sequences, or open or close a lane."""
         match edit:
             case Fork(source, target, length):
                 self._engine.fork(source, target, length)
@@ -129,6 +132,10 @@ class Worker:
                 self._engine.cut(sequence, length)
             case Drop(sequence):
                 self._engine.drop(sequence)
+            case Reserve(sequence, length):
+                self._engine.reserve(sequence, length)
+            case ReleaseMemory():
+                self._engine.release_memory()
             case Open(number, references, settings, score_from, logits):
                 tokens = self._token_in.read_tokens(references)
                 lane = self._lanes[number] = (InputLane if settings.marks else Lane)(

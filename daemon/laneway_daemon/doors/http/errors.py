@@ -28,8 +28,10 @@ _STATUSES = {
 
 
 def message_of(error: Error) -> str:
-    """Return an error's message. Agents know a full context by these words, and then compact."""
-    return "prompt is too long: " * isinstance(error, ContextExceeded) + str(error)
+    """Return an error's message, with the phrases by which agents know a full context."""
+    if isinstance(error, ContextExceeded):
+        return f"prompt is too long: {error} (it exceeds the available context size)"
+    return str(error)
 
 
 def status_of(error: Error) -> int:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from laneway_abi.errors import InvalidRequest
+from laneway_abi.protocol.records import Usage
 from laneway_daemon.doors.http.translation.chats import ANY_OBJECT
 from laneway_daemon.doors.http.translation.fields import Json
 
@@ -56,3 +57,10 @@ def keep_allowed_tools(tools: list[Json], names: list[str]) -> list[Json]:
             "tool_choice", f"{min(unknown)[:128]!r} is not among the tools"
         )
     return kept
+
+
+def cache_details(usages: list[Usage]) -> Json:
+    """Return the prompts' cached tokens, with how many came from disk if any did."""
+    details = {"cached_tokens": sum(usage.cached_tokens for usage in usages)}
+    from_disk = sum(usage.disk_cached_tokens for usage in usages)
+    return details | {"disk_cached_tokens": from_disk} if from_disk else details

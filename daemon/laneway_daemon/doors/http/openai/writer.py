@@ -14,6 +14,7 @@ from laneway_daemon.doors.http.openai.choices import (
     ChoiceWriter,
     TextChoiceWriter,
 )
+from laneway_daemon.doors.http.openai.conventions import cache_details
 from laneway_daemon.doors.http.openai.errors import openai_error
 from laneway_daemon.doors.http.openai.requests import CompletionRequest
 from laneway_daemon.doors.http.translation.fields import Json
@@ -107,7 +108,5 @@ class CompletionWriter(Writer):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(usage.cached_tokens for usage in firsts)
-            },
+            "prompt_tokens_details": cache_details(firsts),
         }

@@ -8,6 +8,7 @@ from itertools import count
 from laneway_abi.errors import ContextExceeded, Error
 from laneway_abi.protocol.answers import Answer, Finished
 from laneway_daemon.doors.http.errors import message_of, status_of
+from laneway_daemon.doors.http.openai.conventions import cache_details
 from laneway_daemon.doors.http.responses.history import KEY_CHARACTERS
 from laneway_daemon.doors.http.responses.requests import ResponsesRequest
 from laneway_daemon.doors.http.translation.fields import Json
@@ -203,7 +204,7 @@ class ResponseWriter(Writer):
         used = finished.usage
         usage = {
             "input_tokens": used.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": used.cached_tokens, "cache_write_tokens": 0},
+            "input_tokens_details": cache_details([used]) | {"cache_write_tokens": 0},
             "output_tokens": used.generated_tokens,
             "output_tokens_details": {"reasoning_tokens": self._segments.reasoning_tokens},
             "total_tokens": used.prompt_tokens + used.generated_tokens,

@@ -1,0 +1,1 @@
+"""The disk cache keeps computed prompts beneath the prefix cache, through restarts."""
