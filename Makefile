@@ -35,7 +35,7 @@ format: .venv/installed-dev
 	$(BIN)/clang-format -i $(C_FILES)
 
 test-long: .venv/installed-dev
-	$(BIN)/pytest -q -m long
+	$(BIN)/pytest -q -n 2 -m long
 
 test-compat: .venv/installed-dev
 	$(BIN)/pytest -q -m compat
