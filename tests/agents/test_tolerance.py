@@ -249,8 +249,10 @@ def test_a_full_context_has_the_words_that_agents_look_for(daemon, route):
     assert "exceeds the available context size" in json.dumps(body)  # LiteLLM knows only this
 
 
-def test_a_stream_of_responses_is_told_of_a_full_context_in_an_event(daemon):
-    status, _, text = daemon.http(RESPONSES, {"input": "7" * 9000, "stream": True})
+@pytest.mark.parametrize("header", [{"originator": "codex_exec"}, {"User_Agent": "Codex/1"}])
+def test_only_codex_is_told_of_a_full_context_in_an_event(daemon, header):
+    assert daemon.http(RESPONSES, body := {"input": "7" * 9000, "stream": True})[0] == 400
+    status, _, text = daemon.http(RESPONSES, body, **header)
     last = events(text)[-1]
     assert (status, last["type"]) == (200, "response.failed")
     assert last["response"]["error"]["code"] == "context_length_exceeded"

@@ -147,6 +147,7 @@ def test_a_reply_parses_as_the_class_that_was_asked_for(api):
             "text.format",
             "invalid_request",
         ),
+        ({"input": "7" * 9000}, None, "context_length_exceeded"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -10,7 +10,10 @@ import pytest
 from laneway_abi.errors import InvalidRequest
 from laneway_abi.protocol.options import FunctionSpec, Options, Tool
 from laneway_abi.protocol.requests import Function, Message, ToolCall
+from laneway_daemon.text.codec import Codec
+from laneway_daemon.text.files import TextFiles
 from laneway_daemon.text.template import ChatTemplate
+from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
 from tests.support import tiny
 from tests.support.schemas import FLAG, SCHEMAS, TEXT, WHOLE, listed, record
 from tests.support.tool_forms import MODELS, TextPath, text_files, vocabulary_of
@@ -270,7 +273,17 @@ def test_a_second_turn_shows_past_calls_in_the_models_form(model, later, tools):
     assert form.before_name + "find_all" + form.after_name[0][:2] in prompt
     assert path.encode(form.trigger)[0] in tokens
     assert "You can call these tools" not in prompt
-    assert ("Musing" in prompt) == (model in ("Qwen3.5", "Gemma 4", "Mistral", "gpt-oss"))
+    reasoning = ("Qwen3.5", "Gemma 4", "Mistral", "gpt-oss", "SmolLM3")
+    assert prompt.count("Musing") == (model in reasoning)
+
+
+def test_a_result_that_a_template_would_show_as_the_users_words_is_marked(tmp_path):
+    template = MODELS["SmolLM3"].template.replace("m.role", "m.role.replace('tool', 'user')")
+    folder = tiny.write_text_files(tmp_path, template, MODELS["SmolLM3"].markers)
+    files = TextFiles(folder, {path.name: path.read_bytes() for path in folder.iterdir()})
+    prompt = Codec(TokenizerJsonVocabulary(files)).encode_chat(SECOND_TURN, tools=TOOLS)[1]
+    assert "[assistant]<think>\nMusing\n</think>\nRemark\n<tool_call>" in prompt
+    assert "[user]<tool_response>\nRain\n</tool_response>\n<tool_response>\nSnow" in prompt
 
 
 def test_a_template_with_one_call_a_turn_gets_each_before_its_own_result():

@@ -5,6 +5,7 @@ import random
 import re
 import resource
 import shutil
+import signal
 import stat
 import subprocess
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import laneway
 from tests.support.daemons import ANY_PORT, LANEWAY, clean_environment, until
 from tests.support.disk_cache import (
     DAMAGES,
@@ -167,6 +169,25 @@ def test_a_disk_that_takes_nothing_costs_one_line_and_leaves_no_file(daemons):
     restart(daemon)
     assert (len(warnings_of(daemon)), list(folder_of(daemon).iterdir())) == (1, [])
     assert [ask(daemon, words(500, seed))[1] for seed in range(3)] == wanted
+
+
+@long
+def test_nothing_is_saved_that_was_computed_from_overwritten_weights(daemons, tmp_path):
+    daemon, prompt = daemons.start(), words(600)
+    wanted = ask(restart(daemon, disk_cache=0), prompt)[1]
+    (packed,) = (tmp_path / "cache").glob("*.weights")
+    with restart(daemon, disk_cache=1).connect() as client:
+        worker = daemon.signal_worker(signal.SIGSTOP)
+        stream = client.generate(prompt, **SAMPLED)
+        until(lambda: daemon.status().lanes)
+        with packed.open("r+b") as file:
+            file.seek(packed.stat().st_size // 4)
+            file.write(bytes(packed.stat().st_size // 2))
+        os.kill(worker, signal.SIGCONT)
+        with pytest.raises(laneway.WorkerFailed, match="overwritten"):
+            stream.result()
+    assert files_of(restart(daemon)) == []
+    assert ask(daemon, prompt)[1] == wanted
 
 
 @long

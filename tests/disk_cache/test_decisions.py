@@ -48,6 +48,9 @@ def test_a_files_name_gives_its_entry_back_and_fits_however_many_have_used_it():
         assert (again.piece, again.users, again.weight) == (entry.piece, entry.users, 64)
         assert len(entry.file_name) <= 255
     assert entry.users == {ANYONE}
+    name = entry.file_name
+    for at in range(len(name)):
+        assert not Entry.from_file(name[:at] + chr(ord(name[at]) ^ 1) + name[at + 1 :], 1, 5.0)
 
 
 def test_a_lane_that_reads_holds_up_no_other_and_gives_way_to_a_chat():
@@ -65,6 +68,17 @@ def test_a_lane_that_reads_holds_up_no_other_and_gives_way_to_a_chat():
     world.run()
     world.check()
     assert twin.cached_tokens >= 96 >= world.totals.disk_cached_tokens
+
+
+def test_a_long_read_does_not_count_as_starving():
+    world = World(lanes=1, has_disk=True)
+    world.schedulers[0].worth_reading = lambda job, cached: 96 * (job.length > 96)
+    world.read_rate = 0
+    world.submit([1] * 100, 5, "background")
+    for world.now_s in (0, 11, 22, 33):
+        world.workers[0].advance()
+    chat = world.submit(world.words(20), 5, "interactive")
+    world.run(until=lambda: chat.generated, limit=5)
 
 
 def test_a_job_whose_reads_kill_the_worker_is_computed_in_the_end():
@@ -102,7 +116,7 @@ def test_a_disk_is_read_only_while_that_beats_computing(tmp_path, caplog, file_s
         assert await cache.is_on()
         world.cached_tokens(prompt)
         worker.advance()
-        saver = Saver(cache, copier, scheduler.lane_table, info, lambda: False)
+        saver = Saver(cache, copier, scheduler.lane_table, info, lambda: False, lambda: True)
         saving = asyncio.create_task(saver.run())
         await saver.catch_up()
         saving.cancel()

@@ -12,7 +12,7 @@ def folder_of(daemon):
 
 def files_of(daemon):
     """The finished ones, in the order of their lengths."""
-    files = [path for path in folder_of(daemon).glob("*") if path.name.count("-") == 4]
+    files = [path for path in folder_of(daemon).glob("*") if path.name.count("-") == 5]
     return sorted(files, key=lambda path: int(path.name.split("-")[2].lstrip("pagest")))
 
 

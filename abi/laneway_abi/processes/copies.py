@@ -1,7 +1,7 @@
 """These messages pass between a daemon and a worker's copier, which moves KV to and from files.
 
-A file of the disk cache holds MAGIC, a piece's bytes, and then the XXH3-128 of the piece's name and
-all of that. So a file counts only under the name for which it was written.
+A file of the disk cache holds MAGIC, a piece's bytes, and then the XXH3-128 of its `Piece` and all
+of that. So a file counts only as the piece for which it was written.
 """
 
 from typing import Literal

@@ -5,6 +5,7 @@ So there is no index on disk that could be damaged, or disagree with the files.
 
 import hashlib
 import re
+import zlib
 from dataclasses import dataclass, field
 
 from laneway_abi.processes.copies import Piece
@@ -17,7 +18,7 @@ _MOST_USERS = 8
 _BLOCK_BYTES = 4096
 _NAME_IN_FOLDER_BYTES = 512
 _HASH = f"([0-9a-f]{{{2 * NAME_BYTES}}})"
-_FILE_NAME = re.compile(rf"{_HASH}-{_HASH}-(page|state)([0-9]{{1,10}})-([0-9]{{1,2}})-([0-9a-z.]+)")
+_RECORD = re.compile(rf"{_HASH}-{_HASH}-(page|state)([0-9]+)-([0-9]+)-([0-9a-z.]+)")
 
 
 @dataclass(eq=False, slots=True)
@@ -38,12 +39,14 @@ class Entry:
         """Return the name that its file should have."""
         piece, users = self.piece, ".".join(sorted(self.users))
         kind = "state" if piece.is_state else "page"
-        return f"{piece.name.hex()}-{self.parent.hex()}-{kind}{piece.length}-{self.weight}-{users}"
+        hashes = f"{piece.name.hex()}-{self.parent.hex()}"
+        return _with_checksum(f"{hashes}-{kind}{piece.length}-{self.weight}-{users}")
 
     @classmethod
     def from_file(cls, name: str, size_bytes: int, modified_s: float) -> "Entry | None":
         """Return the entry that a file stands for, or None if its name is not one of ours."""
-        if not (parts := _FILE_NAME.fullmatch(name)):
+        record = name.rpartition("-")[0]
+        if not (parts := _RECORD.fullmatch(record)) or name != _with_checksum(record):
             return None
         piece = Piece(bytes.fromhex(parts[1]), int(parts[4]), parts[3] == "state")
         parent, users = bytes.fromhex(parts[2]), frozenset(parts[6].split("."))
@@ -61,6 +64,11 @@ class Entry:
     def worth(self, now_s: float) -> float:
         """Return its score for eviction: its weight, over the minutes since its last use."""
         return self.weight / (1 + max(0.0, now_s - self.used_s) / 60)
+
+
+def _with_checksum(record: str) -> str:
+    """Return a record followed by its checksum, so that an altered name is not believed."""
+    return f"{record}-{zlib.crc32(record.encode()):08x}"
 
 
 def on_disk(size_bytes: int) -> int:

@@ -96,7 +96,8 @@ class Folder:
         """Give these entries' files new names."""
         for entry, name in names.items():
             if entry in self._files:
-                (self.path / self._files[entry]).rename(self.path / name)
+                with suppress(FileNotFoundError):  # the read that misses it will say so
+                    (self.path / self._files[entry]).rename(self.path / name)
                 self._files[entry] = name
 
     def touch(self, entry: Entry) -> None:

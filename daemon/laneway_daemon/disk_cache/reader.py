@@ -63,10 +63,11 @@ class Reader:
         entries, done = self._entries(lane.job, lane.computed, lane.reading_to), 0
         with suppress(TimeoutError):
             while done < len(entries) and self._scheduler.holds_lane(lane):
-                batch = entries[done : done + _FILES_AT_ONCE]
-                done += (count := await self._read_batch(lane, batch))
-                rest = len(entries) - done
-                if count < len(batch) or not self._beats(entries[done:], self._gain(lane, rest)):
+                batch, rest = entries[done : done + _FILES_AT_ONCE], entries[done:]
+                async with self._turn:
+                    is_worthwhile = self._beats(rest, self._gain(lane, len(rest)))
+                    done += (count := await self._read_batch(lane, batch) if is_worthwhile else 0)
+                if count < len(batch):
                     break
         length = entries[done - 1].piece.length if done else lane.computed
         is_whole = done == len(entries) and length == lane.reading_to
@@ -79,13 +80,12 @@ class Reader:
     async def _read_batch(self, lane: Lane, batch: list[Entry]) -> int:
         """Read some entries, and return how many could be. Raise TimeoutError if the disk hangs."""
         copy = partial(self._copier.copy, "read", lane.number, batch)
-        async with self._turn:
-            try:
-                copied = await asyncio.wait_for(self._cache.read(batch, copy), self._patience_s)
-            except TimeoutError:
-                log.warning("computing a prompt again, since the disk cache does not answer")
-                self._byte_s, self._measured_s = self._patience_s, time.monotonic()
-                raise
+        try:
+            copied = await asyncio.wait_for(self._cache.read(batch, copy), self._patience_s)
+        except TimeoutError:
+            log.warning("computing a prompt again, since the disk cache does not answer")
+            self._byte_s, self._measured_s = self._patience_s, time.monotonic()
+            raise
         if size_bytes := sum(entry.size_bytes for entry in batch[: copied.count]):
             self._byte_s = _smoothed(self._known_byte_s(), copied.seconds / size_bytes)
             self._measured_s = time.monotonic()

@@ -26,7 +26,8 @@ class Saver:
     """This works through a `LaneTable`'s `unsaved` sequences, one file at a time.
 
     It holds no page, so the scheduler may evict whatever it likes. The copier then finds the piece
-    gone, and that is all.
+    gone, and that is all. `is_busy` tells whether the cores are computing, and `is_sound` whether
+    the worker's weights are still those of its fingerprint.
     """
 
     def __init__(
@@ -36,9 +37,10 @@ class Saver:
         lane_table: LaneTable,
         info: EngineInfo,
         is_busy: Callable[[], bool],
+        is_sound: Callable[[], bool],
     ) -> None:
         self._cache, self._copier, self._table, self._info = cache, copier, lane_table, info
-        self._is_busy = is_busy
+        self._is_busy, self._is_sound = is_busy, is_sound
         self._rested_s = 0.0  # when it may write again beside a step
         self._woken, self._caught_up = asyncio.Event(), asyncio.Event()
         self._tick_ended = asyncio.Event()
@@ -91,6 +93,8 @@ class Saver:
                 return True  # it was evicted, and to write it again would only evict another
             await self._rest()
             if not (self._is_wanted(sequence, unsaved) and self._cache.accepts(unsaved)):
+                return True
+            if not self._is_sound():
                 return True
             has_parent = entry.parent == NO_PARENT or entry.parent in index
             if entry.piece.name in index or not has_parent:

@@ -20,8 +20,7 @@ log = logging.getLogger("laneway")
 class DiskTier:
     """This runs the tasks that read and save for one worker, from its load until it ends.
 
-    `is_busy` tells whether its cores are computing. `wake` asks for a new plan, and `kill` for a
-    new worker.
+    `wake` asks for a new plan, and `kill` for a new worker. `Saver` describes the other two.
     """
 
     def __init__(
@@ -33,6 +32,7 @@ class DiskTier:
         *,
         patience_s: float,
         is_busy: Callable[[], bool],
+        is_sound: Callable[[], bool],
         wake: Callable[[], None],
         kill: Callable[[], None],
     ) -> None:
@@ -40,7 +40,7 @@ class DiskTier:
         self._copier, self._wake, self._kill = CopierLink(end), wake, kill
         self.reader = Reader(cache, self._copier, scheduler, info, patience_s)
         scheduler.worth_reading = self.reader.worth_reading
-        self.saver = Saver(cache, self._copier, scheduler.lane_table, info, is_busy)
+        self.saver = Saver(cache, self._copier, scheduler.lane_table, info, is_busy, is_sound)
         self._tasks: set[asyncio.Task[None]] = set()
         self._start(self.saver.run())
 

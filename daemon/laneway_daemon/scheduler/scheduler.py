@@ -180,7 +180,8 @@ class Scheduler:
         if self._shedding:
             lane_table.shed(*self._shedding)
         self._read, self._shedding = [], None
-        self._ranking.age([job for job in self.jobs if job not in self._following], now_s)
+        excused = {*self._following, *(lane.job for lane in self.lanes if lane.reading_to)}
+        self._ranking.age([job for job in self.jobs if job not in excused], now_s)
         while lane_table.pages_needed(lane_table.lanes.values(), 0) > lane_table.pages.capacity:
             self._preempt(
                 lane_table, self._most_expendable(list(lane_table.lanes), lane_table.lanes_held)

@@ -36,7 +36,7 @@ class InfillLayout:
             raise Unsupported.of_field(
                 "suffix",
                 "this model has no markers to fill in the middle with; use a model for code, such "
-                "as Qwen2.5-Coder or Granite",
+                "as Qwen2.5-Coder",
             )
         before: list[str | int] = [self.tokens[markers.prefix], prefix]
         after: list[str | int] = [self.tokens[markers.suffix], suffix]

@@ -32,4 +32,12 @@ def _as_content_part(message: Fields) -> Fields:
     return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
 
 
+def with_reasoning_as_text(message: Fields) -> Fields:
+    """Return a message with any reasoning that led to its calls at the start of its text."""
+    if not (message.get("tool_calls") and message.get("reasoning_content")):
+        return message
+    thought = f"<think>\n{message['reasoning_content']}\n</think>"
+    return message | {"content": "\n".join(filter(None, [thought, message["content"]]))}
+
+
 PLACEMENTS = (_as_reasoning_content, _as_thinking, _as_only_text_of_a_call, _as_content_part)

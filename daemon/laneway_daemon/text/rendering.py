@@ -12,6 +12,7 @@ from laneway_abi.errors import InvalidRequest
 from laneway_daemon.schemas import rewrite, without_empty_lists
 from laneway_daemon.text.folding import Mishandles, fold_chat
 from laneway_daemon.text.notations import write_json
+from laneway_daemon.text.past_reasoning import with_reasoning_as_text
 from laneway_daemon.text.template import ChatTemplate
 from laneway_daemon.text.tool_forms import GPT_OSS, HERMES, ID_CHARACTERS, ID_PATTERN, ToolForm
 from laneway_daemon.text.tool_prompt import (
@@ -48,6 +49,10 @@ def render_chat(
 
     tools = [tool | {"function": _fit_function(tool["function"], template)} for tool in tools]
     messages = _fit_calls(messages, form)
+    if has_past and template.takes_reasoning_as_text:
+        messages = list(map(with_reasoning_as_text, messages))
+    if has_past and template.shows_results_as_the_users:
+        messages = with_results_as_text(messages)
     if not template.written_form(bool(tools)):
         messages = with_calls_as_text(messages, form)
     folded = fold(messages, tools)

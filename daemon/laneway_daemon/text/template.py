@@ -15,7 +15,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from laneway_abi.errors import InvalidRequest, Unsupported
-from laneway_daemon.text.past_reasoning import PLACEMENTS, Placement
+from laneway_daemon.text.past_reasoning import PLACEMENTS, Placement, with_reasoning_as_text
 from laneway_daemon.text.tool_forms import FORMS, ToolForm
 
 SAMPLE_DATE = datetime.date(2025, 1, 1)  # for a chat that no request sent
@@ -190,6 +190,31 @@ class ChatTemplate:
             if re.search("(?<!['\"])Musing", prompt):  # in quotes, it is a dump of the message
                 return place
         return PLACEMENTS[0]
+
+    @functools.cached_property
+    def takes_reasoning_as_text(self) -> bool:
+        """Return whether earlier reasoning can be shown only as part of the assistant's text.
+
+        SmolLM3's template has no field for it, and leaves a reply as the model wrote it.
+        """
+        question, call, result = _SAMPLE_TOOL_CHAT
+        reply = call | {"reasoning_content": "Musing"}
+        placed, inline = (
+            self._try_render([question, place(reply), result])
+            for place in (self.place_reasoning, with_reasoning_as_text)
+        )
+        reasons = any("<think>" in source for source in self._sources.values())
+        return reasons and "Musing" not in placed and "Musing" in inline
+
+    @functools.cached_property
+    def shows_results_as_the_users(self) -> bool:
+        """Return whether a model could not tell a tool's result from a message of the user's."""
+        question, call, result = _SAMPLE_TOOL_CHAT
+        as_result, as_user = (
+            self._try_render([question, call, last], [_SAMPLE_TOOL])
+            for last in (result, {"role": "user", "content": result["content"]})
+        )
+        return bool(as_result) and as_result == as_user
 
     def mishandles(self, shape: str, *, with_tools: bool) -> bool:
         """Return whether the template refuses, drops or reorders any message of a sample chat.

@@ -266,13 +266,15 @@ class WorkerPool:
                 if other.ready and not other.scheduler.jobs:
                     other.wake()
 
-    def fail_if_overwritten(self) -> None:
-        """Fail every job if a file that the workers map has been written to."""
+    def fail_if_overwritten(self) -> bool:
+        """Fail every job if a file that the workers map has been written to, and say if it has."""
         try:
             if self._weights:
                 self._weights.check_intact()
         except Unavailable as error:
             self._fail_all(str(error))
+            return True
+        return False
 
     def worker_changed(self) -> None:
         """React to a worker that has started or died, and fail all jobs if none can start."""

@@ -57,8 +57,8 @@ class PoolCallbacks(Protocol):
     def worker_changed(self) -> None:
         """Take note that a worker has become ready, has died, or has failed to start."""
 
-    def fail_if_overwritten(self) -> None:
-        """Fail every job if the weights have been written to, so that no output is delivered."""
+    def fail_if_overwritten(self) -> bool:
+        """Fail every job if the weights have been written to, and return whether they have."""
 
     def deliver(self, job: Job, output: LaneOutput) -> None:
         """Pass the output of one step to a job's listener."""
@@ -240,6 +240,7 @@ class Supervisor:
                 info,
                 patience_s=process.hang_timeout_s,
                 is_busy=self._time_sharing.is_busy,
+                is_sound=lambda: not self._pool.fail_if_overwritten(),
                 wake=self.wake,
                 kill=process.kill,
             )

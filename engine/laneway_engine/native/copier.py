@@ -118,6 +118,6 @@ def _parts(content: Bytes, cells: list[Bytes]) -> Iterator[Bytes]:
 
 def _checksum(piece: Piece, content: Bytes) -> bytes:
     """Return the checksum with which a piece's file ends."""
-    checksum = xxhash.xxh3_128(piece.name + MAGIC)
+    checksum = xxhash.xxh3_128(msgspec.msgpack.encode(piece) + MAGIC)
     checksum.update(content.data)
     return checksum.digest()

@@ -52,6 +52,7 @@ class Sequences:
         self.filling = threading.Condition()
         self.last_reserved = 0  # the highest sequence so far
         self._reserved: set[int] = set()
+        self._forking: int | None = None  # a sequence that has its length, but not all else yet
 
     @property
     def pages_used(self) -> int:
@@ -64,11 +65,13 @@ class Sequences:
         if self._cost and length != self.length(source):
             raise ValueError(f"sequence {source} has no state at {length} tokens to fork")
         self._settle()
+        self._forking = target
         for pool in self._pools:
             pool.fork(source, target, length)
         if source in self._states:
             self._states[target] = self._states[source]
             self._state_slots.share(self._states[source])
+        self._forking = None
 
     def cut(self, sequence: int, length: int) -> None:
         """Do as `Engine.cut` says. Raise ValueError if the sequence's state is past that length."""
@@ -108,11 +111,14 @@ class Sequences:
         Once a sequence has lost a piece, the daemon never has it compute that piece again. So what
         was copied between two answers of True is the piece.
         """
+        length = self.length(sequence)  # first, since the rest may change after it
+        if sequence == self._forking:
+            return False
         if not piece.is_state:
-            return self.length(sequence) >= piece.length
+            return length >= piece.length
         latest = self._latest.get(sequence)
         awaits_replay = latest and latest.state is not None and latest.settled < piece.length
-        return self.length(sequence) == piece.length and not awaits_replay
+        return length == piece.length and not awaits_replay
 
     def cells(self, sequence: int, piece: Piece) -> list[NDArray[np.uint8]]:
         """Return views of a piece's memory, which mean nothing unless the sequence `holds` it."""

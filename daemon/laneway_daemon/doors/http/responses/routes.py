@@ -28,7 +28,7 @@ class ResponsesRoutes:
     async def create(self, request: web.Request, sender: HttpCaller) -> web.StreamResponse:
         """Answer POST /v1/responses with a reply, and store it unless the request says not to.
 
-        A stream is told of a full context in an event, since Codex compacts its history only then.
+        Codex is told of a full context in an event, since it compacts its history only then.
         """
         fields, owner = await self._relay.read(request), sender.caller.owner
         items = await whole_input(fields, self._store, owner)
@@ -45,7 +45,7 @@ class ResponsesRoutes:
                     request, sender, [asked.chat], lambda _: writer, stream=asked.stream
                 )
             except ContextExceeded as error:
-                if not asked.stream or self._relay.settings.strict_requests:
+                if not (asked.stream and _is_from_codex(request)):
                     raise
                 return events_response(writer, [*writer.opening(), writer.failure(error)])
 
@@ -64,6 +64,12 @@ class ResponsesRoutes:
     async def close(self) -> None:
         """Close the store."""
         await self._store.close()
+
+
+def _is_from_codex(request: web.Request) -> bool:
+    """Return whether a request's headers name one of Codex's programs."""
+    names = (request.headers.get(header, "") for header in ("originator", "User-Agent"))
+    return any("codex" in name.lower() for name in names)
 
 
 def _not_found(request: web.Request) -> Error:
