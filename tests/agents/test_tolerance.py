@@ -251,7 +251,8 @@ def test_a_full_context_has_the_words_that_agents_look_for(daemon, route):
 
 @pytest.mark.parametrize("header", [{"originator": "codex_exec"}, {"User_Agent": "Codex/1"}])
 def test_only_codex_is_told_of_a_full_context_in_an_event(daemon, header):
-    assert daemon.http(RESPONSES, body := {"input": "7" * 9000, "stream": True})[0] == 400
+    body = {"input": "7" * 9000, "stream": True}
+    assert daemon.http(RESPONSES, body)[0] == 400
     status, _, text = daemon.http(RESPONSES, body, **header)
     last = events(text)[-1]
     assert (status, last["type"]) == (200, "response.failed")

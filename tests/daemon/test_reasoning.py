@@ -4,6 +4,7 @@ import pytest
 from anthropic.types import Message
 from openai.types.responses import Response, ResponseStreamEvent
 
+from laneway_daemon.text.reasoning import ReasoningSplitter
 from tests.support import tiny
 from tests.support.daemons import ANY_PORT, Daemons
 from tests.support.dialects import anthropic_client, ollama_client, openai_client, strictly
@@ -115,3 +116,12 @@ def test_ollama_clients_get_thinking_and_may_send_it_back(daemon, wanted, next_p
     assert "".join(line.thinking or "" for line in lines) == wanted.reasoning
     after = api.chat("m", [*HELLO, message, *HELLO], think=False, options={"num_predict": 1})
     assert after.prompt_eval_count == next_prompt_tokens
+
+
+@pytest.mark.parametrize("size", [1, 3, 99])
+@pytest.mark.parametrize("answer", ["Yes </think>", "</thin", "</b>", ""])
+def test_a_closing_tag_that_is_repeated_is_dropped(size, answer):
+    splitter = ReasoningSplitter(("<think>", "</think>"), "")
+    reply = f"<think>Hm.</think>\n</think>\n{answer}"
+    parts = [splitter.feed(reply[at : at + size]) for at in range(0, len(reply), size)]
+    assert list(map("".join, zip(*parts, splitter.finish(), strict=True))) == ["Hm.", answer]

@@ -282,7 +282,7 @@ def test_a_result_that_a_template_would_show_as_the_users_words_is_marked(tmp_pa
     folder = tiny.write_text_files(tmp_path, template, MODELS["SmolLM3"].markers)
     files = TextFiles(folder, {path.name: path.read_bytes() for path in folder.iterdir()})
     prompt = Codec(TokenizerJsonVocabulary(files)).encode_chat(SECOND_TURN, tools=TOOLS)[1]
-    assert "[assistant]<think>\nMusing\n</think>\nRemark\n<tool_call>" in prompt
+    assert "[assistant]<think>Musing</think>\nRemark\n<tool_call>" in prompt
     assert "[user]<tool_response>\nRain\n</tool_response>\n<tool_response>\nSnow" in prompt
 
 

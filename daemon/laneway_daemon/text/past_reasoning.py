@@ -36,7 +36,7 @@ def with_reasoning_as_text(message: Fields) -> Fields:
     """Return a message with any reasoning that led to its calls at the start of its text."""
     if not (message.get("tool_calls") and message.get("reasoning_content")):
         return message
-    thought = f"<think>\n{message['reasoning_content']}\n</think>"
+    thought = f"<think>{message['reasoning_content']}</think>"
     return message | {"content": "\n".join(filter(None, [thought, message["content"]]))}
 
 

@@ -164,6 +164,12 @@ class ReasoningSplitter:
     def _read_section(self) -> bool:
         """Pass on the reasoning or answer that is certain, and return whether its section ended."""
         text = self._held.lstrip() if self._after_tag else self._held
+        if self._after_tag and self.phase == Phase.ANSWER and not self._has_channels:
+            while text.startswith(self._close):  # SmolLM3 closes twice after a tool's result
+                text = text.removeprefix(self._close).lstrip()
+            if self._close.startswith(text):
+                self._held = text
+                return False
         at, end = find_marker(text, self._ends)
         certain = text[:at].rstrip() if self.phase == Phase.REASONING else text[:at]
         self._write(certain)
