@@ -118,6 +118,8 @@ def test_a_template_gets_the_effort_and_the_requests_variables_as_text(daemon, c
         ({"type": "number"}, "7.", f"{'7' * 20}.{'7' * 20}"),
         ({"type": "number"}, "7e", f"{'7' * 20}e77"),
         ({"type": "string", "pattern": "^7{30}$"}, "7", f'"{"7" * 30}"'),
+        ({"type": "string", "pattern": "^[0-9]{1,30}$"}, "7", f'"{"7" * 30}"'),
+        ({"type": "string", "pattern": "^1E[0-9A-F]{4}$"}, "7", '"1E7777"'),
         ({"type": "string", "maxLength": 30}, "7", f'"{"7" * 30}"'),
     ],
 )

@@ -234,6 +234,17 @@ def test_generates_context_goes_on_as_a_chat_would_from_the_cache(daemon, client
     assert second.context[: len(first.context)] == first.context
 
 
+def test_a_context_that_is_too_long_loses_its_oldest_tokens(daemon):
+    body = {"prompt": "7" * 1800, "stream": False, "options": LETTERS | {"num_predict": 5}}
+    dropped = []
+    for _ in range(4):
+        _, headers, reply = daemon.http("/api/generate", body)
+        body["context"] = reply["context"]
+        dropped.append(headers["x-laneway-dropped-messages"])
+    assert (dropped, body["context"][0]) == ([None, None, "1", "1"], s.BOS)
+    assert 3000 < len(body["context"]) < 4096
+
+
 def test_llama_servers_routes_tokenize_and_describe(daemon, client):
     def tokens(text, **fields):
         return daemon.http("/tokenize", {"content": text} | fields)[2]["tokens"]

@@ -162,6 +162,13 @@ def test_a_grammar_becomes_a_pattern_of_its_sentences(grammar, sentences, others
         ('start: ("a"', "missing"),
         ("start: %json {}", "not supported"),
         ("just words", "is no rule"),
+        ("%import ->", "'start' is not defined"),
+        (
+            "start: a0\n"
+            + "".join(f"a{n}: a{n + 1} | a{n + 1}\n" for n in range(40))
+            + "a40: start",
+            "over the limit",
+        ),
         (
             "start: a0\n" + "".join(f"a{n}: a{n + 1} a{n + 1}\n" for n in range(40)) + 'a40: "x"',
             "over the limit",

@@ -45,6 +45,7 @@ IGNORED = [
         "messages[].id, messages[].reasoning_details",
     ),
     (CHAT, {"tools": [{"type": "web_search"}]}, "tools[type=web_search]"),
+    (OLLAMA, {"tools": [{"type": "web_search"}]}, "tools[type=web_search]"),
     (OLLAMA, {"options": {"num_predict": 2, "novel": 1}}, "options.novel"),
     (MESSAGES, {"output_config": {"task_budget": {}}}, "output_config.task_budget"),
     (
@@ -322,3 +323,29 @@ def test_ollamas_window_and_typical_p_reach_the_sampler(daemon, client):
     assert reply(presence_penalty=40, repeat_last_n=0) == reply() != reply(typical_p=0.2)
     wanted = client.chat([HI], typical_p=0.2, max_tokens=40, **LETTERS).result()
     assert reply(typical_p=0.2) == wanted.text
+
+
+INT64 = {
+    "properties": {"n": {"type": "integer", "minimum": -9223372036854776000, "maximum": 2**64}}
+}
+BY_DATE = {"type": "object", "propertyNames": {"format": "date"}}
+REFUSED = [HI, {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}, HI]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "f", "parameters": INT64}}]}),
+        (MESSAGES, {"tools": [{"name": "f", "input_schema": INT64}]}),
+        (CHAT, {"json_schema": INT64}),
+        (CHAT, {"json_schema": BY_DATE}),
+        (CHAT, {"stop": [""]}),
+        (CHAT, {"stop": ""}),
+        (MESSAGES, {"stop_sequences": [""]}),
+        (CHAT, {"messages": REFUSED}),
+        (RESPONSES, {"input": REFUSED}),
+    ],
+)
+def test_what_other_languages_and_servers_write_is_taken(daemon, route, fields):
+    status, headers, body = daemon.http(route, SHORTEST[route] | fields)
+    assert (status, headers["x-laneway-ignored"]) == (200, None), body

@@ -7,11 +7,13 @@ unrolled a few times, so the expression matches only sentences of the grammar, b
 import json
 import re
 from collections import Counter
+from itertools import takewhile
 from typing import NamedTuple
 
 MOST_NESTING = 8
 _MOST_CHARACTERS = 2**16
 _UNROLLED_CHARACTERS = 2**13  # a deeper unrolling is not worth a longer expression
+_TOO_LONG = f"written out, it is over the limit of {_MOST_CHARACTERS:,} characters"
 
 _TOKEN = re.compile(
     r"""(?P<space>[ \t\r]+|(?://|\#)[^\n]*|\n(?=(?:\s|(?://|\#)[^\n]*\n)*+\|))
@@ -91,7 +93,7 @@ def _read_rules(grammar: str) -> tuple[dict[str, _Alternatives], _Alternatives]:
             lines[-1].append(found[0])
     for line in filter(None, lines):
         if line[0] == "%import":
-            if "->" in line and line[-3] in _COMMON:
+            if line[-2:-1] == ["->"] and len(line) > 3 and line[-3] in _COMMON:
                 rules[line[-1]] = rules[line[-3]]
         elif line[0] == "%ignore":
             ignored += _read_alternatives(line[:0:-1])
@@ -171,7 +173,7 @@ class _Expansion:
     ) -> None:
         self._rules, self._depth, self._limit = rules, depth, limit
         self._open: Counter[str] = Counter()
-        self._gap = ""
+        self._gap, self._items_left = "", 4 * limit  # what is thrown away takes time too
         if ignored:
             self._gap = f"{self._of_alternatives(ignored, gap='')}?"
 
@@ -190,15 +192,19 @@ class _Expansion:
         """Return the expression for some alternatives, with `gap` after each of their terminals."""
         possible = []
         for items in alternatives:
-            parts = [self._of_item(item, gap) for item in items]
-            if None not in parts:
+            written = (self._of_item(item, gap) for item in items)
+            parts = list(takewhile(lambda part: part is not None, written))
+            if len(parts) == len(items):
                 possible.append("".join(filter(None, parts)))
         if sum(map(len, possible)) > self._limit:
-            raise _TooLong(f"written out, it is over the limit of {_MOST_CHARACTERS:,} characters")
+            raise _TooLong(_TOO_LONG)
         return f"(?:{'|'.join(possible)})" if possible else None
 
     def _of_item(self, item: _Item, gap: str) -> str | None:
         """Return the expression for one item."""
+        if not self._items_left:
+            raise _TooLong(_TOO_LONG)
+        self._items_left -= 1
         if item.group is not None:
             if (pattern := self._of_alternatives(item.group, gap)) is None:
                 return "" if item.repeats.startswith(("?", "*", "{0")) else None

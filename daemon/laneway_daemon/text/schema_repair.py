@@ -8,6 +8,11 @@ from laneway_daemon.schemas import DEFINITIONS, Schema, map_parts, rewrite, with
 from laneway_daemon.text.lark import find_compile_error, serialize_grammars, styled_schema
 
 _LARGEST = 2**53 - 1  # llguidance reads a bound as a float
+_PATTERNS = {  # for formats that a mapping's keys may have; a date is never a leap day
+    "uuid": "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$",
+    "date": "^[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
+    "|(0[13578]|1[02])-31)$",
+}
 
 
 def compiles(schema: Schema, *, strict: bool) -> bool:
@@ -86,8 +91,8 @@ def _names_as_properties(root: Schema, part: Schema) -> Schema:
     is_mapping = not part.keys() & {"properties", "patternProperties", "required"}
     if not (isinstance(names, dict) and is_mapping):
         return part
-    if names.get("format") == "uuid":
-        names = {"pattern": "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"}
+    if pattern := _PATTERNS.get(str(names.get("format"))):
+        names = {"pattern": pattern}
     limits = names.keys() - {"type", "title", "description"}
     rest = {keyword: value for keyword, value in part.items() if keyword != "propertyNames"}
     values, closed = part.get("additionalProperties", True), rest | {"additionalProperties": False}

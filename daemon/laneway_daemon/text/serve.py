@@ -39,7 +39,7 @@ from laneway_daemon.text.messages import (
 )
 from laneway_daemon.text.reasoning import closing_text
 from laneway_daemon.text.tokenizer import TokenizerJsonVocabulary
-from laneway_daemon.text.truncation import shorten_chat
+from laneway_daemon.text.truncation import shorten_chat, shorten_context
 from laneway_daemon.text.vocabulary import Vocabulary
 
 
@@ -76,15 +76,17 @@ def _encode_chat(codec: Codec, task: EncodeChat) -> Encoded:
 
     def encode(messages: list[Message]) -> tuple[list[int], str]:
         settings = task.think, task.tools, task.date, task.variables
-        return codec.encode_chat(
-            messages, *settings, continues=task.continues, context=task.context
-        )
+        return codec.encode_chat(messages, *settings, continues=task.continues, context=context)
 
+    context = task.context
     tokens, text = encode(kept := task.messages)
-    if (room := task.room) and len(tokens) > room:
+    if (room := task.room) and len(tokens) > room and context:
+        context = shorten_context(context, len(tokens) - room, room)
+        tokens, text = encode(kept)
+    if room and len(tokens) > room:
         kept = shorten_chat(kept, room, lambda messages: len(encode(messages)[0]) <= room)
         tokens, text = encode(kept)
-    dropped = len(task.messages) - len(kept)
+    dropped = len(task.messages) - len(kept) + (len(context) < len(task.context))
     return Encoded(tokens, len(tokens), len(text), dropped, text * task.with_text)
 
 

@@ -12,6 +12,11 @@ from laneway_abi.protocol.requests import Message
 _STAYING_ROLES = ("system", "developer")
 
 
+def shorten_context(context: list[int], excess: int, room: int) -> list[int]:
+    """Return the tokens of earlier turns without their oldest, but for the first, often a BOS."""
+    return context[:1] + context[1 + excess + room // 4 :]
+
+
 def shorten_chat(
     messages: Sequence[Message], room: int, fits: Callable[[list[Message]], bool]
 ) -> list[Message]:

@@ -23,6 +23,7 @@ _LARGEST_WINDOW_BYTES = 2**23  # as HTTP allows for zstd
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)  # never fails, so it never backtracks
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _ESCAPED_HALF = re.compile(rb"\\u[dD][89a-fA-F]")
+_LONG_NUMBER = re.compile(rb"\d{19}")
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
@@ -58,7 +59,8 @@ async def read_object(request: web.Request) -> dict[str, Any]:
         if changes.cumsum(dtype=np.int32).max(initial=0) > MAX_NESTING:
             raise InvalidRequest(f"the body nests deeper than the limit of {MAX_NESTING}")
     try:
-        fields = json.loads(body.decode("utf-8-sig"))
+        read_integer = _integer_or_float if _LONG_NUMBER.search(body) else None  # which is slower
+        fields = json.loads(body.decode("utf-8-sig"), parse_int=read_integer)
     except ValueError as error:
         raise InvalidRequest(f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(fields, dict):
@@ -68,6 +70,11 @@ async def read_object(request: web.Request) -> dict[str, Any]:
     to_sendable("a field's name", list(fields))
     given = {name: value for name, value in with_whole_numbers(fields).items() if value is not None}
     return {name: to_sendable(name[:80], value) for name, value in given.items()}
+
+
+def _integer_or_float(digits: str) -> int | float:
+    """Read an integer, as a float if it is beyond 64 bits, where JavaScript puts int64's bounds."""
+    return value if -(2**63) <= (value := int(digits)) < 2**64 else float(digits)
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:

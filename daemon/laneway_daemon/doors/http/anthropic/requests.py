@@ -27,6 +27,7 @@ from laneway_daemon.doors.http.translation.sampling import (
     OTHER_SAMPLERS,
     SHARED_OPTIONS,
     read_shared_options,
+    without_empty_stops,
 )
 
 FIELD_NAMES = {
@@ -148,7 +149,7 @@ def translate_message(fields: Json, priority: Priority) -> Chat:
         "model": body.model,
         "priority": priority,
         "max_tokens": body.max_tokens,
-        "stop": body.stop_sequences,
+        "stop": without_empty_stops(body.stop_sequences),
         "think": bool(thinking),
         "reasoning_budget": thinking and thinking.budget_tokens,
         "reasoning_effort": thinking and output.effort,

@@ -14,6 +14,7 @@ from laneway_daemon.doors.http.translation.sampling import (
     OTHER_SAMPLERS,
     SHARED_OPTIONS,
     read_shared_options,
+    without_empty_stops,
 )
 
 FIELD_NAMES = {"max_tokens": "n_predict", "suffix": "input_suffix", "files": "input_extra"}
@@ -80,7 +81,7 @@ def _translate(fields: Json, body: Body, priority: Priority, **prompt: object) -
         "model": body.model,
         "priority": priority,
         "max_tokens": None if longest < 0 else longest or 1,
-        "stop": list(filter(None, body.stop)),
+        "stop": without_empty_stops(body.stop),
         "grammar": body.grammar or None,
         "json_schema": body.json_schema,
         "truncate": True,

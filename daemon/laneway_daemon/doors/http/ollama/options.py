@@ -7,6 +7,7 @@ from laneway_daemon.doors.http.translation.sampling import (
     OTHER_SAMPLERS,
     SHARED_OPTIONS,
     read_shared_options,
+    without_empty_stops,
 )
 
 _LOADING = {  # how a model is loaded, which is the operator's choice
@@ -36,9 +37,8 @@ def translate_options(fields: Json) -> Json:
     fields = with_whole_numbers(fields)
     accepted = {*SHARED_OPTIONS, *_LOADING, "penalize_newline"}  # Ollama has dropped the last
     own = read_fields(fields, _Options, accepted, _NEUTRAL_VALUES, at="options.")
-    stops = [own.stop] if isinstance(own.stop, str) else own.stop
     options = read_shared_options(fields) | {
-        "stop": list(filter(None, stops)),
+        "stop": without_empty_stops(own.stop),
         "max_tokens": own.num_predict if own.num_predict >= 0 else None,
         "truncate_to": own.num_ctx if own.num_ctx > 0 else None,
         "reasoning_effort": own.reasoning_effort or None,

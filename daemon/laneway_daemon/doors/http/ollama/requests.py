@@ -27,6 +27,7 @@ from laneway_daemon.doors.http.translation.chats import (
     past_call,
     with_enforceable_schemas,
     without_billing_line,
+    without_hosted_tools,
 )
 from laneway_daemon.doors.http.translation.fields import (
     Json,
@@ -134,7 +135,7 @@ def translate_chat(fields: Json, priority: Priority) -> OllamaRequest:
 
     With no messages it holds None, and only asks to load the model.
     """
-    body = read_fields(fields, _ChatBody, _ACCEPTED, _NEUTRAL_VALUES)
+    body = read_fields(without_hosted_tools(fields), _ChatBody, _ACCEPTED, _NEUTRAL_VALUES)
     if not body.messages:
         return _wrap_request(body, None)
     options = _translate_body_options(fields, body, priority) | {

@@ -64,3 +64,10 @@ def cache_details(usages: list[Usage]) -> Json:
     details = {"cached_tokens": sum(usage.cached_tokens for usage in usages)}
     from_disk = sum(usage.disk_cached_tokens for usage in usages)
     return details | {"disk_cached_tokens": from_disk} if from_disk else details
+
+
+def refusal_as_text(part: object) -> object:
+    """Return a part of a message's content, as text if it is another model's refusal."""
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    return part

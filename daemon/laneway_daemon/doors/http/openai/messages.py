@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from laneway_abi.errors import InvalidRequest
 from laneway_abi.protocol.requests import Message, Messages
+from laneway_daemon.doors.http.openai.conventions import refusal_as_text
 from laneway_daemon.doors.http.translation.chats import note_for_unreadable
 from laneway_daemon.doors.http.translation.fields import Json, convert_fields
 from laneway_daemon.doors.http.translation.notes import ignore
@@ -39,6 +40,8 @@ def _known_fields(index: int, message: Json) -> Json:
             ignore(f"messages[].{name}", refusal)
     if fields.get("role") == "tool" and isinstance(parts := fields.get("content"), list):
         fields["content"] = list(map(_as_text_part, parts))
+    elif isinstance(parts := fields.get("content"), list):
+        fields["content"] = list(map(refusal_as_text, parts))
     return fields
 
 

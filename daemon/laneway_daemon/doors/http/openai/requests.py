@@ -35,6 +35,7 @@ from laneway_daemon.doors.http.translation.sampling import (
     OTHER_SAMPLERS,
     SHARED_OPTIONS,
     read_shared_options,
+    without_empty_stops,
 )
 
 MAX_CHOICES = 128
@@ -42,7 +43,6 @@ _COMPLETION_TOKENS = 16  # the API's default on the older route
 _SAME_NAME = {
     "model",
     "think",
-    "stop",
     "json_schema",
     "regex",
     "grammar",
@@ -51,7 +51,7 @@ _SAME_NAME = {
 _LENGTH_NAMES = ("max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict")
 _BUDGET_NAMES = ("reasoning_budget", "thinking_budget_tokens", "thinking_token_budget")
 _ACCEPTED = {*_SAME_NAME, *_LENGTH_NAMES, *SHARED_OPTIONS, *METADATA, "prediction", "cache_prompt"}
-_ACCEPTED |= {"stop_token_ids"}
+_ACCEPTED |= {"stop", "stop_token_ids"}
 _NEUTRAL_VALUES: dict[str, list[object]] = {
     **OTHER_SAMPLERS,
     **{f"guided_{kind}": [] for kind in ("json", "regex", "choice", "grammar")},
@@ -258,6 +258,7 @@ def _translate_options(fields: Json, body: _Body, priority: Priority) -> Json:
     }
     if (longest := next((fields[it] for it in _LENGTH_NAMES if it in fields), None)) is not None:
         options["max_tokens"] = None if longest == -1 else longest  # as llama-server takes it
+    options["stop"] = without_empty_stops(fields.get("stop"))
     options["stop_tokens"] = fields.get("stop_token_ids", [])
     if (wanted := body.response_format) and wanted.json_schema:
         wanted = replace(wanted, schema=wanted.json_schema.schema)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from laneway_abi.errors import Unsupported
 from laneway_abi.protocol.requests import Message, TextPart, join_parts
+from laneway_daemon.doors.http.openai.conventions import refusal_as_text
 from laneway_daemon.doors.http.responses.tools import full_name
 from laneway_daemon.doors.http.translation.chats import note_for_unreadable, past_call
 from laneway_daemon.doors.http.translation.fields import Json, convert_fields
@@ -90,6 +91,8 @@ def input_messages(items: list[Json]) -> list[Message]:
         if (kind := item.get("type") or "message") in _HOSTED_ITEMS:
             refusal = Unsupported.of_field(f"input[{index}].type", f"{kind!r} is not supported")
             ignore(f"input[type={kind}]", refusal)
+        elif isinstance(parts := item.get("content"), list):
+            tagged.append(item | {"type": kind, "content": list(map(refusal_as_text, parts))})
         else:
             tagged.append(item | {"type": kind})
     return list(map(_translate_item, convert_fields({"input": tagged}, _Input).input))

@@ -92,7 +92,7 @@ def leave_out_hosted_tool(field: str, kind: object) -> None:
 
 
 def without_hosted_tools(fields: Json, *other_types: str) -> Json:
-    """Return a body of OpenAI's with only those `tools` that its client runs."""
+    """Return a body in OpenAI's shape with only those `tools` that its client runs."""
     if not isinstance(offered := fields.get("tools"), list):
         return fields
     tools = []

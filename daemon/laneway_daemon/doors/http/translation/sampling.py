@@ -22,6 +22,11 @@ OTHER_SAMPLERS: dict[str, list[object]] = {
 }
 
 
+def without_empty_stops(stop: object) -> object:
+    """Return stop strings without the empty ones, by which clients mean none."""
+    return [each for each in stop if each != ""] if isinstance(stop, list) else stop or []
+
+
 def read_shared_options(fields: Json) -> Json:
     """Return the SHARED_OPTIONS that a JSON body sets, such as `temperature`, as request options.
 
