@@ -64,10 +64,22 @@ class ModelSpec(Struct, frozen=True):
     kv_tokens: int | None = None  # in each worker's pool; None for what memory allows
     sampling: SamplingDefaults = SamplingDefaults()  # these beat the checkpoint's own
     kernels: KernelFamilyName | None = None  # None for the fastest
+    draft_source: str | None = None  # of a small model that guesses this one's tokens
     # These are for llama.cpp alone.
     gpu_layers: int = 0
     flash_attention: Switch = "auto"
     micro_batch: int = 512
+
+    @property
+    def draft(self) -> "ModelSpec | None":
+        """Return the spec of the draft model, if there is one."""
+        source = self.draft_source
+        return ModelSpec(source, source, "native", kernels=self.kernels) if source else None
+
+    @property
+    def with_draft(self) -> list["ModelSpec"]:
+        """Return the specs of the models whose files this one needs: itself, and any draft."""
+        return [self, draft] if (draft := self.draft) else [self]
 
     @property
     def is_gguf(self) -> bool:

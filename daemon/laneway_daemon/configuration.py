@@ -202,6 +202,8 @@ def _read_table(model: str, table: Mapping[str, Any], source: str, folder: Path)
             raise SettingsError(f"{source}: {name} cannot be {value!r:.200} ({error})") from None
     if os.path.lexists(path := folder / local_path(values.get("source", model))):
         values["source"] = str(path.absolute())
+    if (draft := values.get("draft_model")) and os.path.lexists(path := folder / local_path(draft)):
+        values["draft_model"] = str(path.absolute())
     if given := values.get("template"):
         values["template"] = _read_template(given, source, folder)
     return ModelSettings(**values)

@@ -40,11 +40,13 @@ class ServedModel:
     ) -> "ServedModel":
         """Return a model that has its `own` settings, and otherwise the daemon's."""
         shared = {setting: getattr(settings, setting) for setting in _SHARED_SETTINGS}
+        draft = settings.draft_model if own.draft_model is None else own.draft_model
         spec = ModelSpec(
             name=name,
             source=own.source or name,
             sampling=SamplingDefaults(**own.given(*SAMPLING_SETTINGS)),
             kernels=settings.kernels,
+            draft_source=draft if draft and settings.speculate == "auto" else None,
             flash_attention=settings.flash_attention,
             micro_batch=settings.micro_batch,
             **shared | own.given(*_SHARED_SETTINGS),
@@ -203,6 +205,7 @@ def resolve_models(settings: Settings, library: Mapping[str, ModelSettings]) -> 
             models.append(dataclasses.replace(model, own=replace(model.own, aliases=aliases)))
     if not (models or settings.serves_library):
         models.append(ServedModel.configure(DEFAULT_MODEL, ModelSettings(), settings))
+    models = [_with_draft_found(model, pulled) for model in models]
     is_bare = not (settings.model or settings.models or settings.library)
     served = ModelSet(
         tuple(models), settings.default_model, DEFAULT_MODEL * is_bare, settings.serves_library
@@ -254,6 +257,21 @@ def _configure_named(name: str, pulled: ModelSet, settings: Settings) -> ServedM
                 found.own, **{"aliases": None, **table.given(), "source": found.spec.source}
             )
     return ServedModel.configure(name, table, settings)
+
+
+def _with_draft_found(model: ServedModel, pulled: ModelSet) -> ServedModel:
+    """Return a model whose draft has a source that means the same to any process.
+
+    The draft may be named as in the library. A model does not draft for itself.
+    """
+    if not (draft := model.spec.draft_source):
+        return model
+    found = None if os.path.lexists(local_path(draft)) else pulled.get(draft)
+    source = absolute_source(found.spec.source if found else draft)
+    is_own = source == absolute_source(model.spec.source)
+    return dataclasses.replace(
+        model, spec=replace(model.spec, draft_source=None if is_own else source)
+    )
 
 
 def _check_pool(model: ServedModel) -> None:

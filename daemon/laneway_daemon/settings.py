@@ -48,6 +48,7 @@ class ModelSettings(Struct, frozen=True, omit_defaults=True):
     context: Positive | None = None
     kv_tokens: Positive | None = None
     gpu_layers: Layers | None = None
+    draft_model: str | None = None  # "" for none
     template: Text | None = None  # Jinja; a config file may name a file that holds it
     system: str | None = None
     temperature: o.TemperatureValue | None = None
@@ -180,6 +181,9 @@ class Settings(Struct, frozen=True):
     speculate: Annotated[
         Literal["auto", "off"], _about("draft tokens from the prompt and reply: auto or off")
     ] = "auto"
+    draft_model: Annotated[
+        Text | None, _about("a small model of the same family, which drafts tokens too")
+    ] = None
     max_queue: Annotated[
         int, Meta(ge=0), _about("requests of one priority that may wait for a lane")
     ] = 256

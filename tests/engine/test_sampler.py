@@ -13,7 +13,7 @@ from laneway_engine.sampling.logits import (
     nucleus_indices,
     softmax,
 )
-from laneway_engine.sampling.sampler import Sampler, seeded_uniform
+from laneway_engine.sampling.sampler import Sampler, draw_key
 from tests.support.oracle import log_softmax
 
 GREEDY = o.Temperature(0)
@@ -84,6 +84,16 @@ def test_draws_follow_the_chain_in_the_given_order(seed):
     assert (abs(got - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / 1200) + 1e-9).all()
 
 
+@pytest.mark.parametrize("chain", [[], [o.TopK(40)], [o.TopP(0.95), o.Temperature(1.5)]], ids=str)
+def test_similar_logits_draw_the_same_token_from_one_seed(chain):
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal(500) * 2
+    others = logits + rng.standard_normal(500) * 0.2
+    pairs = [[draw(chain, row, seed=seed) for row in (logits, others)] for seed in range(400)]
+    assert len({own for own, _ in pairs}) > 30  # so two independent draws would seldom agree
+    assert sum(own == other for own, other in pairs) > 0.8 * 400
+
+
 def test_a_lane_that_moves_draws_as_one_that_stayed():
     rng = np.random.default_rng(0)
     settings = LaneSettings(3, 100, [o.RepetitionPenalty(1.3), o.FrequencyPenalty(0.2)], seed=5)
@@ -97,8 +107,8 @@ def test_a_lane_that_moves_draws_as_one_that_stayed():
 
 
 def test_a_draw_depends_on_its_seed_branch_and_number():
-    assert seeded_uniform(0, 0, 0) == 0.156742553465558  # a stored seed must keep its reply
-    assert len({seeded_uniform(*key) for key in [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]}) == 4
+    assert (draw_key(0, 0, 0) >> 11) / 2**53 == 0.156742553465558
+    assert len({draw_key(*key) for key in [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)]}) == 4
 
 
 @pytest.mark.parametrize(

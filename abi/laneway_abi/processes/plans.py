@@ -28,8 +28,8 @@ class Load(Struct, frozen=True, tag="load"):
     """The daemon sends this to a new worker first, to say which model to run and how.
 
     It comes with four descriptors: the token-in ring, the token-out ring, the `Signals` and the
-    weights. With `copies`, a fifth is its copier's socket. The worker answers
-    `Loaded` or `LoadFailed`.
+    weights. Then come its copier's socket, with `copies`, and a draft model's weights, with
+    `drafts`. The worker answers `Loaded` or `LoadFailed`.
     """
 
     protocol: int
@@ -46,6 +46,7 @@ class Load(Struct, frozen=True, tag="load"):
     pool_pages: int | None = None  # for a replacement, which gets the pool of the first worker
     experts_fit: bool = True  # in memory, all at once
     copies: bool = False  # sequences to and from the disk cache
+    drafts: bool = False  # with a second, small model
 
     @property
     def max_rows(self) -> int:

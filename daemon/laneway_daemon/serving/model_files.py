@@ -76,6 +76,7 @@ class Downloads:
     def start(self, models: ModelSet) -> None:
         """Start on those of these models that are missing, and give up on any others."""
         named = [it.spec for it in models if it.origin == "settings" and it.spec != self.preloaded]
+        named += dict.fromkeys(filter(None, (it.spec.draft for it in models)))
         wanted = [] if self._settings.on_demand else [it for it in named if hub_name(it.source)]
         self._forget_ended()
         for model in self._attempts.keys() - set(wanted):

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from msgspec.structs import replace
 
+from laneway_abi.errors import Unavailable
 from laneway_abi.model_spec import ModelSpec
 from laneway_abi.pooling import Pooling
 from laneway_abi.preset import Preset
@@ -15,7 +16,7 @@ from laneway_abi.processes.packer import PackedModel
 from laneway_abi.processes.plans import EngineInfo
 from laneway_abi.versions import RELEASE
 from laneway_daemon.models import ServedModel
-from laneway_daemon.packer import Packer, prepare_task
+from laneway_daemon.packer import PROCESS_BYTES, Packer, prepare_task
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.settings import Settings
 from laneway_daemon.text.messages import TextInfo
@@ -43,6 +44,7 @@ class ModelProcesses:
         self.workers = WorkerPool(served.name, settings, shared, model_index)
         self.packed: PackedModel | None = None
         self.weights: WeightFiles | None = None  # once the packer has found them
+        self._draft_weights: WeightFiles | None = None
         self.fixed_bytes = self.kv_bytes = 0  # the memory that it has been promised
 
     @property
@@ -81,6 +83,11 @@ class ModelProcesses:
         spec = replace(spec, engine=packed.choice.engine)
         self.weights = WeightFiles(packed)
         wanted_bytes = fixed_bytes(spec, packed, workers)
+        if not packed.pooling and (
+            draft := await self._prepare_draft(may_download or bool(packer))
+        ):
+            self._draft_weights = WeightFiles(draft)
+            wanted_bytes += draft.resident_bytes + workers * PROCESS_BYTES
         room_bytes = await make_room(wanted_bytes - packed.pageable_bytes, wanted_bytes)
         self.fixed_bytes = wanted_bytes - paged_out_bytes(
             wanted_bytes, packed.pageable_bytes, room_bytes
@@ -97,7 +104,14 @@ class ModelProcesses:
 
         # Both run to their end, so neither is left half started. The engine's reason comes first.
         engines, text = await asyncio.gather(
-            self.workers.start(spec, packed, self.weights, budget_bytes, experts_fit=not on_disk),
+            self.workers.start(
+                spec,
+                packed,
+                self.weights,
+                budget_bytes,
+                experts_fit=not on_disk,
+                draft=self._draft_weights,
+            ),
             self._text.start(packed, self.weights),
             return_exceptions=True,
         )
@@ -133,8 +147,23 @@ class ModelProcesses:
     async def stop(self) -> None:
         """End all the model's processes."""
         await asyncio.gather(self.workers.stop(), self._text.stop())
-        if self.weights:
-            self.weights.close()
+        for files in filter(None, [self.weights, self._draft_weights]):
+            files.close()
+
+    async def _prepare_draft(self, may_download: bool) -> PackedModel | None:
+        """Have the packer prepare any draft model. Without one, the model is only slower."""
+        if not (spec := self._spec.draft):
+            return None
+        download = "missing" if may_download else "never"
+        task = prepare_task(self._settings, spec, download=download, yields_cpu=True)
+        try:
+            packed: PackedModel = await Packer(task).result()
+            if packed.pooling:
+                raise Unavailable("it is no chat model")
+        except Unavailable as error:
+            log.warning("the draft model %s is not used: %s", spec.source, error)
+            return None
+        return packed
 
 
 def settled_spec(spec: ModelSpec, preset: Preset, longest: int, *, pools: bool) -> ModelSpec:

@@ -282,6 +282,8 @@ class Service:
         name = chosen.name
         if failure := await self.downloads.wait(chosen.spec):
             raise Unavailable(f"cannot load {name}: {failure}")
+        if draft := chosen.spec.draft:
+            await self.downloads.wait(draft)
         async with self.registry.use(name, _keep_alive_of(request)) as model:
             self._listing.last_use.note(name)
             if model.kind != kind and not isinstance(request, _ANY_KIND):

@@ -120,6 +120,7 @@ class WorkerPool:
         kv_budget_bytes: int,
         *,
         experts_fit: bool = True,
+        draft: WeightFiles | None = None,
     ) -> list[EngineInfo]:
         """Start the workers, and return each one's `EngineInfo` once all have loaded the model.
 
@@ -160,10 +161,11 @@ class WorkerPool:
                 pool_pages=first.pages if first else None,
                 experts_fit=experts_fit,
                 copies=has_disk and model.engine == "native" and not packed.pooling,
+                drafts=bool(draft),
             )
             context = model.context or packed.context
             shapes = token_ring_shapes(settings.lanes, context, packed.pooled_width)
-            return await process.load(shapes, weights.fds[0], describe)
+            return await process.load(shapes, weights.fds[0], describe, draft.fds if draft else ())
 
         for supervisor, share in zip(self.supervisors, self.shares, strict=True):
             self._tasks.append(asyncio.create_task(supervisor.run(partial(load, share))))

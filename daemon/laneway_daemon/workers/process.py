@@ -71,6 +71,7 @@ class WorkerProcess:
         shapes: tuple[RingShape, RingShape],
         weights_fd: int,
         describe: Callable[[RingShape, RingShape], Load],
+        draft_fds: Sequence[int] = (),
     ) -> EngineInfo | None:
         """Have the worker load the model, and return its `EngineInfo`, or None if it ended.
 
@@ -91,7 +92,7 @@ class WorkerProcess:
             if (load := describe(*shapes)).copies:
                 self.copier_socket, theirs = socket.socketpair()
                 fds.append(stack.enter_context(theirs).fileno())
-            self._child.link.send(load, fds)
+            self._child.link.send(load, [*fds, *draft_fds])
         try:
             await asyncio.wait_for(self._settled.wait(), _LOAD_TIMEOUT_FACTOR * self.hang_timeout_s)
         except TimeoutError:

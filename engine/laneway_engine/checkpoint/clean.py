@@ -27,7 +27,8 @@ def clean(task: Clean) -> list[FreedFile]:
     """Delete what is within a task's scope, and return what was deleted or would be."""
     cache_dir = Path(task.folders.cache_dir)
     with cleaning_lock(cache_dir, fcntl.LOCK_EX):
-        needed = {replace(it, name="") for it in (*task.keep, *claimed_models(cache_dir))}
+        models = (*task.keep, *claimed_models(cache_dir))
+        needed = {replace(it, name="") for model in models for it in model.with_draft}
         files = {model: _files_of(model, task.folders) for model in needed}
         keep = set[Path]().union(*files.values())
         # Such a model may be in another hub cache, or on a disk that is not there just now.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from laneway_abi.processes.plans import LaneSettings, Spellings
 from laneway_engine.hooks.base import Hook
 from laneway_engine.hooks.digits import DigitLimit
+from laneway_engine.hooks.draft_model import DraftModel, DraftModelHook
 from laneway_engine.hooks.external_masks import ExternalMaskHook
 from laneway_engine.hooks.reasoning_limit import ReasoningLimitHook
 from laneway_engine.hooks.speculation import SpeculationHook
@@ -21,8 +22,10 @@ class HookFactory:
     llguidance is imported with the first grammar, so that a restart does not wait for it.
     """
 
-    def __init__(self, vocabulary: int, *, speculate: bool) -> None:
-        self._vocabulary, self._speculate = vocabulary, speculate
+    def __init__(
+        self, vocabulary: int, *, speculate: bool, draft_model: DraftModel | None = None
+    ) -> None:
+        self._vocabulary, self._speculate, self._draft_model = vocabulary, speculate, draft_model
 
     def load_spellings(self, spellings: Spellings) -> None:
         """Take each token's bytes, which some hooks need."""
@@ -33,8 +36,8 @@ class HookFactory:
         """Return the hook for a new lane, according to its settings.
 
         That is an `ExternalMaskHook`, or else each of these that applies, around the one before:
-        `SpeculationHook`, `GrammarHook` and `ReasoningLimitHook`. The last two need an earlier call
-        of `load_spellings`.
+        `SpeculationHook`, `DraftModelHook`, `GrammarHook` and `ReasoningLimitHook`. The last two
+        need an earlier call of `load_spellings`.
         """
         if settings.external_masks:
             return ExternalMaskHook()
@@ -42,6 +45,8 @@ class HookFactory:
             SpeculationHook() if self._speculate else Hook(),
             settings.prompt_tokens,
         )
+        if self._draft_model:
+            hook = DraftModelHook(self._draft_model, settings, hook)
         if settings.grammar is not None:
             from laneway_engine.hooks.grammar import GrammarHook
 

@@ -168,7 +168,7 @@ _SIGNATURES = {
     "lw_repack": (c_bool, [c_void_p, c_size_t, c_int, c_int, c_int, c_void_p]),
     "lw_largest": (None, [c_void_p, c_int, c_int, c_void_p]),
     "lw_mask": (None, [c_void_p, c_void_p, c_char_p, c_int]),
-    "lw_draw": (c_int, [c_void_p, c_void_p, c_int, c_int, c_float, c_double, c_void_p]),
+    "lw_draw": (c_int, [c_void_p, c_void_p, c_char_p, c_int, c_int, c_float, c_uint64, c_void_p]),
     "lw_exponentiate": (c_double, [c_void_p, c_void_p, c_void_p, c_int, c_float, POINTER(c_float)]),
 }
 

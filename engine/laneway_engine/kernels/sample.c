@@ -46,15 +46,29 @@ EXPORT void lw_largest(const float *values, int count, int k, int32_t *heap) {
     }
 }
 
-/* Returns the first index at which the running sum of weights passes `target`. An index of weight 0
- * is never chosen. */
-static int pick_by_weight(const float *weights, int count, double target) {
-    int last = 0;
-    for (int i = 0; i < count && target >= 0; i++) {
-        target -= weights[i];
-        last = weights[i] > 0 ? i : last;
+/* Returns a token's random number in (0, 1) for the draw `key`, by SplitMix64's mixing. */
+static double uniform_of(uint64_t key, int32_t token) {
+    uint64_t bits = key + ((uint64_t)token + 1) * UINT64_C(0x9e3779b97f4a7c15);
+    bits = (bits ^ bits >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+    bits = (bits ^ bits >> 27) * UINT64_C(0x94d049bb133111eb);
+    return ((double)(int64_t)((bits ^ bits >> 31) >> 12) + 0.5) * 0x1p-52;
+}
+
+/* Returns the token that wins a race, in which each takes an exponentially distributed time divided
+ * by its weight. So a token wins in proportion to its weight, and similar weights have the same
+ * winner. `tokens` may be NULL for 0, 1, 2 and so on. */
+static int32_t run_race(const float *weights, const int32_t *tokens, int count, uint64_t key) {
+    int32_t winner = tokens ? tokens[0] : 0;
+    double best = INFINITY;
+    for (int i = 0; i < count; i++) {
+        if (!(weights[i] > 0))
+            continue;
+        const int32_t token = tokens ? tokens[i] : i;
+        const double uniform = uniform_of(key, token), to_beat = best * weights[i];
+        if (uniform < to_beat && -log1p(-uniform) < to_beat) /* the first spares most logarithms */
+            winner = token, best = -log1p(-uniform) / weights[i];
     }
-    return last;
+    return winner;
 }
 
 /* Copies the logits of allowed tokens to `out`, and gives any other token minus infinity. Token t
@@ -69,22 +83,23 @@ EXPORT void lw_mask(float *out, const float *values, const uint8_t *allowed, int
         out[t] = allowed[t / 8] >> t % 8 & 1 ? values[t] : -INFINITY;
 }
 
-/* Returns an index drawn from the softmax of the `k` largest values times `scale`, or of all values
- * if `k` is 0. `chance` is a random number in [0, 1). `scratch` needs room for 2 * `k` words, or
- * for `count` if `k` is 0. */
-EXPORT int lw_draw(const family *f, const float *values, int count, int k, float scale,
-                   double chance, float *scratch) {
-    int32_t *kept = (int32_t *)scratch + k;
+/* Returns a token drawn from the softmax of the `k` largest values times `scale`, or of all values
+ * if `k` is 0. `tokens` has each value's token, or is NULL if that is its index. `key` is the
+ * draw's random number. `scratch` needs room for 2 * `k` words, or for `count` if `k` is 0. */
+EXPORT int lw_draw(const family *f, const float *values, const int32_t *tokens, int count, int k,
+                   float scale, uint64_t key, float *scratch) {
     if (k) {
+        int32_t *kept = (int32_t *)scratch + k;
         lw_largest(values, count, k, kept);
-        for (int i = 0; i < k; i++)
+        for (int i = 0; i < k; i++) {
             scratch[i] = values[kept[i]];
-        values = scratch, count = k;
+            kept[i] = tokens ? tokens[kept[i]] : kept[i];
+        }
+        values = scratch, tokens = kept, count = k;
     }
     float peak;
-    const double total = f->exponentiate(scratch, values, count, scale, &peak);
-    const int index = pick_by_weight(scratch, count, chance * total);
-    return k ? kept[index] : index;
+    f->exponentiate(scratch, values, count, scale, &peak);
+    return run_race(scratch, tokens, count, key);
 }
 
 /* Calls the kernel family's `exponentiate`, which gives a softmax's weights and their sum. */

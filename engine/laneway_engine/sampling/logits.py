@@ -104,15 +104,18 @@ def typical_indices(distribution: Softmax, p: float) -> Indices:
     return possible[order[: np.searchsorted(chances[order].cumsum(), p) + 1]]
 
 
-def draw_index(family: KernelFamily, logits: Logits, top: int, scale: float, uniform: float) -> int:
-    """Draw an index from the softmax of the `top` largest logits times `scale`.
+def draw_token(
+    family: KernelFamily, logits: Logits, ids: Indices | None, top: int, scale: float, key: int
+) -> int:
+    """Draw a token from the softmax of the `top` largest logits times `scale`, or of all at 0.
 
-    If `top` is 0, all the logits take part. `uniform` is the random number, in [0, 1).
+    `ids` are the logits' tokens, unless those are all. Each token's luck follows from `key` alone.
     """
     scratch = (c_float * (2 * top or len(logits)))()
+    tokens = None if ids is None else ids.astype(np.int32).tobytes()
     return int(
         library().lw_draw(
-            family.address, _address(logits), len(logits), top, scale, uniform, scratch
+            family.address, _address(logits), tokens, len(logits), top, scale, key, scratch
         )
     )
 

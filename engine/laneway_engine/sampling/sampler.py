@@ -16,7 +16,7 @@ from laneway_engine.sampling.logits import (
     Mask,
     Softmax,
     apply_mask,
-    draw_index,
+    draw_token,
     largest_indices,
     nucleus_indices,
     softmax,
@@ -28,14 +28,14 @@ _MAX_TEMPERATURE = 1e6
 _BANNED = -1e30  # for a bias of minus infinity: finite, so a row of nothing else still has a peak
 
 
-def seeded_uniform(seed: int, branch: int, number: int) -> float:
-    """Return the random number in [0, 1) for a request's draw of this `number`.
+def draw_key(seed: int, branch: int, number: int) -> int:
+    """Return the 64 random bits for a request's draw of this `number`.
 
     It is a hash of the arguments, so a request gets the same numbers in any lane or worker.
     `branch` tells apart the forks of a controller.
     """
     digest = hashlib.blake2b(struct.pack("<3Q", seed, branch, number), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
+    return int.from_bytes(digest, "little")
 
 
 class _Candidates:
@@ -123,7 +123,7 @@ class Sampler:
         self._settings = settings
         self._stages, self._top = settings.chain, 0
         if self._stages and isinstance(last := self._stages[-1], options.TopK):
-            self._stages, self._top = self._stages[:-1], last.k  # draw_index does a final top-k
+            self._stages, self._top = self._stages[:-1], last.k  # draw_token does a final top-k
         self._in_sequence = _TokenCounter(0)
         self._in_reply = _TokenCounter(settings.prompt_tokens)
         self._biases = {
@@ -155,12 +155,12 @@ class Sampler:
         if len(candidates.logits) == 1:
             return candidates.token_at(0)
         s = self._settings
-        chance = seeded_uniform(
+        key = draw_key(
             s.seed, s.branch, len(tokens) - s.prompt_tokens if number is None else number
         )
         logits, scale = candidates.logits, 1 / candidates.temperature
         top = self._top if self._top < len(logits) else 0
-        return candidates.token_at(draw_index(self._family, logits, top, scale, chance))
+        return draw_token(self._family, logits, candidates.ids, top, scale, key)
 
     def _apply_stage(self, stage: options.Stage, c: _Candidates, tokens: Sequence[int]) -> None:
         """Apply one sampling stage, such as top-k or a penalty, to the tokens still possible."""

@@ -30,8 +30,9 @@ from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.native import loading as native
 from laneway_engine.native.copier import Copier
 from laneway_engine.native.engine import NativeEngine
+from laneway_engine.worker.drafting import load_draft_model
 from laneway_engine.worker.pacer import Pacer
-from laneway_engine.worker.ticks import Worker, measure_floor_s
+from laneway_engine.worker.ticks import Worker, measure_step_s
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,12 @@ def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
     if load.copies:
         assert isinstance(engine, NativeEngine)
         Copier(engine.sequences, Wire(socket.socket(fileno=wire.take_fd()))).start()
-    pacer = Pacer(engine.info.attention_parity, load.prefill_chunk, measure_floor_s(engine))
+    floor_s, draft_model = measure_step_s(engine), None
+    pacer = Pacer(engine.info.attention_parity, load.prefill_chunk, floor_s)
+    if load.drafts:
+        with os.fdopen(wire.take_fd(), "rb") as draft_file:
+            draft_model = load_draft_model(draft_file, load, engine, floor_s, family)
+    speculate = load.speculate and engine.info.can_undo
     log.info("loaded %s in %.2f s", description, time.monotonic() - began)
     wire.send(Loaded(engine.info, confined))
     return Worker(
@@ -91,7 +97,7 @@ def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
         token_in,
         token_out,
         next_region,
-        HookFactory(engine.info.vocabulary, speculate=load.speculate and engine.info.can_undo),
+        HookFactory(engine.info.vocabulary, speculate=speculate, draft_model=draft_model),
         wire.flush,
         lambda: map(_read_order, wire.receive_ready()),
     )

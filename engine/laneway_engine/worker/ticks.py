@@ -170,6 +170,8 @@ class Worker:
         interrupt = None if short else self._signals.latency_address
         if pauses:
             short, interrupt = any(lane.urgent for lane in lanes), self._signals.yield_address
+        if not self._quick:  # before a draft model takes its time
+            self._deliver()
         resumed = self._step_to_resume(lanes)
         parts = resumed or self._pacer.compose(lanes, short=short)
         decoding = all(lane.decoding for lane, _ in parts)
@@ -212,15 +214,15 @@ class Worker:
         return [] if outranked or not set(paused) <= set(lanes) else self._paused
 
 
-def measure_floor_s(engine: Engine) -> float:
-    """Return the seconds that a one-token step takes on this engine, as the best of four tries.
+def measure_step_s(engine: Engine, tokens: int = 1) -> float:
+    """Return the seconds of a step with logits for so many tokens, as the best of four tries.
 
     The first try also brings the weights into memory.
     """
     times = []
     for _ in range(4):
         began = time.monotonic()
-        engine.step([Span(0, [0], 1)])
+        engine.step([Span(0, [0] * tokens, tokens)])
         times.append(time.monotonic() - began)
         engine.drop(0)
     return min(times)
