@@ -13,7 +13,8 @@ import numpy as np
 from tests.support.daemons import Daemons
 from tests.support.disk_cache import files_of, restart
 
-PROMPT_TOKENS, RESTARTS, ROUNDS = 6000, 3, int(os.environ.get("ROUNDS", "21"))
+PROMPT_TOKENS, RESTARTS = 6000, 3
+ROUNDS = int(os.environ.get("ROUNDS", "60"))
 
 
 def first_token(daemon, prompt):
@@ -54,10 +55,17 @@ def after_a_restart(daemons):
 
 
 def rates(daemons):
-    """Each request has a new prompt. What is left to write is written before the next starts."""
+    """Each request has a new prompt. What is left to write is written before the next starts.
+
+    Two equal daemons differ by a few percent for as long as they run, so they are often restarted.
+    """
     pair = [daemons.start(disk_cache=size, speculate="off", kv_tokens=4096) for size in (10, 0)]
     rng, ratios = random.Random(1), {"prefill": [], "decode": []}
-    for turn in range(-2, ROUNDS):
+    for turn in range(ROUNDS):
+        if turn % 4 == 0:
+            for daemon in rng.sample(pair, 2):
+                with restart(daemon).connect() as client:
+                    client.generate([turn] * 200, max_tokens=8).result()
         prompt, usages = rng.choices(range(1000, 30000), k=1000), {}
         for daemon in pair[:: 1 if turn % 2 else -1]:
             with daemon.connect() as client:
@@ -66,9 +74,8 @@ def rates(daemons):
                 )
             time.sleep(0.5)
         on, off = map(usages.get, pair)
-        if turn >= 0:
-            ratios["prefill"].append(off.prefill_ms / on.prefill_ms)
-            ratios["decode"].append(off.decode_ms / on.decode_ms)
+        ratios["prefill"].append(off.prefill_ms / on.prefill_ms)
+        ratios["decode"].append(off.decode_ms / on.decode_ms)
     assert len(files_of(pair[0])) >= 33 * ROUNDS
     for name, values in ratios.items():
         low, median, high = statistics.quantiles(values)

@@ -28,7 +28,9 @@ if __name__ == "__main__":
                     with daemon.connect() as client:
                         results[daemon] = client.chat(
                             [{"role": "user", "content": question}],
-                            temperature=temperature, top_k=40, max_tokens=128,
+                            temperature=temperature,
+                            top_k=40,
+                            max_tokens=128,
                             seed=seed,
                         ).result()
                 drafted, plain = map(results.get, pair)

@@ -16,7 +16,7 @@ from laneway_daemon.scheduler.page_accounts import KVSequence
 from laneway_daemon.scheduler.unsaved import LEAST_TOKENS, Unsaved
 
 _BUSY_SHARE = 1 / 100  # of the time goes to writing, while the worker's cores compute
-_DAEMON_CPU_S = 0.0005  # about what the daemon itself spends on a file
+_FILE_S = 0.003  # about what a file costs the steps besides its copying, as threads wake for it
 # A state is large, so one is saved only this many tokens after the last: likely ones, and others.
 _STATE_GAPS = {True: 64, False: 1024}
 _PAGES_AT_ONCE = 4  # of a sequence that is still growing
@@ -102,7 +102,7 @@ class Saver:
             copy = partial(self._copier.copy, "write", sequence.number, [entry])
             if not (copied := await self._cache.write(entry, unsaved, copy)):
                 return True
-            self._rested_s = time.monotonic() + (copied.cpu_seconds + _DAEMON_CPU_S) / _BUSY_SHARE
+            self._rested_s = time.monotonic() + (copied.cpu_seconds + _FILE_S) / _BUSY_SHARE
             if not copied.count:
                 return False  # the worker may not have had the plan that makes this sequence yet
             unsaved.saved = entry.piece.length
