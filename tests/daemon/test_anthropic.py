@@ -163,7 +163,7 @@ def test_a_prompt_over_the_context_is_counted_and_models_are_listed(api):
             "tool_choice: it forces 'web_search_20250305'",
         ),
         ({"tools": [ADD], "tool_choice": {"type": "tool"}}, "tool_choice: "),
-        ({"stop_sequences": [""]}, "stop_sequences[0]: "),
+        ({"stop_sequences": ["x" * 257]}, "stop_sequences[0]: "),
         (
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
             "messages[0].content[0].type: 'image' is not supported",

@@ -135,7 +135,7 @@ def test_a_large_grammar_compiles_while_others_are_admitted_and_served(client):
         next(running)
         slow = client.chat(STORY, json_schema=large, max_tokens=4)
         before = client.status().totals.generated_tokens
-        assert len(client.generate("Twice", max_tokens=2).result().tokens) == 2
+        assert len(client.generate("Twice", max_tokens=2, ignore_eos=True).result().tokens) == 2
         assert slow.result().text.startswith('{"f0')
         assert client.status().totals.generated_tokens - before > 20
 

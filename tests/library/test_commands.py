@@ -29,7 +29,7 @@ def test_a_model_is_pulled_used_stopped_and_removed_beside_an_unchanged_stream(u
         stream, pid = client.generate("he", **HELD), client.status().workers[0].pid
         next(stream)
         user.run("pull", REPOSITORY, "--as", "small")
-        assert client.chat(HELLO, model="small", max_tokens=3).result().tokens
+        assert client.chat(HELLO, model="small", max_tokens=3, ignore_eos=True).result().tokens
         assert client.generate("he", **HELD).result().tokens == alone  # as it names no model
         _, small = client.models()
         assert (small.name, small.kind, small.loaded, small.engine) == (

@@ -19,7 +19,7 @@ log = logging.getLogger("laneway")
 
 _LEAST_GAIN_TOKENS = 64  # over what memory has
 _FILES_AT_ONCE = 16
-_MEASURABLE_TOKENS = 16
+_MEASURABLE_TOKENS, _MEASURABLE_S = 16, 0.015
 _SMOOTHING = 0.25
 _READ_RATE_LIFE_S = 600.0  # a disk that was too slow is then tried again
 
@@ -45,6 +45,8 @@ class Reader:
 
     def record_step(self, step: Stepped) -> None:
         """Take note of how long a step's tokens took. Call this before `Scheduler.stepped`."""
+        if step.ended_s - step.began_s < _MEASURABLE_S:  # which spares a quick stream the sum
+            return
         tokens = sum(it.computed - self._scheduler.running(it.lane).computed for it in step.lanes)
         if tokens >= _MEASURABLE_TOKENS:
             self._token_s = _smoothed(self._token_s, (step.ended_s - step.began_s) / tokens)
