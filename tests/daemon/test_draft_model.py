@@ -1,12 +1,14 @@
 """A daemon's draft model changes no reply, whatever is wrong with it."""
 
 import shutil
+import subprocess
 
 import pytest
 
 from laneway_daemon.models import resolve_models
 from laneway_daemon.settings import ModelSettings, Settings
 from tests.support import embedders, tiny
+from tests.support.daemons import LANEWAY, clean_environment
 
 SAMPLED = {"seed": 3, "temperature": 1.0, "max_tokens": 200, "ignore_eos": True}
 REQUESTS = [
@@ -57,3 +59,16 @@ def test_a_draft_may_be_in_the_library_and_a_model_may_have_its_own_or_none():
         "small": None,
         "large": "hf.co/a/small",
     }
+
+
+@pytest.mark.long
+def test_the_library_keeps_a_model_that_drafts(daemons, tiny_model, tmp_path):
+    daemon = daemons.start(model=tiny_model, library=True, draft_model="small", on_demand=True)
+    small = tiny.write_checkpoint(tmp_path / "small")
+    for arguments in (["pull", small, "--as", "small"], ["rm", "small"]):
+        command = [LANEWAY, *arguments, "--socket", daemon.socket]
+        done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+        assert bool(done.returncode) == ("rm" in arguments), done.stderr
+    assert "is a draft model" in done.stderr
+    assert replies(daemon)
+    assert "the draft model guesses" in daemon.log

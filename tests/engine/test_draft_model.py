@@ -69,5 +69,20 @@ def test_a_model_that_is_wrong_or_slow_is_only_probed(tiny_model, tmp_path, seed
     other = tiny.write_checkpoint(tmp_path / "other", seed=seed)
     target, small = (tiny.load_engine(it, tmp_path, FAMILY) for it in (tiny_model, other))
     model = DraftModel(small, FAMILY, DraftCosts(guess_cost, 0.1), target.info.vocabulary)
-    late = steps_for(target, model, words(20), 400)[-160:]
-    assert 0 < sum(late) <= 20
+    late = steps_for(target, model, words(600), 400)[-160:]
+    assert 8 <= sum(late) <= 20
+
+
+def test_two_lanes_with_one_opening_each_get_drafts(tiny_model, tmp_path):
+    model = DraftModel(tiny.load_engine(tiny_model, tmp_path, FAMILY), FAMILY, CHEAP, 260)
+    sampler = Sampler(FAMILY, LaneSettings(0, 99, CHAIN))
+    lanes = [words(200) + words(150, seed) for seed in (1, 2)]
+    drafts = [model.guess(tokens[: 300 + n], sampler, 99, 5) for n in range(40) for tokens in lanes]
+    assert all(drafts[-40:])
+
+
+def test_logits_that_are_not_numbers_give_no_draft(tiny_model, tmp_path):
+    engine = tiny.load_engine(tiny_model, tmp_path, FAMILY)
+    engine.step = lambda spans, step=engine.step: step(spans) * float("nan")
+    sampler = Sampler(FAMILY, LaneSettings(0, 99, [o.TopP(0.9)]))
+    assert DraftModel(engine, FAMILY, CHEAP, 260).guess(words(9), sampler, 1, 5) == []

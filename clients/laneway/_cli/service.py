@@ -133,9 +133,11 @@ def _configured_models(config: Path) -> tuple[list[str], bool]:
     except (OSError, ValueError, msgspec.ValidationError) as error:
         raise laneway.InvalidRequest(f"cannot read the configuration {config}: {error}") from None
     named = [settings.model] if isinstance(settings.model, str) else list(settings.model)
+    named += [settings.draft_model] if settings.draft_model else []
     for name, own in settings.models.items():
         own = _in_lower_case(own)
         named.append(str(own.get("source", name)))
+        named += [str(draft)] if (draft := own.get("draft_model")) else []
         if os.path.isfile(template := local_path(str(own.get("template")))):  # noqa: PTH113
             named.append(str(template))
     return named, not settings.model if settings.library is None else settings.library
@@ -147,8 +149,9 @@ class _ConfiguredModels(msgspec.Struct):
     model: str | list[str] = []
     models: dict[str, dict[str, object]] = {}
     library: bool | None = None
+    draft_model: str = ""
 
 
 def _in_lower_case(table: dict[str, object]) -> dict[str, object]:
-    """Return a table with its keys in lower case, as the daemon reads them."""
-    return {key.lower(): value for key, value in table.items()}
+    """Return a table with its keys in lower case and with underscores, as the daemon reads them."""
+    return {key.lower().replace("-", "_"): value for key, value in table.items()}

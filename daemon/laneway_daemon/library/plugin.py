@@ -162,6 +162,11 @@ class LibraryPlugin:
             raise InvalidRequest.of_field(
                 "model", f"{model.name} is the source of {users[0]} in the daemon's settings"
             )
+        drafts = self._served.settings.draft_model, *(own.draft_model for own in tables.values())
+        if model in map(known.get, drafts):
+            raise InvalidRequest.of_field(
+                "model", f"{model.name} is a draft model in the daemon's settings"
+            )
         if model == served.get(served.default):
             raise InvalidRequest.of_field("model", f"{model.name} is the daemon's --default-model")
         if entry and entry.is_busy:

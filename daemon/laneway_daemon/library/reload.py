@@ -16,7 +16,7 @@ log = logging.getLogger("laneway")
 
 _RELOADED = (
     *("model", "models", "library", "default_model", "unload_after", "api_key_file"),
-    *("engine", "weights", "kv", "kernels", "context", "kv_tokens"),
+    *("engine", "weights", "kv", "kernels", "context", "kv_tokens", "draft_model"),
     *("gpu_layers", "flash_attention", "micro_batch"),
 )
 

@@ -16,7 +16,7 @@ from laneway_abi.processes.packer import PackedModel
 from laneway_abi.processes.plans import EngineInfo
 from laneway_abi.versions import RELEASE
 from laneway_daemon.models import ServedModel
-from laneway_daemon.packer import PROCESS_BYTES, Packer, prepare_task
+from laneway_daemon.packer import Packer, prepare_task
 from laneway_daemon.serving.model import LoadedModel
 from laneway_daemon.settings import Settings
 from laneway_daemon.text.messages import TextInfo
@@ -27,6 +27,8 @@ from laneway_daemon.workers.shared import SharedResources
 from laneway_daemon.workers.sizing import fixed_bytes, kv_budget_bytes, paged_out_bytes
 
 log = logging.getLogger(__name__)
+
+_DRAFT_KV_SHARE = 0.4  # a draft model's KV pool takes up to about this share of its weights
 
 
 class ModelProcesses:
@@ -83,16 +85,14 @@ class ModelProcesses:
         spec = replace(spec, engine=packed.choice.engine)
         self.weights = WeightFiles(packed)
         wanted_bytes = fixed_bytes(spec, packed, workers)
-        if not packed.pooling and (
-            draft := await self._prepare_draft(may_download or bool(packer))
-        ):
-            self._draft_weights = WeightFiles(draft)
-            wanted_bytes += draft.resident_bytes + workers * PROCESS_BYTES
         room_bytes = await make_room(wanted_bytes - packed.pageable_bytes, wanted_bytes)
         self.fixed_bytes = wanted_bytes - paged_out_bytes(
             wanted_bytes, packed.pageable_bytes, room_bytes
         )
-        if on_disk := wanted_bytes - self.fixed_bytes:
+        on_disk = wanted_bytes - self.fixed_bytes
+        if not packed.pooling:
+            await self._add_draft(room_bytes - self.fixed_bytes, is_start=bool(packer))
+        if on_disk:
             log.warning(
                 "%s does not fit in memory, so about %d MB of its experts are read from disk as "
                 "they are used, which is slow",
@@ -150,20 +150,24 @@ class ModelProcesses:
         for files in filter(None, [self.weights, self._draft_weights]):
             files.close()
 
-    async def _prepare_draft(self, may_download: bool) -> PackedModel | None:
-        """Have the packer prepare any draft model. Without one, the model is only slower."""
+    async def _add_draft(self, room_bytes: int, *, is_start: bool) -> None:
+        """Have the packer prepare any draft model. If that fails, the model is only slower."""
         if not (spec := self._spec.draft):
-            return None
-        download = "missing" if may_download else "never"
+            return
+        download = "missing" if is_start or self._settings.on_demand else "never"
         task = prepare_task(self._settings, spec, download=download, yields_cpu=True)
         try:
             packed: PackedModel = await Packer(task).result()
+            size_bytes = int(packed.resident_bytes * (1 + _DRAFT_KV_SHARE * self._settings.workers))
             if packed.pooling:
                 raise Unavailable("it is no chat model")
+            if size_bytes > room_bytes:
+                raise Unavailable("there is no memory left for it")
         except Unavailable as error:
             log.warning("the draft model %s is not used: %s", spec.source, error)
-            return None
-        return packed
+            return
+        self._draft_weights = WeightFiles(packed)
+        self.fixed_bytes += size_bytes
 
 
 def settled_spec(spec: ModelSpec, preset: Preset, longest: int, *, pools: bool) -> ModelSpec:

@@ -282,7 +282,8 @@ class Service:
         name = chosen.name
         if failure := await self.downloads.wait(chosen.spec):
             raise Unavailable(f"cannot load {name}: {failure}")
-        if draft := chosen.spec.draft:
+        entry = self.registry.entries.get(name)
+        if (draft := chosen.spec.draft) and not (entry and entry.loading):
             await self.downloads.wait(draft)
         async with self.registry.use(name, _keep_alive_of(request)) as model:
             self._listing.last_use.note(name)

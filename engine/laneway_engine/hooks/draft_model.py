@@ -22,7 +22,7 @@ WINDOW_STRIDE = 512  # the small model sees between one and two times as many of
 LONGEST_DRAFT = 8
 CATCH_UP_TOKENS = 32  # the most that it reads before one of the large model's steps
 SEQUENCES = 2  # it drafts for one lane at a time, so with more lanes it would not pay
-_LEAST_ROOM = 4  # for drafts in a step, which leaves that only while it has few lanes
+LEAST_ROOM = 4  # for drafts in a step, which leaves that only while it has few lanes
 _SURE_REPEAT = 4  # a draft of this length from a repeat is taken instead
 _CONFIDENCE_BANDS = 5
 _SMOOTHING = 0.02
@@ -77,7 +77,7 @@ class DraftModel:
         """
         worth = 1 + self._overall / 2  # about the tokens that a step's time gives
         self._skipped += 1
-        if self._overall < worth * sum(self._costs) and self._skipped % _PROBE_EVERY:
+        if self._overall < worth * sum(self._costs) and self._skipped < _PROBE_EVERY:
             return []
         start = max(0, len(tokens) // WINDOW_STRIDE - 1) * WINDOW_STRIDE
         window = [token if token < self._vocabulary else 0 for token in tokens[start:]]
@@ -92,10 +92,9 @@ class DraftModel:
 
         self._engine.fork(number, scratch := next(self._numbers), len(window))
         guesses: list[_Guess] = []
-        chance = 1.0  # that all so far are right
-        while True:
+        chance, self._skipped = 1.0, 0  # the first is the chance that all so far are right
+        while (weights := softmax(self.family, row)).total > 0:  # or its weights are damaged
             token = sampler.draw(row, (), number=generated + len(guesses))
-            weights = softmax(self.family, row)
             band = int(_CONFIDENCE_BANDS * float(weights.weights[token]) / weights.total)
             guesses.append(_Guess(token, min(band, _CONFIDENCE_BANDS - 1)))
             chance *= self._by_band[guesses[-1].band]
@@ -118,19 +117,19 @@ class DraftModel:
         best, longest = 0, 0
         for number, held in self._sequences.items():
             shared = _shared_length(held, window[:-1])
-            is_usable = shared == len(held) or (
-                self._engine.info.can_cut and 2 * shared > len(held)
-            )
-            if is_usable and shared >= longest:
+            is_whole = shared == len(held)
+            if (is_whole or self._engine.info.can_cut) and shared + is_whole > longest:
                 best, longest = number, shared
-        if not best and len(self._sequences) == SEQUENCES:
-            self._engine.drop(oldest := next(iter(self._sequences)))
+        if best and longest == len(self._sequences[best]):
+            self._sequences[best] = self._sequences.pop(best)
+            return best, longest
+        if len(self._sequences) == SEQUENCES:  # `best` may be another lane's, so it is not cut
+            self._engine.drop(oldest := next(it for it in self._sequences if it != best))
             del self._sequences[oldest]
-        elif best and longest < len(self._sequences[best]):
-            self._engine.cut(best, longest)
-        best = best or next(self._numbers)
-        self._sequences[best] = self._sequences.pop(best, [])[:longest]
-        return best, longest
+        self._sequences[new := next(self._numbers)] = window[:longest]
+        if longest:
+            self._engine.fork(best, new, longest)
+        return new, longest
 
 
 class DraftModelHook(Hook):
@@ -145,13 +144,15 @@ class DraftModelHook(Hook):
 
     def propose(self, tokens: Sequence[int], draft_limit: int) -> Proposal:
         """Learn from the last draft, and return the next."""
+        if self._guesses and len(tokens) == self._guessed_at:  # its step was interrupted
+            return Proposal(draft=[guess.token for guess in self._guesses])
         for guess, drawn in zip(self._guesses, tokens[self._guessed_at :], strict=False):
             self._model.record(guess, guess.token == drawn)
             if guess.token != drawn:
                 break
         self._guesses, self._guessed_at = [], len(tokens)
         repeat = self._repeats.propose(tokens, draft_limit)
-        if draft_limit >= _LEAST_ROOM and len(repeat.draft) < _SURE_REPEAT:
+        if draft_limit >= LEAST_ROOM and len(repeat.draft) < _SURE_REPEAT:
             generated = len(tokens) - self._prompt_tokens
             self._guesses = self._model.guess(tokens, self._sampler, generated, draft_limit)
         return Proposal(draft=[guess.token for guess in self._guesses] or repeat.draft)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from laneway_abi.processes.plans import EXTRA_ROWS
 from laneway_engine.contract import Span
+from laneway_engine.hooks.draft_model import LEAST_ROOM
 from laneway_engine.worker.lane import Lane
 
 SHORT_STEP_FLOORS = 2.0  # the work that a short step adds to its floor, in floors
@@ -83,7 +84,8 @@ class Pacer:
         """Return a span for every `required` lane, and the `optional` ones that fit `seconds`.
 
         The first optional lane gets a token even if no time is left, so that it does not starve.
-        An indivisible lane that does not fit is passed over, unless it is the step's first.
+        An indivisible lane that does not fit is passed over, unless it is the step's first. An
+        optional lane gets too little room for a draft model, whose time the budget does not cover.
         """
         budget = seconds / self._unit_s
         step: list[tuple[Lane, Span]] = []
@@ -109,7 +111,8 @@ class Pacer:
                 count = lane.tokens_owed
             if count <= 0:
                 break
-            span, spent = lane.plan_span(count, spare_rows, drafts)
+            limit = drafts if index < len(required) else min(drafts, LEAST_ROOM - 1)
+            span, spent = lane.plan_span(count, spare_rows, limit)
             step.append((lane, span))
             spare_rows -= spent
             chunk -= 0 if lane.decoding else count

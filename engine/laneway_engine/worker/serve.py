@@ -75,7 +75,7 @@ def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
     token_in = RingReader(load.token_in, next_region(writable=False))
     token_out = RingWriter(load.token_out, next_region(writable=True))
     signals = Signals(next_region(writable=False))
-    family = KernelFamily(load.model.kernels)
+    family, cpus = KernelFamily(load.model.kernels), os.sched_getaffinity(0)
     with os.fdopen(wire.take_fd(), "rb") as weights_file:
         engine, description = load_engine(weights_file, load, family)
     if load.copies:
@@ -84,8 +84,11 @@ def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
     floor_s, draft_model = measure_step_s(engine), None
     pacer = Pacer(engine.info.attention_parity, load.prefill_chunk, floor_s)
     if load.drafts:
+        pinned = os.sched_getaffinity(0)  # by llama.cpp, and new threads would inherit that
+        os.sched_setaffinity(0, cpus)
         with os.fdopen(wire.take_fd(), "rb") as draft_file:
             draft_model = load_draft_model(draft_file, load, engine, floor_s, family)
+        os.sched_setaffinity(0, pinned)
     speculate = load.speculate and engine.info.can_undo
     log.info("loaded %s in %.2f s", description, time.monotonic() - began)
     wire.send(Loaded(engine.info, confined))
