@@ -78,10 +78,10 @@ def _load_worker(wire: Wire, load: Load, confined: bool) -> Worker:
     family, cpus = KernelFamily(load.model.kernels), os.sched_getaffinity(0)
     with os.fdopen(wire.take_fd(), "rb") as weights_file:
         engine, description = load_engine(weights_file, load, family)
+    floor_s, draft_model = measure_step_s(engine), None
     if load.copies:
         assert isinstance(engine, NativeEngine)
         Copier(engine.sequences, Wire(socket.socket(fileno=wire.take_fd()))).start()
-    floor_s, draft_model = measure_step_s(engine), None
     pacer = Pacer(engine.info.attention_parity, load.prefill_chunk, floor_s)
     if load.drafts:
         pinned = os.sched_getaffinity(0)  # by llama.cpp, and new threads would inherit that
