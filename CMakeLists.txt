@@ -7,6 +7,7 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # A contraction that the compiler chose for one tile and not another would change the logits.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno)
+include(CheckCCompilerFlag)
 find_package(Threads REQUIRED)
 
 add_library(laneway_atomics MODULE abi/laneway_abi/shared_memory/atomics.c)
@@ -28,14 +29,27 @@ function(add_family name)
   target_link_libraries(laneway_kernels PRIVATE ${name})
 endfunction()
 
+# An older compiler builds the library without this family.
+function(add_newer_family name)
+  list(GET ARGN -1 flag)
+  check_c_compiler_flag(${flag} compiles_${name})
+  if(compiles_${name})
+    add_family(${name} ${ARGN})
+    target_compile_definitions(laneway_kernels PRIVATE HAS_${name})
+  endif()
+endfunction()
+
 add_family(portable -O2) # -O3 takes six times as long to compile it
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_family(avx2 -mavx2 -mfma -mf16c)
+  set(ymm -mavx2 -mfma -mf16c)
+  add_family(avx2 ${ymm})
+  add_newer_family(avxvnni ${ymm} -mavxvnni)
   set(zmm -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
   add_family(avx512bw ${zmm})
   add_family(avx512 ${zmm} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_family(neon -march=armv8.2-a+dotprod)
+  add_newer_family(i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 add_library(laneway_limits MODULE benchmarks/laneway_bench/limits.c)

@@ -1,5 +1,6 @@
 """One record describes a model, from the daemon's settings to the packer and the worker."""
 
+import platform
 from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
@@ -9,8 +10,8 @@ from laneway_abi.protocol.options import Count, Fraction, RepetitionFactor, Temp
 from laneway_abi.protocol.records import EngineName, EngineSetting, WeightType
 from laneway_abi.sources import hub_name, local_path
 
-KVType = Literal["f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]
-KernelFamilyName = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
+KVType = Literal["auto", "q16", "f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]
+KernelFamilyName = Literal["avx512", "avx512bw", "avxvnni", "avx2", "i8mm", "neon", "portable"]
 Switch = Literal["auto", "on", "off"]
 
 _LLAMA_CPP_KV_TYPES = ("q5_1", "q5_0", "q4_1", "q4_0")
@@ -59,7 +60,7 @@ class ModelSpec(Struct, frozen=True):
     source: str  # a Hugging Face id, a checkpoint folder, a GGUF file, repo:quant or ollama:NAME
     engine: EngineSetting = "auto"  # a worker never gets "auto"
     weights: WeightType = "q8"  # for safetensors; a GGUF keeps its own types
-    kv: KVType = "f16"
+    kv: KVType = "f16"  # a worker never gets "auto"
     context: int | None = None  # None for the model's own
     kv_tokens: int | None = None  # in each worker's pool; None for what memory allows
     sampling: SamplingDefaults = SamplingDefaults()  # these beat the checkpoint's own
@@ -80,6 +81,18 @@ class ModelSpec(Struct, frozen=True):
     def with_draft(self) -> list["ModelSpec"]:
         """Return the specs of the models whose files this one needs: itself, and any draft."""
         return [self, draft] if (draft := self.draft) else [self]
+
+    def on_engine(self, engine: EngineName) -> "ModelSpec":
+        """Return this spec with its engine settled, and the KV type that is fastest there.
+
+        Only x86 multiplies 16-bit integers faster than floats, and llama.cpp has no q16.
+        """
+        kv = self.kv
+        if kv == "auto":
+            kv = "q16" if platform.machine() == "x86_64" else "f16"
+        return replace(
+            self, engine=engine, kv="f16" if (engine, kv) == ("llama.cpp", "q16") else kv
+        )
 
     @property
     def is_gguf(self) -> bool:

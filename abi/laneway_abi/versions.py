@@ -6,4 +6,4 @@ RELEASE = "0.1.0"
 SOCKET_PROTOCOL = 1
 
 # A daemon and its workers must match exactly; they can differ after an upgrade in place.
-WORKER_PROTOCOL = 7
+WORKER_PROTOCOL = 8

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from laneway_abi.protocol.records import WorkerUse
 
+_LEAST_FAST_CAPACITY = 700  # the fastest CPU has 1,024
 _libc = ctypes.CDLL(None)
 
 
@@ -25,12 +26,33 @@ class Machine:
     def cores(self) -> list[list[int]]:
         """Return the CPU numbers that this process may use, as one list for each physical core.
 
-        The cores are sorted by processor socket.
+        The cores are sorted by processor socket and NUMA node.
         """
-        cores: dict[tuple[int, int], list[int]] = {}
+        cores: dict[tuple[int, int, int], list[int]] = {}
         for cpu in sorted(os.sched_getaffinity(0)):
-            cores.setdefault(self._socket_and_core(cpu), []).append(cpu)
+            socket, first = self._socket_and_core(cpu)
+            cores.setdefault((socket, self.node(cpu), first), []).append(cpu)
         return [cores[key] for key in sorted(cores)]
+
+    def node(self, cpu: int) -> int:
+        """Return the number of a CPU's NUMA node."""
+        links = (self._root / f"sys/devices/system/cpu/cpu{cpu}").glob("node[0-9]*")
+        return next((int(link.name.removeprefix("node")) for link in links), 0)
+
+    def efficiency_cpus(self) -> set[int]:
+        """Return the CPUs of the slower cores, if the machine has two kinds.
+
+        Linux lists them for Intel, and gives each CPU a capacity on Arm.
+        """
+        slow: set[int] = set()
+        listed = _read_text(self._root / "sys/devices/cpu_atom/cpus")  # such as "12-19"
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", listed):
+            slow.update(range(int(first), int(last or first) + 1))
+        for cpu in os.sched_getaffinity(0):
+            capacity = _read_text(self._root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity")
+            if capacity and int(capacity) < _LEAST_FAST_CAPACITY:
+                slow.add(cpu)
+        return slow
 
     def usable_cpus(self) -> int:
         """Return how many CPUs this process can keep busy, under its affinity and CPU quota.

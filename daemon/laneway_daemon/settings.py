@@ -148,10 +148,14 @@ class Settings(Struct, frozen=True):
         WeightType, _about("what safetensors are packed as: q8, q6, q5, q4 or bf16")
     ] = "q8"
     kv: Annotated[
-        KVType, _about("the KV cache: f16, f32 or q8; on llama.cpp also q5_1, q5_0, q4_1 or q4_0")
-    ] = "f16"
+        KVType,
+        _about(
+            "the KV cache: auto, q16, f16, f32 or q8; on llama.cpp also q5_1, q5_0, q4_1 or q4_0"
+        ),
+    ] = "auto"
     kernels: Annotated[
-        KernelFamilyName | None, _about("force avx512, avx512bw, avx2, neon or portable")
+        KernelFamilyName | None,
+        _about("force avx512, avx512bw, avxvnni, avx2, i8mm, neon or portable"),
     ] = None
     gpu_layers: Annotated[
         Layers, _about("the layers that llama.cpp puts on the GPU; -1 for all")

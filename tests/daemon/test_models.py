@@ -62,7 +62,7 @@ def test_each_model_loads_on_first_use_and_only_listed_ones_can(daemons, names):
     assert (run.returncode, run.stderr, daemon.status().models[0].state) == (0, b"", "ready")
 
 
-@pytest.mark.parametrize("kv", ["f32", "f16", "q8"])
+@pytest.mark.parametrize("kv", ["f32", "f16", "q16", "q8"])
 @pytest.mark.long
 def test_every_architecture_gives_the_same_reply_alone_and_in_a_crowd_with_a_kill(
     daemons, names, kv

@@ -10,8 +10,10 @@ from laneway_daemon.settings import Settings, SettingsError
 from laneway_daemon.workers.sizing import (
     CpuShare,
     cpu_shares,
+    decode_choices,
     kv_budget_bytes,
     llama_cpp_environment,
+    thread_cpus,
 )
 
 GIB = 2**30
@@ -141,7 +143,7 @@ def test_workers_get_whole_cores_and_decode_on_one_thread_of_each(machine):
 def topology(machine, monkeypatch):
     """Builds a machine from its sockets, each a list of its cores' CPUs."""
 
-    def build(*sockets):
+    def build(*sockets, others=()):
         files = {}
         for socket, cores in enumerate(sockets):
             for core in cores:
@@ -150,7 +152,7 @@ def topology(machine, monkeypatch):
                     files[f"{at}/physical_package_id"] = f"{socket}\n"
                     files[f"{at}/thread_siblings_list"] = "-".join(map(str, core)) + "\n"
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(len(files) // 2)))
-        return machine(files)
+        return machine(files | dict(others))
 
     return build
 
@@ -182,6 +184,44 @@ def test_two_workers_get_a_socket_each(topology, sockets):
     machine = topology(*([[cpu] for cpu in cpus] for cpus in sockets))
     shares = cpu_shares(Settings(workers=2), machine)
     assert [share.cpus for share in shares] == list(map(list, sockets))
+
+
+def test_native_threads_fill_performance_cores_then_efficiency_cores_then_second_cpus(topology):
+    machine = topology(HYBRID, others={"sys/devices/cpu_atom/cpus": "12-19\n"})
+    (share,) = cpu_shares(Settings(), machine)
+    kinds = [range(0, 12, 2), range(12, 20), range(1, 12, 2)]
+    assert thread_cpus(share, machine) == [list(kind) for kind in kinds for _ in kind]
+    assert decode_choices(share, Settings(), machine) == [14, 6, 7, 20]
+    assert decode_choices(share, Settings(decode_threads=14), machine) == []
+
+
+def test_an_arm_cpus_little_cores_come_last(topology):
+    capacities = {
+        f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity": "414\n" if cpu < 4 else "1024\n"
+        for cpu in range(8)
+    }
+    machine = topology([[cpu] for cpu in range(8)], others=capacities)
+    (share,) = cpu_shares(Settings(), machine)
+    assert thread_cpus(share, machine) == [[4, 5, 6, 7]] * 4 + [[0, 1, 2, 3]] * 4
+
+
+def test_neighbouring_threads_and_whole_workers_share_a_numa_node(topology):
+    nodes = {f"sys/devices/system/cpu/cpu{cpu}/node{cpu % 2}/cpulist": "" for cpu in range(4)}
+    machine = topology([[cpu] for cpu in range(4)], others=nodes)
+    (share,) = cpu_shares(Settings(), machine)
+    assert thread_cpus(share, machine) == [[0, 2], [0, 2], [1, 3], [1, 3]]
+    assert [share.cpus for share in cpu_shares(Settings(workers=2), machine)] == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize("threads", [2, 9])
+def test_too_few_threads_for_the_cores_or_too_many_are_left_to_linux(machine, threads):
+    (share,) = cpu_shares(Settings(threads=threads), machine({}))
+    assert thread_cpus(share, machine({})) == []
+
+
+def test_a_small_machine_tries_no_other_count_of_threads(topology):
+    machine = topology([[0], [1]])
+    assert decode_choices(*cpu_shares(Settings(), machine), Settings(), machine) == [2]
 
 
 def test_more_workers_than_cores_get_a_cpu_each(machine):

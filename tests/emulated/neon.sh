@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Cross-compiles Laneway for AArch64, and runs the kernel tests on the NEON family under qemu-user.
+# Cross-compiles Laneway for AArch64, and runs the kernel tests on the NEON families under qemu-user.
 # Debian's arm64 Python is unpacked into build/neon; nothing is installed on the machine.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 out=$PWD/build/neon
-python=(qemu-aarch64 -cpu neoverse-n1 -L "$out/sysroot" "$out/sysroot/usr/bin/python3")
+python=(qemu-aarch64 -L "$out/sysroot" "$out/sysroot/usr/bin/python3")
 
 if [ ! -e "$out/ready" ]; then
     rm -rf "$out"
@@ -27,7 +27,14 @@ cmake -S . -B "$out/cmake" --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
     -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
 cmake --build "$out/cmake" --parallel "$(nproc)"
 
-PYTHONPATH=$out/site:abi:engine:clients OPENBLAS_NUM_THREADS=1 OPENBLAS_CORETYPE=ARMV8 \
-    "${python[@]}" -m pytest -q -p no:cacheprovider \
-    tests/engine/test_{kernels,encoder_kernels,weights}.py tests/engine/test_same_logits.py \
-    --kernel-library "$out/cmake/liblaneway_kernels.so" --family neon
+run() {
+    local cpu=$1 family=$2
+    shift 2
+    PYTHONPATH=$out/site:abi:engine:clients OPENBLAS_NUM_THREADS=1 OPENBLAS_CORETYPE=ARMV8 \
+        QEMU_CPU=$cpu "${python[@]}" -m pytest -q -p no:cacheprovider \
+        --kernel-library "$out/cmake/liblaneway_kernels.so" --family "$family" "$@"
+}
+run neoverse-n1 neon tests/engine/test_{kernels,encoder_kernels,weights,same_logits}.py
+# This family differs only in its products of quantised weights.
+run max,sve=off,pauth=off i8mm tests/engine/test_weights.py \
+    tests/engine/test_same_logits.py::test_batch_mates_chunks_threads_and_forks_change_nothing

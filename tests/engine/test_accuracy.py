@@ -18,9 +18,9 @@ Q4_K_M_FILE_BYTES, Q4_K_M_PERPLEXITY = 105_453_696, 18.217
 
 @pytest.fixture
 def logprobs(reference, cache_dir):
-    def compute(weights):
+    def compute(weights, kv="q16"):
         tokens = reference["tokens"]
-        engine = tiny.load_engine(locate(REAL_MODEL), cache_dir, KernelFamily(), weights)
+        engine = tiny.load_engine(locate(REAL_MODEL), cache_dir, KernelFamily(), weights, kv=kv)
         rows = engine.step([Span(1, tokens[:-1], len(tokens) - 1)])
         return np.array(
             [oracle.log_softmax(row)[t] for row, t in zip(rows, tokens[1:], strict=True)]
@@ -35,6 +35,13 @@ def perplexity(logprobs):
 
 def test_bf16_log_probabilities_match(logprobs, reference):
     assert np.abs(logprobs("bf16") - reference["logprobs"]).mean() < 0.02
+
+
+def test_a_q16_cache_is_as_accurate_as_an_f16_one(logprobs, reference):
+    q16, f16 = (
+        np.abs(logprobs("bf16", kv) - reference["logprobs"]).mean() for kv in ("q16", "f16")
+    )
+    assert q16 < f16 < 0.02
 
 
 def test_q8_perplexity_is_within_one_and_a_half_percent(logprobs, reference):

@@ -56,7 +56,13 @@ def error(tmp_path):
 @pytest.mark.parametrize("name", tiny.ARCHITECTURE_NAMES)
 @pytest.mark.parametrize(
     ("weights", "kv", "most"),
-    [("bf16", "f32", 0.0002), ("bf16", "f16", 0.005), ("bf16", "q8", 0.05), ("q8", "f16", 0.15)],
+    [
+        ("bf16", "f32", 0.0002),
+        ("bf16", "f16", 0.005),
+        ("bf16", "q16", 0.005),
+        ("bf16", "q8", 0.05),
+        ("q8", "f16", 0.15),
+    ],
 )
 def test_log_probabilities_match_transformers(error, name, weights, kv, most):
     assert error(name, weights, kv) < most

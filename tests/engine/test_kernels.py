@@ -64,42 +64,84 @@ def test_rope_turns_queries_and_keys_and_leaves_values(family, rng, dim):
     np.testing.assert_allclose(qkv, wanted.reshape(6, -1), atol=1e-6)
 
 
-@pytest.mark.parametrize("kv_type", KV_CODES)
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window"),
-    [
-        (3, 1, 64, 0),
-        (2, 2, 16, 0),
-        (4, 1, 48, 0),
-        (5, 1, 32, 0),
-        (7, 1, 128, 0),
-        (2, 1, 256, 0),
-        (2, 1, 512, 0),
-        (1, 1, 16, 1),
-        (2, 1, 48, 21),
-        (3, 1, 32, 270),
-    ],
-)
-def test_attention_over_scattered_pages_full_of_stale_values(
-    family, rng, kv_type, heads, kv_heads, dim, window
-):
-    length = 290
-    qkv = normal(rng, length, (heads + 2 * kv_heads) * dim) * np.float32(1.5)
+ATTENTION_SHAPES = [
+    (3, 1, 64, 0),
+    (2, 2, 16, 0),
+    (4, 1, 48, 0),
+    (5, 1, 32, 0),
+    (7, 1, 128, 0),
+    (2, 1, 256, 0),
+    (2, 1, 512, 0),
+    (1, 1, 16, 1),
+    (2, 1, 48, 21),
+    (3, 1, 32, 270),
+]
+
+
+def random_heads(rng, heads, kv_heads, dim):
+    qkv = normal(rng, 290, (heads + 2 * kv_heads) * dim) * np.float32(1.5)
     qkv[:, -1] *= 1e-5  # subnormal as f16
+    return np.split(qkv.reshape(290, -1, dim), [heads, heads + kv_heads], axis=1)
+
+
+def attend(family, rng, q, k, v, kv_type, window=0):
+    """Runs in uneven steps, over scattered pages that are full of stale values."""
+    (length, heads, dim), kv_heads = q.shape, k.shape[1]
     kv = np.full((kv_heads, 12, 2 * 32 * dim * 4), 0xFF, np.uint8)  # NaN in every type
     pages, out = rng.permutation(12).astype(np.int32), np.empty((length, heads * dim), np.float32)
+    cache = {"kv_heads": kv_heads, "kv_type": KV_CODES[kv_type], "pool_pages": 12}
+    cache |= {"kv": kv.ctypes.data, "window": window, "scale": dim**-0.5}
+    parts = [part.reshape(length, -1) for part in (q, k, v)]
     for start, stop in [(0, 1), (1, 3), (3, 253), (253, 259), (259, 260), (260, length)]:
-        parts = np.hsplit(qkv[start:], [heads * dim, (heads + kv_heads) * dim])
-        q, k, v = (buffer(part, dim) for part in parts)
-        cache = {"kv_heads": kv_heads, "kv_type": KV_CODES[kv_type], "pool_pages": 12}
-        cache |= {"kv": kv.ctypes.data, "window": window, "scale": dim**-0.5}
-        store = operation(OpKind.STORE_KV, CBuffer(), k, v, **cache)
-        attend = operation(OpKind.ATTENTION, buffer(out[start:], dim), q, **cache)
-        run(family, [store, attend], stop - start, position=start, pages=pages)
-    q, k, v = np.split(qkv.reshape(length, -1, dim), [heads, heads + kv_heads], axis=1)
-    wanted = oracle.attention(q, k, v, kv_type, window)
+        queries, keys, values = (buffer(part[start:], dim) for part in parts)
+        ops = [
+            operation(OpKind.STORE_KV, CBuffer(), keys, values, **cache),
+            operation(OpKind.ATTENTION, buffer(out[start:], dim), queries, **cache),
+        ]
+        run(family, ops, stop - start, position=start, pages=pages)
+    return out
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "f32", "q8"])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), ATTENTION_SHAPES)
+def test_attention_in_floats(family, rng, kv_type, heads, kv_heads, dim, window):
+    qkv = random_heads(rng, heads, kv_heads, dim)
+    out, wanted = (
+        attend(family, rng, *qkv, kv_type, window),
+        oracle.attention(*qkv, kv_type, window),
+    )
     np.testing.assert_allclose(out, wanted, atol=2e-5)
     np.testing.assert_allclose(out[:, -1], wanted[:, -1], atol=2e-10)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), ATTENTION_SHAPES)
+def test_attention_in_integers_is_as_close_as_an_f16_cache(
+    family, rng, heads, kv_heads, dim, window
+):
+    qkv = random_heads(rng, heads, kv_heads, dim)
+    exact, halves = (oracle.attention(*qkv, kv_type, window) for kv_type in ("f32", "f16"))
+    out = attend(family, rng, *qkv, "q16", window)
+    assert relative_error(out, exact) < relative_error(halves, exact)
+
+
+@pytest.mark.parametrize("dim", [16, 512])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_sums_of_q16_do_not_overflow(family, rng, dim, sign):
+    """Keys point along the query, and equal weights meet values that are all at their peak."""
+    q, k, v = (np.full((290, 1, dim), x, np.float32) for x in (0.25, sign * 0.25, sign * 7e4))
+    np.testing.assert_allclose(attend(family, rng, q, k, v, "q16"), sign * 7e4, rtol=5e-4)
+    k[1::2], v[1::2] = 0, 0
+    wanted = oracle.attention(q, k, v, "f32")
+    np.testing.assert_allclose(attend(family, rng, q, k, v, "q16"), wanted, rtol=5e-4)
+
+
+def test_q16_keeps_small_weights_beside_an_attention_sink(family, rng):
+    q, k, v = random_heads(rng, 1, 1, 64)
+    q[:, 0, 0], k[0, 0, 0] = 8, 12  # the first position takes nearly all the weight
+    v[0] *= 1e-3
+    assert (
+        relative_error(attend(family, rng, q, k, v, "q16"), oracle.attention(q, k, v, "f32")) < 1e-3
+    )
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,9 @@ def test_batch_mates_chunks_threads_and_forks_change_nothing(family, tmp_path, w
 @pytest.mark.parametrize(
     ("name", "kv"),
     [
-        pytest.param(name, kv, marks=[pytest.mark.long] * (kv != "f16" and name not in EVERY_KV))
+        pytest.param(name, kv, marks=[pytest.mark.long] * (kv != "q16" and name not in EVERY_KV))
         for name in tiny.ARCHITECTURE_NAMES
-        for kv in ("f32", "f16", "q8")
+        for kv in ("f32", "f16", "q16", "q8")
     ],
 )
 def test_that_holds_for_every_architecture_and_kv_type(family, cache_dir, name, kv):
@@ -54,9 +54,10 @@ def test_that_holds_for_every_architecture_and_kv_type(family, cache_dir, name, 
     check_same_logits(load, f"{name} {kv}")
 
 
-def test_that_holds_for_a_window_of_several_stretches(family, tmp_path):
+@pytest.mark.parametrize("kv", ["f16", "q16"])
+def test_that_holds_for_a_window_of_several_stretches(family, tmp_path, kv):
     folder = tiny.write_checkpoint(tmp_path, model_type="mistral", sliding_window=290)
-    check_same_logits(partial(tiny.load_engine, folder, tmp_path, family), 0)
+    check_same_logits(partial(tiny.load_engine, folder, tmp_path, family, kv=kv), 0)
 
 
 def check_same_logits(load_engine, seed):
@@ -109,3 +110,22 @@ def test_a_dropped_step_leaves_no_trace(family, tiny_model, cache_dir):
     np.testing.assert_array_equal(
         engine.step([Span(2, tokens[10:], 1)], ctypes.addressof(interrupt)), wanted
     )
+
+
+@pytest.mark.parametrize("threads", [2, 3, 8, 9, 20])
+def test_streams_that_share_a_prefix_get_their_own_logits_on_any_number_of_threads(
+    tiny_model, cache_dir, family, threads
+):
+    prefixes = [[(7 * i + first) % 301 for i in range(300)] for first in range(2)]
+    solo = tiny.load_engine(tiny_model, cache_dir, family, kv="q16", threads=1)
+    engine = tiny.load_engine(tiny_model, cache_dir, family, kv="q16", threads=threads)
+    wanted = []
+    for sequence in range(2, 42):
+        if sequence < 4:
+            for each in (solo, engine):
+                each.step([Span(sequence % 2, prefixes[sequence % 2], 0)])
+        for each in (solo, engine):
+            each.fork(sequence % 2, sequence, 240 + sequence)
+        wanted.append(solo.step([Span(sequence, [sequence], 1)]).tobytes())
+    rows = engine.step([Span(sequence, [sequence], 1) for sequence in range(2, 42)])
+    assert [row.tobytes() for row in rows] == wanted

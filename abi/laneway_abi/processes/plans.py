@@ -47,6 +47,8 @@ class Load(Struct, frozen=True, tag="load"):
     experts_fit: bool = True  # in memory, all at once
     copies: bool = False  # sequences to and from the disk cache
     drafts: bool = False  # with a second, small model
+    decode_choices: list[int] = []  # thread counts to time; none if `decode_threads` is fixed
+    thread_cpus: list[list[int]] = []  # where each of the native engine's threads may run
 
     @property
     def max_rows(self) -> int:

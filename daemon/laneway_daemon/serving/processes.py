@@ -82,7 +82,7 @@ class ModelProcesses:
         self.packed = packed = await (packer or Packer(task)).result()
         packed = replace(packed, preset=(preset := self._served.preset_over(packed.preset)))
         spec = settled_spec(self._spec, preset, packed.context, pools=bool(packed.pooling))
-        spec = replace(spec, engine=packed.choice.engine)
+        spec = spec.on_engine(packed.choice.engine)
         self.weights = WeightFiles(packed)
         wanted_bytes = fixed_bytes(spec, packed, workers)
         room_bytes = await make_room(wanted_bytes - packed.pageable_bytes, wanted_bytes)

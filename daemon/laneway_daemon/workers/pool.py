@@ -27,7 +27,12 @@ from laneway_daemon.workers.process import WorkerProcess
 from laneway_daemon.workers.rings import LaneOutput, token_ring_shapes
 from laneway_daemon.workers.shared import SharedResources
 from laneway_daemon.workers.shedding import shed_prefixes
-from laneway_daemon.workers.sizing import CpuShare, llama_cpp_environment
+from laneway_daemon.workers.sizing import (
+    CpuShare,
+    decode_choices,
+    llama_cpp_environment,
+    thread_cpus,
+)
 from laneway_daemon.workers.supervisor import Supervisor
 
 log = logging.getLogger("laneway")
@@ -162,6 +167,8 @@ class WorkerPool:
                 experts_fit=experts_fit,
                 copies=has_disk and model.engine == "native" and not packed.pooling,
                 drafts=bool(draft),
+                decode_choices=decode_choices(share, settings, self._shared.machine),
+                thread_cpus=thread_cpus(share, self._shared.machine),
             )
             context = model.context or packed.context
             shapes = token_ring_shapes(settings.lanes, context, packed.pooled_width)

@@ -13,6 +13,7 @@ from laneway_daemon.settings import Settings
 _KV_SHARE = 0.5  # of the memory that is left; the machine has other work
 _LEFT_BESIDE_EXPERTS = 1 / 8  # of the memory, for the KV pools and the machine's other work
 _MODELS_AT_ONCE = 4  # at most this many are expected to divide that share
+_FEWEST_TRIED_THREADS = 4  # fewer cannot keep the memory busy, so a trial would only lose time
 _SPINS = 10_000  # before one of llama.cpp's threads sleeps; OpenMP's own count lasts milliseconds
 
 
@@ -54,6 +55,34 @@ def cpu_shares(settings: Settings, machine: Machine) -> list[CpuShare]:
         fits = max(threads, decode_threads) <= cpus
         shares.append(CpuShare(cores if fits else every, threads, decode_threads))
     return shares
+
+
+def thread_cpus(share: CpuShare, machine: Machine) -> list[list[int]]:
+    """Return the CPUs on which each of the native engine's threads may run.
+
+    A step with fewer threads uses the first ones. So performance cores come first, then efficiency
+    cores, and then each core's second CPU. Neighbours share a NUMA node, and Linux may move a
+    thread among like CPUs. A worker that leaves cores to other programs is not placed at all.
+    """
+    threads = max(share.threads, share.decode_threads)
+    if not len(share.cores) <= threads <= len(share.cpus):
+        return []
+    slow = machine.efficiency_cpus()
+    alike: dict[tuple[int, bool, int], list[int]] = {}
+    for core in share.cores:
+        for rank, cpu in enumerate(core):
+            alike.setdefault((rank, cpu in slow, machine.node(cpu)), []).append(cpu)
+    return [alike[kind] for kind in sorted(alike) for _ in alike[kind]][:threads]
+
+
+def decode_choices(share: CpuShare, settings: Settings, machine: Machine) -> list[int]:
+    """Return the thread counts that the native engine times for decoding, the usual one first."""
+    if settings.decode_threads:
+        return []
+    slow, usual = machine.efficiency_cpus(), share.decode_threads
+    fast_cores = sum(core[0] not in slow for core in share.cores)
+    others = {share.threads, fast_cores, usual // 2} - {usual}
+    return [usual, *sorted(n for n in others if _FEWEST_TRIED_THREADS <= n <= share.threads)]
 
 
 def llama_cpp_environment(share: CpuShare) -> dict[str, str]:

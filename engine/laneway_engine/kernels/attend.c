@@ -1,13 +1,16 @@
 /* A step's attention is divided into tasks for the thread pool.
  *
- * A task is usually a whole tile of queries. With too few tiles to keep the threads busy, as when
- * one sequence decodes, it is one stretch of a tile: up to STRETCH positions. Stretches merge in
- * the same order either way. */
+ * A task is usually a bundle of neighbouring tiles of queries, which go through the positions
+ * together. So the tiles of one prompt, and those of streams that share a prefix, find their keys
+ * and values in the core's cache. With too few tiles to keep the threads busy, as when one sequence
+ * decodes, a task is one stretch of a tile: up to STRETCH positions. Stretches merge in the same
+ * order either way. */
 #include "attend.h"
 
 #include <math.h>
+#include <stdlib.h>
 
-enum { TILES_PER_THREAD = 4 };
+enum { TASKS_PER_THREAD = 4, BUNDLE_TILES = 8 };
 
 /* All the tasks of one attention operation share this context. */
 typedef struct {
@@ -15,6 +18,7 @@ typedef struct {
     const query_tile *tiles;
     partial_attention *partials; /* [tile][stretch], when tasks are stretches */
     int stretches;               /* of the tile that has the most */
+    int count, bundle;           /* the tiles in all, and in a bundle */
 } attention_work;
 
 /* Returns the index of the earliest stretch of positions that the tile's queries see. */
@@ -34,18 +38,23 @@ static void write_normalised(const query_tile *tile, const partial_attention *re
     }
 }
 
-/* Computes one tile's whole attention, merging its stretches in order as it goes. */
-static void attend_tile_task(const void *context, int task) {
+/* Computes a bundle's whole attention, merging each tile's stretches in order as it goes. */
+static void attend_bundle_task(const void *context, int task) {
     const attention_work *work = context;
-    const query_tile *tile = &work->tiles[task];
-    partial_attention result, next;
-    const int first = first_stretch(tile);
-    work->family->attend(tile, first, &result);
-    for (int stretch = first + 1; stretch < first + count_stretches(tile); stretch++) {
-        work->family->attend(tile, stretch, &next);
-        work->family->merge(tile, stretch, &result, &next);
-    }
-    write_normalised(tile, &result);
+    const query_tile *tiles = &work->tiles[task * work->bundle];
+    const int count = MIN(work->bundle, work->count - task * work->bundle);
+    partial_attention results[BUNDLE_TILES], next;
+    for (int i = 0; i < work->stretches; i++)
+        for (int t = 0; t < count; t++) {
+            if (i >= count_stretches(&tiles[t]))
+                continue;
+            const int stretch = first_stretch(&tiles[t]) + i;
+            work->family->attend(&tiles[t], stretch, i ? &next : &results[t]);
+            if (i)
+                work->family->merge(&tiles[t], stretch, &results[t], &next);
+        }
+    for (int t = 0; t < count; t++)
+        write_normalised(&tiles[t], &results[t]);
 }
 
 /* Computes one tile's attention over one stretch, for merge_stretches_task to finish. */
@@ -97,6 +106,11 @@ static query_tile *add_tiles(query_tile *tile, const op *o, const span *s, int r
     return tile;
 }
 
+/* Orders two spans by their first pages, which are the same if they share a prefix. */
+static int compare_first_pages(const void *a, const void *b) {
+    return (*(const span *const *)a)->pages[0][0] - (*(const span *const *)b)->pages[0][0];
+}
+
 bool attend_rows(const pass *p) {
     const op *o = p->op;
     const step *s = p->step;
@@ -107,15 +121,20 @@ bool attend_rows(const pass *p) {
     if (!tiles)
         return false;
     attention_work work = {.family = r->family, .tiles = tiles};
+    const span *order[s->span_count];
     for (int i = 0; i < s->span_count; i++)
-        for (int kv_head = 0; kv_head < o->kv_heads; kv_head++)
-            end = add_tiles(end, o, &p->spans[i], p->first_rows[i], kv_head);
+        order[i] = &p->spans[i];
+    qsort(order, s->span_count, sizeof *order, compare_first_pages);
+    for (int kv_head = 0; kv_head < o->kv_heads; kv_head++)
+        for (int i = 0; i < s->span_count; i++)
+            end = add_tiles(end, o, order[i], p->first_rows[order[i] - p->spans], kv_head);
     for (const query_tile *tile = tiles; tile < end; tile++)
         work.stretches = MAX(work.stretches, count_stretches(tile));
 
-    const int count = (int)(end - tiles);
-    if (work.stretches <= 1 || s->threads == 1 || count >= TILES_PER_THREAD * s->threads) {
-        run_on_threads(p, count, attend_tile_task, &work);
+    const int count = work.count = (int)(end - tiles), tasks = TASKS_PER_THREAD * s->threads;
+    if (work.stretches <= 1 || s->threads == 1 || count >= tasks) {
+        work.bundle = MAX(1, MIN(count / tasks, BUNDLE_TILES));
+        run_on_threads(p, CEIL_DIV(count, work.bundle), attend_bundle_task, &work);
         return true;
     }
     if (!(work.partials = reserve_scratch(&r->partials, (size_t)count * work.stretches *

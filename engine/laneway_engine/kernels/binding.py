@@ -35,7 +35,7 @@ STATE_COLUMNS = 32
 MAX_STATE_ROWS = 256
 MAX_TAPS = 16
 
-KV_CODES = {"f16": 0, "f32": 1, "q8": 2}
+KV_CODES = {"f16": 0, "f32": 1, "q8": 2, "q16": 3}
 
 OpKind = IntEnum(
     "OpKind",
@@ -161,6 +161,7 @@ class CStep(Structure):
 _SIGNATURES = {
     "lw_family": (c_void_p, [c_char_p]),
     "lw_runner_create": (c_void_p, [c_void_p, c_int]),
+    "lw_runner_place": (None, [c_void_p, c_int, c_char_p, c_size_t]),
     "lw_runner_destroy": (None, [c_void_p]),
     "lw_forward": (c_int, [c_void_p, POINTER(COp), c_int, POINTER(CStep)]),
     "lw_packed_bytes": (c_size_t, [c_int, c_int, c_int]),

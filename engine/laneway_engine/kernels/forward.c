@@ -232,6 +232,11 @@ EXPORT runner *lw_runner_create(const family *f, int threads) {
     return NULL;
 }
 
+/* Keeps one of a runner's helper threads on the CPUs of a mask. */
+EXPORT void lw_runner_place(runner *r, int thread, const void *cpu_mask, size_t mask_bytes) {
+    pool_place(r->pool, thread, cpu_mask, mask_bytes);
+}
+
 /* Stops a runner's threads, and frees it with its scratch memory. */
 EXPORT void lw_runner_destroy(runner *r) {
     pool_destroy(r->pool);

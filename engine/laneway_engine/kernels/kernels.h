@@ -68,17 +68,29 @@ typedef struct {
     bool refines; /* some tokens may have second chunks, whatever the weights' type */
 } product;
 
-typedef enum { KV_F16, KV_F32, KV_Q8 } kv_type;
+typedef enum { KV_F16, KV_F32, KV_Q8, KV_Q16 } kv_type;
 
 /* A page of one KV head is two halves: keys as [head_dim][PAGE_TOKENS], then values as
- * [PAGE_TOKENS][head_dim]. In q8, each half ends in float scales, [block of dims][PAGE_TOKENS]. */
+ * [PAGE_TOKENS][head_dim]. In q8, each half ends in float scales, [block of dims][PAGE_TOKENS].
+ *
+ * In q16, each half ends in one scale for each position. Its integers are multiplied two at a time,
+ * so keys are [head_dim / 2][PAGE_TOKENS][2], and values are [PAGE_TOKENS / 2][head_dim][2]. */
+
+/* A sum of q16's products fits 32 bits. A key and a query are each scaled to a Euclidean norm of
+ * Q16_NORM at most. A value has Q16_VALUE_LEVELS each side of zero, and a stretch's weights are
+ * scaled to a total of Q16_WEIGHT_TOTAL at most. Both limits leave room for rounding. */
+enum { Q16_NORM = 46000, Q16_VALUE_LEVELS = 4095, Q16_WEIGHT_TOTAL = 524000 };
+_Static_assert((int64_t)(Q16_NORM + MAX_HEAD_DIM / 2) * (Q16_NORM + MAX_HEAD_DIM / 2) <= INT32_MAX,
+               "a score must fit 32 bits");
+_Static_assert((int64_t)(Q16_WEIGHT_TOTAL + STRETCH) * Q16_VALUE_LEVELS <= INT32_MAX,
+               "a weighted sum must fit 32 bits");
 
 /* Returns the size of one number in a KV cache of this type. */
-static inline size_t item_bytes(int type) { return type == KV_F32 ? 4 : type == KV_F16 ? 2 : 1; }
+static inline size_t item_bytes(int type) { return type == KV_F32 ? 4 : type == KV_Q8 ? 1 : 2; }
 
 /* Returns the size of one KV head's keys in a page. Its values take the same. */
 static inline size_t half_page_bytes(int type, int head_dim) {
-    const size_t scales = type == KV_Q8 ? CEIL_DIV(head_dim, BLOCK) : 0;
+    const size_t scales = type == KV_Q8 ? CEIL_DIV(head_dim, BLOCK) : type == KV_Q16;
     return PAGE_TOKENS * (head_dim * item_bytes(type) + scales * sizeof(float));
 }
 

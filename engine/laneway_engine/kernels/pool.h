@@ -1,6 +1,7 @@
 /* A pool keeps threads alive between steps, and runs numbered tasks on them. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 typedef struct pool pool;
@@ -9,6 +10,9 @@ typedef void task_function(const void *context, int task);
 /* Returns a pool of `threads` threads, the caller among them, or NULL if they cannot start. */
 pool *pool_create(int threads);
 void pool_destroy(pool *);
+
+/* Keeps a helper thread on the CPUs of a mask, if Linux allows it. The caller is thread 0. */
+void pool_place(pool *, int thread, const void *cpu_mask, size_t mask_bytes);
 
 /* Makes the pool use one thread fewer for the next `ns` nanoseconds. A thread that loses its core
  * in the middle of a task holds up all the others, so it is better to leave a core to work that is

@@ -3,7 +3,7 @@
 import mmap
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from ctypes import Array
 from dataclasses import replace
 
@@ -98,7 +98,13 @@ class BoundGraph:
     """
 
     def __init__(
-        self, weights: PackedWeights, kv: KVStore, family: KernelFamily, threads: int, max_rows: int
+        self,
+        weights: PackedWeights,
+        kv: KVStore,
+        family: KernelFamily,
+        threads: int,
+        max_rows: int,
+        thread_cpus: Sequence[Sequence[int]],
     ) -> None:
         ops, replay = _add_replay(weights.layout.graph.ops)
         self._weights, self._kv = weights, kv
@@ -110,6 +116,9 @@ class BoundGraph:
         if not self._runner:
             raise LoadError(f"cannot start {threads} threads; lower --threads")
         weakref.finalize(self, library().lw_runner_destroy, self._runner)
+        for thread, cpus in enumerate(thread_cpus):
+            mask = sum(1 << cpu for cpu in cpus).to_bytes(max(cpus) // 64 * 8 + 8, "little")
+            library().lw_runner_place(self._runner, thread, mask, len(mask))
 
     def run(self, step: CStep, *, replay: bool = False) -> bool:
         """Run one forward pass into `logits`, and return True, or False if it was interrupted.

@@ -11,7 +11,8 @@ from laneway_engine.kernels.binding import BLOCK, PAGE_TOKENS, OpKind
 from laneway_engine.models.operations import KVLayer, Op
 
 # A large key bias, as Qwen2.5 has in a few layers, would drown the rest of a key in rounding error.
-_LARGEST_KEY_BIAS = {"q8": 16, "f16": 128, "f32": inf}  # a layer with more gets the next type
+# A layer with more gets the first type that allows it.
+_LARGEST_KEY_BIAS = {"q8": 16, "q16": 16, "f16": 128, "f32": inf}
 
 
 class CacheShape:
@@ -29,8 +30,8 @@ class CacheShape:
         self.window = max((layer.window or 0 for layer in self.windowed), default=0)
         self.types = dict.fromkeys(layers, kv_type)
         for layer, bias in _key_biases(weights):
-            most = max(bias, _LARGEST_KEY_BIAS[kv_type])
-            self.types[layer] = next(name for name, n in _LARGEST_KEY_BIAS.items() if n >= most)
+            if bias > _LARGEST_KEY_BIAS[kv_type]:
+                self.types[layer] = next(name for name, n in _LARGEST_KEY_BIAS.items() if n >= bias)
         self.state_bytes = 4 * graph.state_floats
         self.page_bytes = self.bytes_of_page(self.whole)
         self.cost = StateCost(
@@ -42,7 +43,12 @@ class CacheShape:
     def head_bytes(self, layer: KVLayer) -> int:
         """Return the bytes of one head's keys and values in one page, with any scales."""
         dim = layer.dim
-        each = {"f32": 4 * dim, "f16": 2 * dim, "q8": dim + 4 * -(-dim // BLOCK)}
+        each = {
+            "f32": 4 * dim,
+            "f16": 2 * dim,
+            "q16": 2 * dim + 4,
+            "q8": dim + 4 * -(-dim // BLOCK),
+        }
         return 2 * PAGE_TOKENS * each[self.types[layer]]
 
     def bytes_of_page(self, layers: list[KVLayer]) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from array import array
 from collections.abc import Collection, Sequence
 
@@ -20,6 +21,7 @@ from laneway_engine.native.bound_graph import BoundGraph
 from laneway_engine.native.kv import KVStore
 from laneway_engine.native.passes import Passes
 from laneway_engine.native.sequences import Sequences
+from laneway_engine.native.threads import DecodeThreads
 
 _CACHED_SEQUENCES = 256  # beyond the lanes' own; the daemon searches them all for each request
 _PAUSE_AFTER_NS = 10**9  # or a worker with a long input would look hung
@@ -44,12 +46,15 @@ class NativeEngine:
         lanes: int,
         max_rows: int,
         context: int,
+        decode_choices: Sequence[int] = (),
+        thread_cpus: Sequence[Sequence[int]] = (),
     ) -> None:
         graph = weights.layout.graph
         self._threads, self._decode_threads = threads, decode_threads
         self._max_rows, self._cpus = max_rows, len(os.sched_getaffinity(0))
-        most_threads = max(threads, decode_threads)
-        self._passes = Passes(lambda: BoundGraph(weights, kv, family, most_threads, max_rows))
+        self._decoding = DecodeThreads(decode_choices or [decode_threads])
+        most = max(threads, decode_threads)
+        self._passes = Passes(lambda: BoundGraph(weights, kv, family, most, max_rows, thread_cpus))
         self.sequences = sequences = Sequences(kv, self._replay)
         self.length, self.audit = sequences.length, sequences.audit
         self.fork, self.cut, self.drop = sequences.fork, sequences.cut, sequences.drop
@@ -109,7 +114,8 @@ class NativeEngine:
             raise ValueError(f"a step of {len(tokens)} tokens is too long, or has an unknown token")
 
         c_spans = (CSpan * len(spans))(*self.sequences.begin_step(spans))
-        threads = self._decode_threads if len(tokens) == len(spans) else self._threads
+        decodes = len(tokens) == len(spans)
+        threads = self._decoding.next_count(len(spans)) if decodes else self._threads
         spare_ns = int(spare_core_s * 1e9) if threads >= self._cpus else 0
         step = CStep(
             c_spans, tokens.buffer_info()[0], len(spans), threads, interrupt_address, spare_ns
@@ -118,7 +124,10 @@ class NativeEngine:
         if self.info.whole_inputs:
             inputs = tokens.tobytes(), *((len(span.tokens), span.marks) for span in spans)
             step.longest_ns = _PAUSE_AFTER_NS if interrupt_address else 0
+        began = time.monotonic()
         rows = self._passes.run(step, inputs)
+        if decodes and rows is not None:
+            self._decoding.record(len(spans), threads, time.monotonic() - began)
         self.sequences.end_step(finished=rows is not None)
         return None if rows is None else rows[:wanted]
 

@@ -40,6 +40,8 @@ def load_engine(
         lanes=load.lanes,
         max_rows=max_rows,
         context=context,
+        decode_choices=load.decode_choices,
+        thread_cpus=load.thread_cpus,
     )
     state = kv.shape.cost.at_rest(-(-context // PAGE_TOKENS)) * PAGE_TOKENS
     return engine, (

@@ -1,4 +1,4 @@
-/* Stands in for the compiler's header, so that the AVX-512 families run on any x86-64 CPU.
+/* Stands in for the compiler's header, so that every x86 family runs on any x86-64 CPU.
  * The arithmetic is SIMDe's. It lacks four conversions, which are done as two 256-bit halves. */
 #pragma once
 
@@ -54,3 +54,8 @@ static inline __m512i _mm512_cvtepi8_epi32(__m128i v) {
     out.integer_halves[1] = _mm256_cvtepi8_epi32(_mm_unpackhi_epi64(v, v));
     return out.integers;
 }
+
+/* It lacks VNNI's products of 16-bit pairs too, and AVX-VNNI's own names. */
+#define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
+#define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

@@ -1,53 +1,75 @@
 /* These kernels compute attention over paged keys and values, one stretch of positions at a
- * time. */
+ * time. With a q16 cache, the queries and the weights are rounded to 16 bits too, and each sum of
+ * products is exact. */
 #pragma once
 
-#include "cache.h"
+#include "softmax.h"
 
 /* A tile of few queries has registers to spare for twice as many vectors. */
 enum { WIDE_VECTORS = MIN(2 * ATTENTION_VECTORS, PAGE_TOKENS / LANES) };
-typedef float score_row[STRETCH];
+
+/* These are a tile's queries in the form that is multiplied, and the factors of their scores. */
+typedef struct {
+    const float *words[TILE_QUERIES];
+    float scale[TILE_QUERIES];
+} ready_queries;
+
+/* A running sum is of integers for q16, and of floats otherwise. The compiler drops the unused one.
+ * Casting one to the other in a loop would make GCC copy every sum in every turn. */
+typedef struct {
+    vf floats;
+    vi integers;
+} running_sum;
+
+/* Adds to `sum` the products of each vector lane of `items` with the word at `factor`. For q16,
+ * both are pairs of integers. */
+INLINE void add_products(running_sum *sum, vf items, const float *factor, const int type) {
+    int32_t word;
+    memcpy(&word, factor, sizeof word);
+    if (type == KV_Q16)
+        sum->integers = add_pair_products(sum->integers, (vi)items, vi_splat(word));
+    else
+        sum->floats = vf_fma(items, vf_splat(*factor), sum->floats);
+}
+
+/* Returns the address of the scales of a q16 half page, from position `in_page` on. */
+INLINE const float *q16_scales(const char *half, int head_dim, int in_page) {
+    return (const float *)(half + scale_offset(head_dim, 0, in_page, KV_Q16));
+}
+
+/* Prefetches what one turn of a loop will load from a later half page: `count` vector lanes' items
+ * from `first` on. */
+INLINE void prefetch_items(const char *half, int first, const int count, const int type) {
+    const int size = lane_items(type) * item_bytes(type);
+    UNROLL for (int i = 0; i < count * size; i += 64)
+        __builtin_prefetch(half + first * size + i, 0, 2);
+}
 
 /* Computes each query's scaled dot product with the keys of `vectors` * LANES positions from `at`,
  * and prefetches `upcoming`. Each vector lane is one position. */
-INLINE void compute_scores(const query_tile *tile, const char *keys, const char *upcoming,
-                           score_row scores[], int at, const int queries, const int vectors,
-                           const int type) {
+INLINE void compute_scores(const ready_queries *ready, const char *keys, const char *upcoming,
+                           int head_dim, score_row scores[], int at, const int queries,
+                           const int vectors, const int type) {
     const int in_page = at % PAGE_TOKENS;
-    vf sum[TILE_QUERIES][WIDE_VECTORS];
+    running_sum sum[TILE_QUERIES][WIDE_VECTORS];
     UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sum[q][v] =
-        (vf){0};
-    for (int d = 0; d < tile->head_dim; d++) {
+        (running_sum){0};
+    for (int d = 0; d < head_dim / lane_items(type); d++) {
         vf key[WIDE_VECTORS];
-        __builtin_prefetch(upcoming + d * PAGE_TOKENS * item_bytes(type), 0, 2);
+        prefetch_items(upcoming, d * PAGE_TOKENS + in_page, vectors * LANES, type);
         UNROLL for (int v = 0; v < vectors; v++) key[v] =
-            load_keys(keys, tile->head_dim, d, in_page + v * LANES, type);
+            load_keys(keys, head_dim, d, in_page + v * LANES, type);
         UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-            sum[q][v] = vf_fma(key[v], vf_splat(tile->query[q][d]), sum[q][v]);
+            add_products(&sum[q][v], key[v], ready->words[q] + d, type);
+    }
+    UNROLL for (int v = 0; type == KV_Q16 && v < vectors; v++) {
+        const vf scales = vf_load(q16_scales(keys, head_dim, in_page + v * LANES));
+        __builtin_prefetch(q16_scales(upcoming, head_dim, in_page + v * LANES), 0, 2);
+        UNROLL for (int q = 0; q < queries; q++) sum[q][v].floats =
+            vf_from_ints(sum[q][v].integers) * scales;
     }
     UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-        vf_store(scores[q] + at + v * LANES, sum[q][v] * tile->scale);
-}
-
-/* Turns the scores in [oldest, visible) into weights, and the rest up to `length` into zeros. The
- * weights are not yet divided by their sum, which goes to `total`. The highest score goes to
- * `peak`. */
-static void softmax(float *scores, int oldest, int visible, int length, float *peak, float *total) {
-    vf peaks = vf_splat(-INFINITY), totals = {0};
-    for (int i = 0; i < MIN(oldest, length); i += LANES)
-        vf_store(scores + i, vf_select(LANE_NUMBERS + i >= oldest, vf_load(scores + i), peaks));
-    for (int i = MAX(visible, 0) / LANES * LANES; i < length; i += LANES)
-        vf_store(scores + i, vf_select(LANE_NUMBERS + i < visible, vf_load(scores + i), peaks));
-    for (int i = 0; i < length; i += LANES)
-        peaks = vf_max(peaks, vf_load(scores + i));
-    const float highest = vf_max_lane(peaks);
-    for (int i = 0; i < length; i += LANES) {
-        vf weights = vf_exp(vf_load(scores + i) - highest);
-        vf_store(scores + i, weights);
-        totals += weights;
-    }
-    *peak = highest;
-    *total = vf_sum_lanes(totals);
+        vf_store(scores[q] + at + v * LANES, sum[q][v].floats * ready->scale[q]);
 }
 
 /* Adds one page's weighted values to each query's sum, for `vectors` * LANES dimensions from `d`,
@@ -55,20 +77,23 @@ static void softmax(float *scores, int oldest, int visible, int length, float *p
 INLINE void accumulate_values(partial_attention *out, const char *values, const char *upcoming,
                               int head_dim, int d, score_row weights[], int at, int count,
                               const int queries, const int vectors, const int type) {
-    vf sum[TILE_QUERIES][WIDE_VECTORS];
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) sum[q][v] =
-        at ? vf_load(out->sum[q] + d + v * LANES) : (vf){0};
-    for (int i = 0; i < count; i++) {
+    running_sum sum[TILE_QUERIES][WIDE_VECTORS];
+    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) {
+        const float *before = out->sum[q] + d + v * LANES;
+        sum[q][v] = at ? (running_sum){vf_load(before), (vi)vu_load((const uint32_t *)before)}
+                       : (running_sum){0};
+    }
+    for (int i = 0; i < CEIL_DIV(count, lane_items(type)); i++) {
         vf value[WIDE_VECTORS];
-        __builtin_prefetch(upcoming + (d * PAGE_TOKENS + i * vectors * LANES) * item_bytes(type), 0,
-                           2);
+        prefetch_items(upcoming, d * PAGE_TOKENS / lane_items(type) + i * vectors * LANES,
+                       vectors * LANES, type);
         UNROLL for (int v = 0; v < vectors; v++) value[v] =
             load_values(values, head_dim, d + v * LANES, i, type);
         UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-            sum[q][v] = vf_fma(value[v], vf_splat(weights[q][at + i]), sum[q][v]);
+            add_products(&sum[q][v], value[v], weights[q] + at / lane_items(type) + i, type);
     }
-    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++)
-        vf_store(out->sum[q] + d + v * LANES, sum[q][v]);
+    UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < vectors; v++) vf_store(
+        out->sum[q] + d + v * LANES, type == KV_Q16 ? (vf)sum[q][v].integers : sum[q][v].floats);
 }
 
 /* Returns the keys of the page that holds `position`, for the tile's KV head. */
@@ -91,18 +116,40 @@ INLINE void attend_queries(const query_tile *tile, int stretch, partial_attentio
     const int first = MAX(stretch * STRETCH, tile->oldest[0] / PAGE_TOKENS * PAGE_TOKENS),
               end = tile->visible[queries - 1], head_dim = tile->head_dim;
     const int length = MIN(end, (stretch + 1) * STRETCH) - first;
-    _Alignas(64) score_row scores[TILE_QUERIES];
+    _Alignas(64) score_row scores[TILE_QUERIES], value_scales;
+    _Alignas(64) float rounded[TILE_QUERIES][MAX_HEAD_DIM / 2];
+    float steps[TILE_QUERIES];
+    ready_queries ready;
+    UNROLL for (int q = 0; q < queries; q++) {
+        ready.words[q] = type == KV_Q16 ? rounded[q] : tile->query[q];
+        ready.scale[q] =
+            tile->scale *
+            (type == KV_Q16 ? round_key_to_q16(rounded[q], tile->query[q], head_dim) : 1);
+    }
+    for (int at = 0; type == KV_Q16 && at < length; at += 64 / sizeof(float))
+        __builtin_prefetch(
+            q16_scales(page_values(tile, first + at, type), head_dim, at % PAGE_TOKENS));
 
     for (int at = 0; at < length; at += span) {
         const int next = at - at % PAGE_TOKENS + PAGE_TOKENS;
-        compute_scores(tile, page_keys(tile, first + at, type),
+        compute_scores(&ready, page_keys(tile, first + at, type),
                        next < length ? page_keys(tile, first + next, type)
                                      : page_values(tile, first, type),
-                       scores, at, queries, vectors, type);
+                       head_dim, scores, at, queries, vectors, type);
     }
+    for (int at = 0; type == KV_Q16 && at < length; at += PAGE_TOKENS)
+        memcpy(value_scales + at, q16_scales(page_values(tile, first + at, type), head_dim, 0),
+               PAGE_TOKENS * sizeof(float));
     for (int q = 0; q < queries; q++)
-        softmax(scores[q], tile->oldest[q] - first, tile->visible[q] - first, length, &out->peak[q],
-                &out->total[q]);
+        out->peak[q] =
+            mask_scores(scores[q], tile->oldest[q] - first, tile->visible[q] - first, length);
+    for (int q = 0; q < queries; q++)
+        if (type == KV_Q16)
+            steps[q] = weigh_for_q16(scores[q], value_scales, length, out->peak[q], &out->total[q]);
+        else
+            out->total[q] = weigh(scores[q], length, out->peak[q]);
+    for (int q = 0; type == KV_Q16 && q < queries; q++)
+        round_to_i16(scores[q], scores[q], length, steps[q]);
     for (int at = 0; at < length; at += PAGE_TOKENS) {
         const int next = at + PAGE_TOKENS, count = MIN(length - at, PAGE_TOKENS);
         const char *values = page_values(tile, first + at, type);
@@ -117,11 +164,14 @@ INLINE void attend_queries(const query_tile *tile, int stretch, partial_attentio
             accumulate_values(out, values, upcoming, head_dim, d, scores, at, count, queries, 1,
                               type);
     }
+    for (int q = 0; type == KV_Q16 && q < queries; q++)
+        for (int d = 0; d < head_dim; d += LANES)
+            vf_store(out->sum[q] + d, vf_from_ints((vi)vf_load(out->sum[q] + d)) * steps[q]);
 }
 
 /* Computes a tile's attention over one stretch of positions. */
 static void attend(const query_tile *tile, int stretch, partial_attention *out) {
-    UNROLL for (int type = KV_F16; type <= KV_Q8; type++) /* one copy for each type and count */
+    UNROLL for (int type = KV_F16; type <= KV_Q16; type++) /* one copy for each type and count */
         UNROLL for (int n = 1; n <= TILE_QUERIES;
                     n++) if (type == tile->kv_type && n == tile->count)
             attend_queries(tile, stretch, out, n, type);

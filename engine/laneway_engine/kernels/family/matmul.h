@@ -80,7 +80,7 @@ INLINE void multiply_chunk(tile at, int tokens, bool unpack, const int type) {
     at.packed.scales = at.packed.factors + layout.scales;
     at.packed.minimums = at.packed.factors + layout.minimums;
     at.packed.codes = at.packed.factors + layout.codes;
-    if (f.bits < 8 && unpack) {
+    if (is_worth_unpacking(f) && unpack) {
         const int tiles = CEIL_DIV(tokens, TILE_TOKENS) * (STRIP / TILE_ROWS);
         unpack_and_multiply(start_product(at, tokens, tiles, f), type);
         return;

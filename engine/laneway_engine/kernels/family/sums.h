@@ -33,12 +33,18 @@ INLINE int byte_offset(const weight_format f) {
     return fills_bytes(f) ? Q8_OFFSET : sums_in_units(f) && f.bits == 5 ? 16 : f.offset;
 }
 
+/* Returns whether a large batch gains by unpacking a format before it is multiplied. */
+INLINE bool is_worth_unpacking(const weight_format f) {
+    return f.bits < 8 || (f.bits == 8 && MULTIPLIES_SQUARES);
+}
+
 /* Returns whether a product of this many tokens unpacks each chunk once, before its tiles.
  *
  * With scales in integers, that also pairs the groups: each word then has two codes of one group
  * and two of the next, so that a half adds up a whole group and one instruction scales both. */
 INLINE bool unpacks_first(const weight_format f, int tokens) {
-    return f.bits < 8 && tokens >= (f.bits > low_plane_bits(f.bits) ? 2 : 3) * TILE_TOKENS;
+    return is_worth_unpacking(f) &&
+           tokens >= (f.bits > low_plane_bits(f.bits) ? 2 : 3) * TILE_TOKENS;
 }
 
 /* These join the low 16 bits of two words, or their high 16 bits, with those of `a` lowest. */

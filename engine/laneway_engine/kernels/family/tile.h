@@ -94,10 +94,38 @@ INLINE vi add_quad(vi dot, vu weights, vi inputs, const weight_format f) {
     return add_dot_products(dot, weights, inputs);
 }
 
+#if MULTIPLIES_SQUARES
+/* Does the work of `add_quads` for an unpacked tile, two tokens and two rows at a time. */
+INLINE void add_quads_in_squares(tile_integers dot, const tile *at, size_t first, const int count,
+                                 const tile_shape s) {
+    tile_integers squares; /* an odd token's place has the high rows of it and of the one before */
+    EACH_IN_TILE (t, v, s) {
+        squares[t][v] = zip_halves(dot[t & ~1][v], dot[t | 1][v], t & 1);
+    }
+    UNROLL for (int quad = 0; quad < count; quad += 2) {
+        EACH_IN_TILE (t, v, s) {
+            const vi inputs = load_token_pair(at->quantised[t & ~1].quads + first + quad,
+                                              at->quantised[t | 1].quads + first + quad);
+            squares[t][v] = add_square(
+                squares[t][v], vu_load(UNPACKED(at, quads, first + quad + t % 2, v)), inputs);
+        }
+    }
+    EACH_IN_TILE (t, v, s) {
+        dot[t][v] = zip_halves(squares[t & ~1][v], squares[t | 1][v], t & 1);
+    }
+}
+#endif
+
 /* Adds to `dot` the integer products of `count` quads, from quad `first` of a block on. */
 INLINE void add_quads(tile_integers dot, const tile *at, size_t block, const int first,
                       const int count, const tile_shape s) {
     const weight_format f = FORMATS[s.type];
+#if MULTIPLIES_SQUARES
+    if (s.kind == TILE_UNPACKED) {
+        add_quads_in_squares(dot, at, block * BLOCK_QUADS + first, count, s);
+        return;
+    }
+#endif
     UNROLL for (int quad = first; quad < first + count; quad++) {
         const size_t index = block * BLOCK_QUADS + quad;
         vu weights[STRIP_VECTORS];

@@ -102,12 +102,25 @@ INLINE vf unpack_minimum(const packed_chunk *c, size_t group, int row, const wei
     return vf_fma(unpack_scale(c, group, row, f), vf_splat((float)-byte_offset(f)), minimum);
 }
 
+/* Returns what an unpacked panel holds in the place of a quad. For squares, each pair of quads is
+ * regrouped: the first place has both quads of two rows, and the second has those of the next two.
+ */
+INLINE vu arrange_quad(const packed_chunk *c, size_t block, int quad, int row,
+                       const weight_format f) {
+#if MULTIPLIES_SQUARES
+    return zip_words(unpack_quad(c, block, quad & ~1, row, f),
+                     unpack_quad(c, block, quad | 1, row, f), quad & 1);
+#else
+    return unpack_quad(c, block, quad, row, f);
+#endif
+}
+
 /* Unpacks LANES rows of a chunk, from `row` on, into their panel. */
 INLINE void unpack_rows(const packed_chunk c, int row, unpacked_panel *restrict out,
                         const weight_format f) {
     NO_UNROLL for (int b = 0; b < c.blocks; b++) {
         UNROLL for (int q = 0; q < BLOCK_QUADS; q++)
-            vu_store(out->quads[b * BLOCK_QUADS + q] + row % PANEL, unpack_quad(&c, b, q, row, f));
+            vu_store(out->quads[b * BLOCK_QUADS + q] + row % PANEL, arrange_quad(&c, b, q, row, f));
         UNROLL for (int part = 0; part < BLOCK / f.group; part++) {
             const int g = b * (BLOCK / f.group) + part;
             vf_store(out->scales[g] + row % PANEL, unpack_scale(&c, g, row, f));

@@ -12,3 +12,10 @@
 INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
 }
+
+/* Adds to each vector lane the products of its two 16-bit integers in `a` and in `b`. */
+INLINE vi add_pair_products(vi sum, vi a, vi b) {
+    sum = (vi)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+    __asm__("" : "+v"(sum)); /* stops GCC copying each sum to another register and back */
+    return sum;
+}

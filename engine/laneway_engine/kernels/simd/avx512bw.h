@@ -20,3 +20,10 @@ INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
 INLINE vi join_halves(vi sum, vi factors) {
     return (vi)_mm512_madd_epi16((__m512i)sum, (__m512i)factors);
 }
+
+/* Adds to each vector lane the products of its two 16-bit integers in `a` and in `b`. */
+INLINE vi add_pair_products(vi sum, vi a, vi b) {
+    sum = (vi)_mm512_add_epi32((__m512i)sum, _mm512_madd_epi16((__m512i)a, (__m512i)b));
+    __asm__("" : "+v"(sum));
+    return sum;
+}

@@ -43,3 +43,15 @@ INLINE void store_block_i8(int8_t *to, const vi v[8]) {
 INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
     return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)inputs);
 }
+
+/* Adds to each vector lane the products of its two 16-bit integers in `a` and in `b`. */
+INLINE vi add_pair_products(vi sum, vi a, vi b) {
+    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return vaddq_s32(sum,
+                     vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+
+/* Stores two vectors' integers, which must fit, in 16 bits each. */
+INLINE void store_i16(int16_t *to, vi first, vi second) {
+    vst1q_s16(to, vuzp1q_s16((int16x8_t)first, (int16x8_t)second));
+}

@@ -70,3 +70,16 @@ INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
 INLINE vi join_halves(vi sum, vi factors) {
     return (((vi)((vu)sum << 16) >> 16) + (sum >> 16)) * (factors >> 16);
 }
+
+/* Adds to each vector lane the products of its two 16-bit integers in `a` and in `b`. */
+INLINE vi add_pair_products(vi sum, vi a, vi b) {
+    const vi low = ((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16);
+    return (vi)((vu)sum + (vu)low + (vu)((a >> 16) * (b >> 16)));
+}
+
+/* Stores two vectors' integers, which must fit, in 16 bits each. */
+INLINE void store_i16(int16_t *to, vi first, vi second) {
+    const v_f16 halves[] = {__builtin_convertvector(first, v_f16),
+                            __builtin_convertvector(second, v_f16)};
+    memcpy(to, halves, sizeof halves);
+}

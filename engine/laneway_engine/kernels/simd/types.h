@@ -7,12 +7,17 @@
  *   SUMS_IN_HALVES             whether a lane's dot product is two 16-bit sums, and not one of 32
  *   SCALES_IN_INTEGERS         whether `join_halves` takes a different factor for each half
  *   Q8_OFFSET                  128 if a dot product's weights are unsigned bytes, and 0 if signed
+ *   MULTIPLIES_SQUARES         whether one instruction multiplies two rows by two tokens; optional
  */
 #pragma once
 
 #include <string.h>
 
 #include "../kernels.h"
+
+#ifndef MULTIPLIES_SQUARES
+#define MULTIPLIES_SQUARES 0
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__ /* given a count, it unrolls before inlining, and then keeps a tile in memory */

@@ -31,3 +31,10 @@ INLINE void store_block_i8(int8_t *to, const vi v[2]) {
     _mm_storeu_si128((__m128i *)to, _mm512_cvtsepi32_epi8((__m512i)v[0]));
     _mm_storeu_si128((__m128i *)(to + LANES), _mm512_cvtsepi32_epi8((__m512i)v[1]));
 }
+
+/* Stores two vectors' integers, which must fit, in 16 bits each. */
+INLINE void store_i16(int16_t *to, vi first, vi second) {
+    const __m512i order = _mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0);
+    _mm512_storeu_si512(
+        to, _mm512_permutexvar_epi64(order, _mm512_packs_epi32((__m512i)first, (__m512i)second)));
+}

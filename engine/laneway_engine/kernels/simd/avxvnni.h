@@ -1,0 +1,21 @@
+/* These vector primitives are for AVX2 with AVX-VNNI. */
+#pragma once
+
+#define TILE_VECTORS 2
+#define TILE_TOKENS 6
+#define ATTENTION_VECTORS 2
+#define SUMS_IN_HALVES 0
+#define SCALES_IN_INTEGERS 0
+#include "ymm.h"
+
+/* Adds to each vector lane the dot product of its four weights and four inputs. */
+INLINE vi add_dot_products(vi sum, vu weights, vi inputs) {
+    return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)weights, (__m256i)inputs);
+}
+
+/* Adds to each vector lane the products of its two 16-bit integers in `a` and in `b`. */
+INLINE vi add_pair_products(vi sum, vi a, vi b) {
+    sum = (vi)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(sum)); /* stops GCC copying each sum to another register and back */
+    return sum;
+}
