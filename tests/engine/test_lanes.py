@@ -111,6 +111,14 @@ def test_a_short_step_takes_fewer_tokens_when_they_are_deep_or_prove_slow(pacer)
     assert settled(0.001, 0) in range(7, 9)
 
 
+@pytest.mark.parametrize("seconds_a_token", [0.00005, 0.0002])
+def test_a_prefill_adds_under_a_half_to_the_step_of_an_urgent_decode(pacer, seconds_a_token):
+    for _ in range(40):
+        step = counts(pacer, [lane(1, 9, 1, urgent=True), lane(2, 0, 900)], short=True)
+        pacer.record(seconds := 0.004 + sum(step.values()) * seconds_a_token)
+    assert 1.25 < seconds / 0.004 < 1.5
+
+
 def test_an_urgent_prompt_shares_its_step_only_with_urgent_decodes(pacer):
     lanes = [lane(1, 0, 5, urgent=True), lane(2, 9, 1, urgent=True), lane(3, 9, 1), lane(4, 0, 900)]
     assert counts(pacer, lanes, short=True) == {2: 1, 1: 5}

@@ -13,6 +13,7 @@ from laneway_engine.hooks.draft_model import LEAST_ROOM
 from laneway_engine.worker.lane import Lane
 
 SHORT_STEP_FLOORS = 2.0  # the work that a short step adds to its floor, in floors
+_WATCHED_STEP_FLOORS = 0.4  # and what lower priorities may add while a person reads the tokens
 LONG_STEP_S = 1.0  # with longer steps, a big model would be slow to cancel and look hung
 _URGENT_PREFILL_FACTOR = 4  # nobody is watching tokens appear yet, and longer steps are faster
 _KV_READ_TOKENS = 2  # fetching a lane's keys and values costs about this many tokens' attention
@@ -36,6 +37,7 @@ class Pacer:
         self._floor_s = floor_s
         self._unit_s = floor_s / 4
         self._units = 0.0  # of the step last composed
+        self._was_cut = False  # by its budget
         self._last_turn: dict[int, int] = {}
         self._turn = 0
 
@@ -62,6 +64,8 @@ class Pacer:
             )
         others = [lane for lane in decoding if not lane.urgent] + prefilling[:1]
         others.sort(key=lambda lane: self._last_turn.get(lane.number, 0))
+        if urgent_decoding:
+            seconds = _WATCHED_STEP_FLOORS * self._floor_s
         return self._fill_step(urgent_decoding, others + prefilling[1:], seconds)
 
     def record(self, seconds: float) -> None:
@@ -70,7 +74,7 @@ class Pacer:
         The change is capped, so that one stalled step does not distort them.
         """
         self._floor_s = min(self._floor_s, seconds)  # the machine may have been busy at the start
-        if self._units >= _MEASURABLE_UNITS:
+        if self._units >= _MEASURABLE_UNITS or self._was_cut:
             unit_s = max(seconds - self._floor_s, seconds / 4) / self._units
             self._unit_s += _SMOOTHING * (min(unit_s, 3 * self._unit_s) - self._unit_s)
 
@@ -90,7 +94,7 @@ class Pacer:
         budget = seconds / self._unit_s
         step: list[tuple[Lane, Span]] = []
         self._units, spare_rows, chunk = 0.0, EXTRA_ROWS, self._chunk
-        lanes = required + optional
+        lanes, self._was_cut = required + optional, False
         # Drafts use the time that a step spends waiting for the memory, and a busy step has none.
         drafts = (
             max(0, _DRAFTING_STEP_TOKENS // len(lanes) - 1)
@@ -104,6 +108,7 @@ class Pacer:
                 affordable = self._affordable_tokens(lane.computed, budget - self._units)
                 if affordable >= _FULL_TILES_FROM:
                     affordable -= (affordable + sum(len(s.tokens) for _, s in step)) % _TILE_TOKENS
+                self._was_cut |= affordable < count
                 count = min(count, max(least, affordable))
             if lane.indivisible and count < lane.tokens_owed:
                 if step:
