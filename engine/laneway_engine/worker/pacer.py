@@ -75,7 +75,7 @@ class Pacer:
         """
         self._floor_s = min(self._floor_s, seconds)  # the machine may have been busy at the start
         if self._units >= _MEASURABLE_UNITS or self._was_cut:
-            unit_s = max(seconds - self._floor_s, seconds / 4) / self._units
+            unit_s = max(seconds - self._floor_s, seconds / 6) / self._units
             self._unit_s += _SMOOTHING * (min(unit_s, 3 * self._unit_s) - self._unit_s)
 
     def forget(self, lane: int) -> None:

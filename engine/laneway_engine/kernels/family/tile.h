@@ -10,8 +10,6 @@
 enum { STRIP_VECTORS = STRIP / LANES, TILE_ROWS = TILE_VECTORS * LANES };
 _Static_assert(TILE_ROWS % PANEL == 0, "a tile must be whole panels");
 
-enum { NEAR_BYTES = 1024 }; /* how far ahead to fetch weights that are used only once */
-
 typedef enum {
     TILE_WIDE,     /* it has so few tokens that it spans the strip, which it unpacks as it goes */
     TILE_PACKED,   /* it is one of several, and each unpacks its own rows */
@@ -77,8 +75,7 @@ INLINE void prefetch_near(const tile *at, size_t block, int quad, const tile_sha
     const size_t bytes = lay_out_chunk(FORMATS[s.type], CHUNK_BLOCKS).size / CHUNK_BLOCKS,
                  lines = CEIL_DIV(bytes, 64), first = quad * lines / BLOCK_QUADS,
                  end = (quad + 1) * lines / BLOCK_QUADS;
-    const size_t distance =
-        FORMATS[s.type].bits == 8 ? NEAR_BYTES / 2 : NEAR_BYTES; /* as measured */
+    const size_t distance = FORMATS[s.type].bits == 8 ? NEAR_BYTES_Q8 : NEAR_BYTES;
     const char *ahead = wrap_to_next_strip(at, at->packed.codes + block * bytes + distance);
     if (s.kind == TILE_WIDE)
         UNROLL for (size_t i = first; i < end; i++) prefetch_in_panels(at, ahead + i * 64);

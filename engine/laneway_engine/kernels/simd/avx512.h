@@ -6,6 +6,8 @@
 #define ATTENTION_VECTORS 2
 #define SUMS_IN_HALVES 0
 #define SCALES_IN_INTEGERS 0
+#define NEAR_BYTES 4096 /* as measured on Zen 5 */
+#define NEAR_BYTES_Q8 3072
 #include "zmm.h"
 
 /* Adds to each vector lane the dot product of its four weights and four inputs. */

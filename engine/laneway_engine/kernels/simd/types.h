@@ -7,6 +7,7 @@
  *   SUMS_IN_HALVES             whether a lane's dot product is two 16-bit sums, and not one of 32
  *   SCALES_IN_INTEGERS         whether `join_halves` takes a different factor for each half
  *   Q8_OFFSET                  128 if a dot product's weights are unsigned bytes, and 0 if signed
+ *   NEAR_BYTES, NEAR_BYTES_Q8  how far ahead to fetch weights that are used only once; optional
  *   MULTIPLIES_SQUARES         whether one instruction multiplies two rows by two tokens; optional
  */
 #pragma once
@@ -15,6 +16,10 @@
 
 #include "../kernels.h"
 
+#ifndef NEAR_BYTES /* as measured on Skylake and Zen 3 */
+#define NEAR_BYTES 1024
+#define NEAR_BYTES_Q8 512
+#endif
 #ifndef MULTIPLIES_SQUARES
 #define MULTIPLIES_SQUARES 0
 #endif
