@@ -168,7 +168,7 @@ def test_a_product_has_the_same_bits_in_a_batch_of_any_size(family, rng, packed_
     x = normal(rng, 391, matrix.c.columns)  # more than one pass over the weights
     x[::3, 40] = 1e4
     together = matrix.times(family, x)
-    for tokens in range(1, 8):
+    for tokens in [*range(1, 8), 13, 25, 37]:
         np.testing.assert_array_equal(matrix.times(family, x[-tokens:]), together[-tokens:])
         np.testing.assert_array_equal(matrix.times(family, x[:tokens]), together[:tokens])
 

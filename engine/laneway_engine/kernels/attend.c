@@ -49,7 +49,11 @@ static void attend_bundle_task(const void *context, int task) {
             if (i >= count_stretches(&tiles[t]))
                 continue;
             const int stretch = first_stretch(&tiles[t]) + i;
-            work->family->attend(&tiles[t], stretch, i ? &next : &results[t]);
+            const query_tile *following = &tiles[(t + 1) % count];
+            work->family->attend(
+                (tile_stretch){&tiles[t], stretch},
+                (tile_stretch){following, first_stretch(following) + i + (t + 1 == count)},
+                i ? &next : &results[t]);
             if (i)
                 work->family->merge(&tiles[t], stretch, &results[t], &next);
         }
@@ -61,8 +65,9 @@ static void attend_bundle_task(const void *context, int task) {
 static void attend_stretch_task(const void *context, int task) {
     const attention_work *work = context;
     const query_tile *tile = &work->tiles[task / work->stretches];
+    const int stretch = first_stretch(tile) + task % work->stretches;
     if (task % work->stretches < count_stretches(tile))
-        work->family->attend(tile, first_stretch(tile) + task % work->stretches,
+        work->family->attend((tile_stretch){tile, stretch}, (tile_stretch){tile, stretch + 1},
                              &work->partials[task]);
 }
 

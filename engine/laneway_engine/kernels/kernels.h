@@ -107,6 +107,12 @@ typedef struct {
     const int32_t *pages;
 } query_tile;
 
+/* A tile stretch is the positions of one stretch that a tile's queries see. */
+typedef struct {
+    const query_tile *tile;
+    int stretch;
+} tile_stretch;
+
 /* A partial attention is a tile's result over some positions, before division by `total`. For each
  * query it has the highest score, the total of the weights, and the weighted sum of values. */
 typedef struct {
@@ -144,7 +150,7 @@ typedef struct {
     void (*rotate)(float *head, const float *cos_sin, int dims);
     void (*store_kv)(char *page, int in_page, const float *key, const float *value, int head_dim,
                      int kv_type);
-    void (*attend)(const query_tile *, int stretch, partial_attention *out);
+    void (*attend)(tile_stretch now, tile_stretch next, partial_attention *out);
     void (*merge)(const query_tile *, int stretch, partial_attention *into,
                   const partial_attention *next);
     void (*update_state)(float *to, const float *from, const delta_token *, int key_dim);

@@ -41,8 +41,7 @@ INLINE const float *q16_scales(const char *half, int head_dim, int in_page) {
  * from `first` on. */
 INLINE void prefetch_items(const char *half, int first, const int count, const int type) {
     const int size = lane_items(type) * item_bytes(type);
-    UNROLL for (int i = 0; i < count * size; i += 64)
-        __builtin_prefetch(half + first * size + i, 0, 2);
+    UNROLL for (int i = 0; i < count * size; i += 64) __builtin_prefetch(half + first * size + i);
 }
 
 /* Computes each query's scaled dot product with the keys of `vectors` * LANES positions from `at`,
@@ -64,7 +63,7 @@ INLINE void compute_scores(const ready_queries *ready, const char *keys, const c
     }
     UNROLL for (int v = 0; type == KV_Q16 && v < vectors; v++) {
         const vf scales = vf_load(q16_scales(keys, head_dim, in_page + v * LANES));
-        __builtin_prefetch(q16_scales(upcoming, head_dim, in_page + v * LANES), 0, 2);
+        __builtin_prefetch(q16_scales(upcoming, head_dim, in_page + v * LANES));
         UNROLL for (int q = 0; q < queries; q++) sum[q][v].floats =
             vf_from_ints(sum[q][v].integers) * scales;
     }
@@ -102,20 +101,35 @@ INLINE const char *page_keys(const query_tile *tile, int position, const int typ
            tile->pages[position / PAGE_TOKENS] * 2 * half_page_bytes(type, tile->head_dim);
 }
 
-/* Returns the values of the page that holds `position`, for the tile's KV head. */
-INLINE const char *page_values(const query_tile *tile, int position, const int type) {
-    return page_keys(tile, position, type) + half_page_bytes(type, tile->head_dim);
+/* Returns the first position that is read of a tile's stretch. Pages before the tile's window are
+ * skipped. Their weights would be 0, so no sum changes. */
+INLINE int first_position(tile_stretch at) {
+    return MAX(at.stretch * STRETCH, at.tile->oldest[0] / PAGE_TOKENS * PAGE_TOKENS);
+}
+
+/* Lists half pages in the order of their use: the keys and then the values of `pages` pages, and
+ * the first keys of the `next` work, which may lie past its tile's end. */
+INLINE void list_halves(const char *halves[], tile_stretch now, int pages, tile_stretch next,
+                        const int type) {
+    for (int i = 0; i < pages; i++) {
+        halves[i] = page_keys(now.tile, first_position(now) + i * PAGE_TOKENS, type);
+        halves[pages + i] = halves[i] + half_page_bytes(type, now.tile->head_dim);
+    }
+    const int last = next.tile->visible[next.tile->count - 1] - 1;
+    halves[2 * pages] = page_keys(next.tile, MIN(first_position(next), last), type);
 }
 
 /* Does the work of `attend`, for a number of queries and a KV type that are known at compile time.
- * Pages before the tile's window are skipped. Their weights would be 0, so no sum changes. */
-INLINE void attend_queries(const query_tile *tile, int stretch, partial_attention *out,
+ */
+INLINE void attend_queries(tile_stretch now, tile_stretch next, partial_attention *out,
                            const int queries, const int type) {
+    const query_tile *tile = now.tile;
     const int vectors = queries <= TILE_QUERIES / 2 ? WIDE_VECTORS : ATTENTION_VECTORS,
-              span = vectors * LANES;
-    const int first = MAX(stretch * STRETCH, tile->oldest[0] / PAGE_TOKENS * PAGE_TOKENS),
-              end = tile->visible[queries - 1], head_dim = tile->head_dim;
-    const int length = MIN(end, (stretch + 1) * STRETCH) - first;
+              span = vectors * LANES, first = first_position(now), head_dim = tile->head_dim;
+    const int length = MIN(tile->visible[queries - 1], (now.stretch + 1) * STRETCH) - first,
+              pages = CEIL_DIV(length, PAGE_TOKENS);
+    const char *keys[2 * STRETCH / PAGE_TOKENS + 1], **values = keys + pages;
+    list_halves(keys, now, pages, next, type);
     _Alignas(64) score_row scores[TILE_QUERIES], value_scales;
     _Alignas(64) float rounded[TILE_QUERIES][MAX_HEAD_DIM / 2];
     float steps[TILE_QUERIES];
@@ -126,19 +140,14 @@ INLINE void attend_queries(const query_tile *tile, int stretch, partial_attentio
             tile->scale *
             (type == KV_Q16 ? round_key_to_q16(rounded[q], tile->query[q], head_dim) : 1);
     }
-    for (int at = 0; type == KV_Q16 && at < length; at += 64 / sizeof(float))
-        __builtin_prefetch(
-            q16_scales(page_values(tile, first + at, type), head_dim, at % PAGE_TOKENS));
+    for (int page = 0; type == KV_Q16 && page < pages; page++)
+        prefetch_items((const char *)q16_scales(values[page], head_dim, 0), 0, PAGE_TOKENS, type);
 
-    for (int at = 0; at < length; at += span) {
-        const int next = at - at % PAGE_TOKENS + PAGE_TOKENS;
-        compute_scores(&ready, page_keys(tile, first + at, type),
-                       next < length ? page_keys(tile, first + next, type)
-                                     : page_values(tile, first, type),
-                       head_dim, scores, at, queries, vectors, type);
-    }
-    for (int at = 0; type == KV_Q16 && at < length; at += PAGE_TOKENS)
-        memcpy(value_scales + at, q16_scales(page_values(tile, first + at, type), head_dim, 0),
+    for (int at = 0; at < length; at += span)
+        compute_scores(&ready, keys[at / PAGE_TOKENS], keys[at / PAGE_TOKENS + 1], head_dim, scores,
+                       at, queries, vectors, type);
+    for (int page = 0; type == KV_Q16 && page < pages; page++)
+        memcpy(value_scales + page * PAGE_TOKENS, q16_scales(values[page], head_dim, 0),
                PAGE_TOKENS * sizeof(float));
     for (int q = 0; q < queries; q++)
         out->peak[q] =
@@ -151,17 +160,14 @@ INLINE void attend_queries(const query_tile *tile, int stretch, partial_attentio
     for (int q = 0; type == KV_Q16 && q < queries; q++)
         round_to_i16(scores[q], scores[q], length, steps[q]);
     for (int at = 0; at < length; at += PAGE_TOKENS) {
-        const int next = at + PAGE_TOKENS, count = MIN(length - at, PAGE_TOKENS);
-        const char *values = page_values(tile, first + at, type);
-        const char *upcoming = next < length
-                                   ? page_values(tile, first + next, type)
-                                   : page_keys(tile, first + next < end ? first + next : 0, type);
+        const int count = MIN(length - at, PAGE_TOKENS);
+        const char *half = values[at / PAGE_TOKENS], *upcoming = values[at / PAGE_TOKENS + 1];
         int d = 0;
         for (; d + span <= head_dim; d += span)
-            accumulate_values(out, values, upcoming, head_dim, d, scores, at, count, queries,
-                              vectors, type);
+            accumulate_values(out, half, upcoming, head_dim, d, scores, at, count, queries, vectors,
+                              type);
         for (; d < head_dim; d += LANES)
-            accumulate_values(out, values, upcoming, head_dim, d, scores, at, count, queries, 1,
+            accumulate_values(out, half, upcoming, head_dim, d, scores, at, count, queries, 1,
                               type);
     }
     for (int q = 0; type == KV_Q16 && q < queries; q++)
@@ -169,12 +175,13 @@ INLINE void attend_queries(const query_tile *tile, int stretch, partial_attentio
             vf_store(out->sum[q] + d, vf_from_ints((vi)vf_load(out->sum[q] + d)) * steps[q]);
 }
 
-/* Computes a tile's attention over one stretch of positions. */
-static void attend(const query_tile *tile, int stretch, partial_attention *out) {
+/* Computes a tile's attention over one stretch of positions, and prefetches for the `next` call. */
+static void attend(tile_stretch now, tile_stretch next, partial_attention *out) {
+    const query_tile *tile = now.tile;
     UNROLL for (int type = KV_F16; type <= KV_Q16; type++) /* one copy for each type and count */
         UNROLL for (int n = 1; n <= TILE_QUERIES;
                     n++) if (type == tile->kv_type && n == tile->count)
-            attend_queries(tile, stretch, out, n, type);
+            attend_queries(now, next, out, n, type);
 }
 
 /* Folds a later stretch's attention into the running result, rescaling both to the higher peak. */

@@ -43,8 +43,9 @@ INLINE bool is_worth_unpacking(const weight_format f) {
  * With scales in integers, that also pairs the groups: each word then has two codes of one group
  * and two of the next, so that a half adds up a whole group and one instruction scales both. */
 INLINE bool unpacks_first(const weight_format f, int tokens) {
-    return is_worth_unpacking(f) &&
-           tokens >= (f.bits > low_plane_bits(f.bits) ? 2 : 3) * TILE_TOKENS;
+    const int tiles =
+        (f.bits > low_plane_bits(f.bits) ? 2 : 3) * (SUMS_IN_HALVES || MULTIPLIES_SQUARES ? 1 : 2);
+    return is_worth_unpacking(f) && tokens >= tiles * TILE_TOKENS;
 }
 
 /* These join the low 16 bits of two words, or their high 16 bits, with those of `a` lowest. */
