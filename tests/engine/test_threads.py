@@ -12,15 +12,20 @@ from laneway_engine.kernels.binding import KernelFamily
 from laneway_engine.native.cache_shape import CacheShape
 from laneway_engine.native.engine import NativeEngine
 from laneway_engine.native.kv import KVStore
-from laneway_engine.native.threads import STEPS_BETWEEN_TRIALS, TRIAL_ROUNDS, DecodeThreads
+from laneway_engine.native.threads import (
+    STEPS_BETWEEN_TRIALS,
+    TRIAL_ROUNDS,
+    DecodeThreads,
+    StepKind,
+)
 from tests.support import tiny
 
 
-def decode(chooser, rows, seconds, steps=100):
-    counts = []
+def decode(chooser, rows, seconds, steps=100, depth=0):
+    counts, kind = [], StepKind.of(rows, depth)
     for _ in range(steps):
-        counts.append(chooser.next_count(rows))
-        chooser.record(rows, counts[-1], seconds[counts[-1]])
+        counts.append(chooser.next_count(kind))
+        chooser.record(kind, counts[-1], seconds[counts[-1]])
     return counts
 
 
@@ -31,14 +36,22 @@ def test_each_size_of_batch_gets_its_fastest_count_after_an_interleaved_trial():
     assert (one, eight) == (trial + [6] * 85, trial + [20] * 85)
 
 
+def test_a_deep_step_is_not_held_to_a_shallow_ones_choice():
+    chooser = DecodeThreads([16, 8])
+    assert decode(chooser, 2, {16: 2, 8: 1})[-1] == 8
+    assert decode(chooser, 3, {16: 1, 8: 2}, depth=1000)[-1] == 8
+    assert decode(chooser, 3, {16: 1, 8: 2}, depth=16_000)[-1] == 16
+
+
 def test_fewer_threads_win_a_near_tie():
     assert decode(DecodeThreads([16, 8]), 1, {16: 1.0, 8: 1.01})[-1] == 8
 
 
 def test_a_stalled_step_and_a_dropped_one_decide_nothing():
     chooser = DecodeThreads([16, 8])
-    chooser.record(1, chooser.next_count(1), 1000)
-    chooser.next_count(1)
+    kind = StepKind.of(1, 0)
+    chooser.record(kind, chooser.next_count(kind), 1000)
+    chooser.next_count(kind)
     assert decode(chooser, 1, {16: 1, 8: 2})[-1] == 16
 
 

@@ -23,7 +23,8 @@
 
 #include "kernels.h"
 
-enum { SPIN_NS = 50000, TEAM = 8, MAX_TEAMS = 64 };
+enum { SPIN_NS = 50000, TEAM = 8, MAX_TEAMS = 64, STACK_BYTES = 1 << 20 };
+enum { UNUSED_CALLS = 4 }; /* a helper stays awake through this many, as some have few tasks */
 
 /* Threads wait for this counter to change: they spin briefly, then sleep. Each has its own bit in
  * `sleepers`, so that some of them can be woken without the others. */
@@ -144,19 +145,20 @@ static void run_tasks(pool *p, int self) {
 }
 
 /* Runs a helper thread, which takes tasks whenever it is woken, until the pool closes. One that the
- * latest call did not use goes to sleep at once. */
+ * latest calls did not use stops spinning, although its team goes on being woken. */
 static void *helper_main(void *argument) {
     pool *p = ((pool_thread *)argument)->pool;
     const int self = (int)((pool_thread *)argument - p->members);
     waitable_counter *wakeups = &p->teams[self / TEAM].wakeups;
-    for (;;) {
+    for (int patience = 0;;) {
         const uint32_t seen = atomic_load(&wakeups->value);
         if (atomic_load(&p->closing))
             return NULL;
         const bool used = self < atomic_load(&p->active);
+        patience = used ? UNUSED_CALLS : MAX(patience - 1, 0);
         if (used)
             run_tasks(p, self);
-        await_change(wakeups, seen, 1u << self % TEAM, used ? SPIN_NS : 0);
+        await_change(wakeups, seen, 1u << self % TEAM, patience ? SPIN_NS : 0);
     }
 }
 
@@ -215,15 +217,20 @@ pool *pool_create(int threads) {
     if (!p)
         return NULL;
     memset(p, 0, bytes);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     for (p->size = 1; p->size < threads; p->size++) {
         pool_thread *helper = &p->members[p->size];
         helper->pool = p;
-        if (pthread_create(&helper->thread, NULL, helper_main, helper)) {
-            pool_destroy(p);
-            return NULL;
-        }
+        if (pthread_create(&helper->thread, &attributes, helper_main, helper))
+            break;
     }
-    return p;
+    pthread_attr_destroy(&attributes);
+    if (p->size >= threads)
+        return p;
+    pool_destroy(p);
+    return NULL;
 }
 
 void pool_destroy(pool *p) {

@@ -21,7 +21,7 @@ from laneway_engine.native.bound_graph import BoundGraph
 from laneway_engine.native.kv import KVStore
 from laneway_engine.native.passes import Passes
 from laneway_engine.native.sequences import Sequences
-from laneway_engine.native.threads import DecodeThreads
+from laneway_engine.native.threads import DecodeThreads, StepKind
 
 _CACHED_SEQUENCES = 256  # beyond the lanes' own; the daemon searches them all for each request
 _PAUSE_AFTER_NS = 10**9  # or a worker with a long input would look hung
@@ -114,8 +114,10 @@ class NativeEngine:
             raise ValueError(f"a step of {len(tokens)} tokens is too long, or has an unknown token")
 
         c_spans = (CSpan * len(spans))(*self.sequences.begin_step(spans))
-        decodes = len(tokens) == len(spans)
-        threads = self._decoding.next_count(len(spans)) if decodes else self._threads
+        kind, threads = None, self._threads
+        if len(tokens) == len(spans):
+            kind = StepKind.of(len(spans), max(span.position for span in c_spans))
+            threads = self._decoding.next_count(kind)
         spare_ns = int(spare_core_s * 1e9) if threads >= self._cpus else 0
         step = CStep(
             c_spans, tokens.buffer_info()[0], len(spans), threads, interrupt_address, spare_ns
@@ -126,8 +128,8 @@ class NativeEngine:
             step.longest_ns = _PAUSE_AFTER_NS if interrupt_address else 0
         began = time.monotonic()
         rows = self._passes.run(step, inputs)
-        if decodes and rows is not None:
-            self._decoding.record(len(spans), threads, time.monotonic() - began)
+        if kind and rows is not None:
+            self._decoding.record(kind, threads, time.monotonic() - began)
         self.sequences.end_step(finished=rows is not None)
         return None if rows is None else rows[:wanted]
 
