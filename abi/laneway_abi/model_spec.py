@@ -1,6 +1,5 @@
 """One record describes a model, from the daemon's settings to the packer and the worker."""
 
-import platform
 from typing import Literal, NamedTuple, Self
 
 from msgspec import Struct
@@ -10,7 +9,7 @@ from laneway_abi.protocol.options import Count, Fraction, RepetitionFactor, Temp
 from laneway_abi.protocol.records import EngineName, EngineSetting, WeightType
 from laneway_abi.sources import hub_name, local_path
 
-KVType = Literal["auto", "q16", "f16", "f32", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]
+KVType = Literal["f16", "f32", "q16", "q8", "q5_1", "q5_0", "q4_1", "q4_0"]
 KernelFamilyName = Literal["avx512", "avx512bw", "avxvnni", "avx2", "i8mm", "neon", "portable"]
 Switch = Literal["auto", "on", "off"]
 
@@ -60,7 +59,7 @@ class ModelSpec(Struct, frozen=True):
     source: str  # a Hugging Face id, a checkpoint folder, a GGUF file, repo:quant or ollama:NAME
     engine: EngineSetting = "auto"  # a worker never gets "auto"
     weights: WeightType = "q8"  # for safetensors; a GGUF keeps its own types
-    kv: KVType = "f16"  # a worker never gets "auto"
+    kv: KVType = "f16"
     context: int | None = None  # None for the model's own
     kv_tokens: int | None = None  # in each worker's pool; None for what memory allows
     sampling: SamplingDefaults = SamplingDefaults()  # these beat the checkpoint's own
@@ -83,16 +82,9 @@ class ModelSpec(Struct, frozen=True):
         return [self, draft] if (draft := self.draft) else [self]
 
     def on_engine(self, engine: EngineName) -> "ModelSpec":
-        """Return this spec with its engine settled, and the KV type that is fastest there.
-
-        Only x86 multiplies 16-bit integers faster than floats, and llama.cpp has no q16.
-        """
-        kv = self.kv
-        if kv == "auto":
-            kv = "q16" if platform.machine() == "x86_64" else "f16"
-        return replace(
-            self, engine=engine, kv="f16" if (engine, kv) == ("llama.cpp", "q16") else kv
-        )
+        """Return this spec with its engine settled. llama.cpp has no q16, and takes f16 for it."""
+        kv = "f16" if (engine, self.kv) == ("llama.cpp", "q16") else self.kv
+        return replace(self, engine=engine, kv=kv)
 
     @property
     def is_gguf(self) -> bool:

@@ -149,10 +149,8 @@ class Settings(Struct, frozen=True):
     ] = "q8"
     kv: Annotated[
         KVType,
-        _about(
-            "the KV cache: auto, q16, f16, f32 or q8; on llama.cpp also q5_1, q5_0, q4_1 or q4_0"
-        ),
-    ] = "auto"
+        _about("the KV cache: f16, f32, q16 or q8; on llama.cpp also q5_1, q5_0, q4_1 or q4_0"),
+    ] = "f16"
     kernels: Annotated[
         KernelFamilyName | None,
         _about("force avx512, avx512bw, avxvnni, avx2, i8mm, neon or portable"),

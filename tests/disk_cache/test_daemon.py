@@ -58,9 +58,10 @@ def prune(daemon, *flags):
 @pytest.mark.parametrize(
     ("kind", "kv", "kept"),
     [
-        ("dense", "q16", 992),
-        pytest.param("dense", "f16", 992, marks=long),
-        ("hybrid", "q16", 999),
+        ("dense", "f16", 992),
+        ("hybrid", "f16", 999),
+        pytest.param("windows", "f16", 999, marks=long),
+        pytest.param("hybrid", "q16", 999, marks=long),
         pytest.param("windows", "q16", 999, marks=long),
         pytest.param("dense", "q8", 992, marks=long),
         pytest.param("windows", "q8", 999, marks=long),

@@ -18,7 +18,7 @@ Q4_K_M_FILE_BYTES, Q4_K_M_PERPLEXITY = 105_453_696, 18.217
 
 @pytest.fixture
 def logprobs(reference, cache_dir):
-    def compute(weights, kv="q16"):
+    def compute(weights, kv="f16"):
         tokens = reference["tokens"]
         engine = tiny.load_engine(locate(REAL_MODEL), cache_dir, KernelFamily(), weights, kv=kv)
         rows = engine.step([Span(1, tokens[:-1], len(tokens) - 1)])

@@ -44,7 +44,7 @@ def test_batch_mates_chunks_threads_and_forks_change_nothing(family, tmp_path, w
 @pytest.mark.parametrize(
     ("name", "kv"),
     [
-        pytest.param(name, kv, marks=[pytest.mark.long] * (kv != "q16" and name not in EVERY_KV))
+        pytest.param(name, kv, marks=[pytest.mark.long] * (kv != "f16" and name not in EVERY_KV))
         for name in tiny.ARCHITECTURE_NAMES
         for kv in ("f32", "f16", "q16", "q8")
     ],

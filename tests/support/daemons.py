@@ -62,6 +62,7 @@ class Daemon:
         self.socket = folder / "socket"
         self.state_dir = folder / "state"
         self.process = None
+        self._earlier_log = 0  # the characters from before the latest launch
 
     def launch(self, *, wrapper=(), environment=None, **changes):
         self.flags |= changes
@@ -72,6 +73,7 @@ class Daemon:
             for value in (values if isinstance(values, list) else [values])
         ]
         with (self.folder / "log").open("a") as log:
+            self._earlier_log = len(self.log)
             self.process = subprocess.Popen(
                 [*wrapper, LANEWAY, self.command, *arguments],
                 stderr=log,
@@ -104,7 +106,7 @@ class Daemon:
 
     @property
     def url(self):
-        return until(lambda: re.findall(r"http://\S+", self.log))[-1]
+        return until(lambda: re.findall(r"http://\S+", self.log[self._earlier_log :]))[-1]
 
     def http(self, path, body=None, **headers):
         """The status, headers and body. A body that is not bytes is sent as JSON."""

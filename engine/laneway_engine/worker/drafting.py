@@ -32,9 +32,7 @@ def load_draft_model(
         if not target.info.can_undo:
             raise LoadError("this model cannot take a wrong guess back on llama.cpp")
         kv_tokens = d.SEQUENCES * (_CONTEXT + 2 * PAGE_TOKENS)
-        spec = ModelSpec("", "", kv="auto", context=_CONTEXT, kv_tokens=kv_tokens).on_engine(
-            "native"
-        )
+        spec = ModelSpec("", "", "native", context=_CONTEXT, kv_tokens=kv_tokens)
         own = replace(load, model=spec, lanes=d.SEQUENCES + 1, pool_pages=None, experts_fit=True)
         own = replace(own, prefill_chunk=d.CATCH_UP_TOKENS)
         engine, _ = load_engine(PackedWeights(file, _CONTEXT), own, family)
