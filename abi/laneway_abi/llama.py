@@ -28,9 +28,13 @@ llama_cpp.llama_log_set(_callback, None)
 
 
 class LlamaError(Exception):
-    """A call into llama.cpp failed. The message quotes the first error that llama.cpp logged."""
+    """A call into llama.cpp failed. The message quotes the first error that llama.cpp logged.
+
+    `doing` says what the call was for, and `logged` holds all the errors that llama.cpp logged.
+    """
 
     def __init__(self, doing: str) -> None:
+        self.doing, self.logged = doing, list(_errors)
         cause = _errors[0].partition(": ")[2] if _errors else "it gave no reason"
         _errors.clear()
         super().__init__(f"llama.cpp cannot {doing}: {cause}")

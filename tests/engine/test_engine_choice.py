@@ -17,6 +17,7 @@ from tests.support.daemons import clean_environment
 from tests.support.ollama_store import OllamaStore
 
 ADVICE = "llama.cpp needs the extra `gguf`; add it with: .* -m pip install .*llama-cpp-python"
+GPU_ADVICE = "needs the extra `gguf`; .*VULKAN=on .* -m pip install --no-cache-dir .llama-cpp-py"
 
 
 @pytest.fixture
@@ -64,7 +65,8 @@ def test_what_the_native_engine_lacks_is_named_however_the_choice_ends(
     packed = pack(path, **settings)
     assert (packed.choice.engine, packed.weights_files) == ("llama.cpp", [str(path)])
     assert lack in packed.choice.reason
-    with pytest.raises(LoadError, match=f"{lack}.*{ADVICE}"):
+    advice = GPU_ADVICE if "gpu_layers" in settings else ADVICE
+    with pytest.raises(LoadError, match=f"{lack}.*{advice}"):
         pack(path, extra=False, **settings)
     with pytest.raises(LoadError, match=f"{lack}.*--engine"):
         pack(path, engine="native", **settings)

@@ -101,6 +101,7 @@ class EngineInfo(Struct, frozen=True):
     reproducible: bool = True  # logits are equal bit for bit, whatever else is in a step
     state: StateCost = StateCost()  # counts against `pages`
     whole_inputs: bool = False  # a step must have all of a sequence's tokens, or none
+    device: str = ""  # the GPUs that it computes on, if any
 
     @property
     def longest(self) -> int:

@@ -133,6 +133,7 @@ class ModelStatus(Struct, frozen=True):
     engine_reason: str = ""  # why it has that engine
     format: str = ""  # "gguf" or "safetensors"
     kind: ModelKind | None = None  # None until its files have been read
+    device: str = ""  # the GPUs that it is loaded on; empty for the CPU
 
 
 class ModelSummary(Struct, frozen=True):

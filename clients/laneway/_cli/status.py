@@ -66,6 +66,7 @@ def _describe_model(model: ModelStatus, status: Status) -> str:
     return (
         f"{model.name} as {model.weights}, context {model.context:,}, on the {model.engine} engine"
         + (f" ({model.engine_reason})" if model.engine_reason else "")
+        + (f", on {model.device}" if model.device else "")
         + (f", in worker {' and '.join(workers)}" if len(status.models) > 1 else "")
         + ("" if model.reproducible else "; a reply may vary with what else is running")
     )

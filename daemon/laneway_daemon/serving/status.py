@@ -106,6 +106,7 @@ def _model_status(entry: RegistryEntry) -> ModelStatus:
         model.choice.reason,
         _FORMATS[model.is_gguf],
         model.kind,
+        model.engine_info.device,
     )
 
 

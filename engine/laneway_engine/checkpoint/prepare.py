@@ -118,7 +118,7 @@ class Preparation:
         check_for_llama_cpp()
         if self._model.engine == "native":
             raise LoadError(f"{choice.reason}; --engine auto would leave it to llama.cpp")
-        _require_llama_cpp(choice)
+        _require_llama_cpp(self._model, choice)
         return PackedModel(choice, paths, _total_bytes(parts), GGUF_CONTEXT, gguf_files=paths)
 
     def _pack(self, checkpoint: Checkpoint, title: str) -> PackedModel:
@@ -150,13 +150,14 @@ def _check_settings(model: ModelSpec) -> None:
                 "llama.cpp runs only GGUF files, and this names a safetensors checkpoint; name a "
                 "GGUF or repo:quant, or use --engine auto"
             )
-        _require_llama_cpp(choice)
+        _require_llama_cpp(model, choice)
 
 
-def _require_llama_cpp(choice: EngineChoice) -> None:
+def _require_llama_cpp(model: ModelSpec, choice: EngineChoice) -> None:
     """Raise LoadError, with the reason for choosing llama.cpp, if that is not installed."""
     if not find_spec("llama_cpp"):
-        raise LoadError(f"{choice.reason}. Running it on {missing_extra('llama.cpp', 'gguf')}")
+        advice = missing_extra("llama.cpp", "gguf", for_gpu=bool(model.gpu_layers))
+        raise LoadError(f"{choice.reason}. Running it on {advice}")
 
 
 def _total_bytes(paths: list[Path]) -> int:

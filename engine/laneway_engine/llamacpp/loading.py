@@ -13,6 +13,7 @@ from laneway_abi.processes.packer import GGUF_CONTEXT
 from laneway_abi.processes.plans import EXTRA_ROWS, EngineInfo, Load
 from laneway_engine.contract import LoadError, check_context
 from laneway_engine.huge_pages import ask_for_huge_pages
+from laneway_engine.llamacpp.devices import explain_failure, find_gpus
 from laneway_engine.llamacpp.engine import GgufEngine
 from laneway_engine.llamacpp.memory import PAGE_TOKENS, SequenceSize, measure_sequence, plan_pool
 
@@ -37,17 +38,21 @@ _FLASH_ATTENTION = {
 
 def load_engine(load: Load) -> tuple[GgufEngine, str]:
     """Load a GGUF, and return its engine and a description for the log, or raise LoadError."""
+    gpus = find_gpus() if load.model.gpu_layers else []
+    remedy = "put fewer layers on it with --gpu-layers, or take a smaller quantisation"
     try:
-        return _build_engine(_open_generative_model(load), load)
+        model = _open_generative_model(load)
+        size = _sequence_size(model, load)
+        remedy = "lower --kv-tokens, --context, --micro-batch or --gpu-layers, or use --kv q8_0"
+        return _build_engine(model, load, size, ", ".join(map(str, gpus)))
     except LlamaError as error:
-        raise LoadError(str(error)) from None
+        raise LoadError(explain_failure(error, gpus, remedy)) from None
 
 
 def _open_generative_model(load: Load) -> Any:
     """Load a GGUF's weights, and return llama.cpp's handle to the model.
 
-    Raise LoadError for an encoder, diffusion or non-causal model, or for --gpu-layers without a
-    GPU.
+    Raise LoadError for an encoder, diffusion or non-causal model.
     """
     if not load.model.gpu_layers:
         for path in load.gguf_paths:
@@ -56,11 +61,6 @@ def _open_generative_model(load: Load) -> Any:
                 mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as weights,
             ):
                 ask_for_huge_pages(weights, 0, len(weights))
-    elif not llama_cpp.llama_supports_gpu_offload():
-        raise LoadError(
-            "--gpu-layers: llama.cpp finds no GPU; llama-cpp-python must be built for one, as with "
-            "CMAKE_ARGS=-DGGML_CUDA=on"
-        )
     model = open_model(load.gguf_paths, gpu_layers=load.model.gpu_layers)
     architecture = metadata(model, "general.architecture")
     if (
@@ -72,7 +72,9 @@ def _open_generative_model(load: Load) -> Any:
     return model
 
 
-def _build_engine(model: Any, load: Load) -> tuple[GgufEngine, str]:
+def _build_engine(
+    model: Any, load: Load, size: SequenceSize, device: str
+) -> tuple[GgufEngine, str]:
     """Give an opened model its KV pool, and return the engine and its description."""
     trained = llama_cpp.llama_model_n_ctx_train(model)
     check_context(load.model.context, trained)
@@ -80,7 +82,7 @@ def _build_engine(model: Any, load: Load) -> tuple[GgufEngine, str]:
     recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
     # llama.cpp parks only the last window of a sliding layer, so an earlier cut would leave a gap.
     sliding = 0 < llama_cpp.llama_model_n_swa(model) < context
-    pool = plan_pool(load, context, _sequence_size(model, load), recurrent=recurrent)
+    pool = plan_pool(load, context, size, recurrent=recurrent)
     llama_context = _new_llama_context(
         model, load, cells=pool.cells, rows=load.max_rows, lanes=pool.lanes, shared=pool.shared
     )
@@ -100,10 +102,11 @@ def _build_engine(model: Any, load: Load) -> tuple[GgufEngine, str]:
         can_undo=not recurrent,
         forks_share=False,
         reproducible=False,
+        device=device,
     )
     return GgufEngine(llama_context, info, shared_pool=pool.shared), (
         f"{llama_cpp.llama_model_n_layer(model)} {metadata(model, 'general.architecture')} layers "
-        f"on llama.cpp, {info.weights} weights, "
+        f"on llama.cpp{device and f' with {device}'}, {info.weights} weights, "
         f"{load.threads} threads ({load.decode_threads} for decode), "
         f"{load.model.kv} KV pool of {pool.tokens:,} tokens "
         f"{'shared by' if pool.shared else 'divided among'} {pool.lanes} lanes"
