@@ -134,8 +134,9 @@ class WorkerPool:
             # One that was spawned ahead has confined itself without the GGUF's files.
             await asyncio.gather(*(supervisor.stop() for supervisor in self.supervisors))
             arguments = [UNCONFINED] if model.uses_gpu else weights.gguf_paths
+            environment = partial(llama_cpp_environment, uses_gpu=model.uses_gpu)
             self._commands = [
-                ChildCommand(WORKER, arguments, weights.gguf_fds, llama_cpp_environment(share))
+                ChildCommand(WORKER, arguments, weights.gguf_fds, environment(share))
                 for share in self.shares
             ]
 

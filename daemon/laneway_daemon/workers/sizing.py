@@ -56,14 +56,16 @@ def cpu_shares(settings: Settings, machine: Machine) -> list[CpuShare]:
     return shares
 
 
-def llama_cpp_environment(share: CpuShare) -> dict[str, str]:
+def llama_cpp_environment(share: CpuShare, *, uses_gpu: bool = False) -> dict[str, str]:
     """Return the environment variables that give llama.cpp huge pages and pin its threads.
 
     Its threads spin at every barrier, so two that land on one CPU waste each other's time. They are
-    not pinned if the share has fewer CPUs than threads.
+    not pinned if the share has fewer CPUs than threads, nor for a GPU, since every thread that its
+    driver starts would inherit the first thread's CPUs.
     """
     environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "GOMP_SPINCOUNT": str(_SPINS)}
-    if (threads := max(share.threads, share.decode_threads)) <= len(share.cpus):
+    threads = max(share.threads, share.decode_threads)
+    if threads <= len(share.cpus) and not uses_gpu:
         places = ("{" + ",".join(map(str, cpus)) + "}" for cpus in _thread_places(share, threads))
         environment |= {"OMP_PLACES": ",".join(places), "OMP_PROC_BIND": "close"}
     return environment
