@@ -7,9 +7,12 @@ COMPILE := $(BIN)/python -m compileall -q abi engine daemon clients
 C_FILES := $(shell find abi engine benchmarks examples tests -name '*.[ch]')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(filter-out examples/% tests/%,$(C_FILES))
 WASM = $(patsubst $(1)/%.c,build/controllers/%.wasm,$(wildcard $(1)/*.c))
+GPU_BACKEND ?= VULKAN
+LAVAPIPE ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd*.json))
+GPU_TESTS := -m pytest -q --gpu-layers=-1 --timeout=900
 vpath %.c examples/controllers tests/guests
 
-.PHONY: run test test-all lint format controllers test-long test-compat test-controllers test-gguf test-browser test-ray test-neon test-avx512 test-install test-systemd simulate soak measure clean
+.PHONY: run test test-all lint format controllers test-long test-compat test-controllers test-gguf test-vulkan test-gpu test-browser test-ray test-neon test-avx512 test-install test-systemd simulate soak measure clean
 
 # The prompt travels in the environment, unexpanded, so neither make nor the shell reads it as code.
 unexport PROMPT
@@ -45,6 +48,17 @@ test-controllers: .venv/installed-dev controllers $(call WASM,tests/guests)
 
 test-gguf: .venv/installed-gguf build/controllers/script.wasm
 	$(BIN)/pytest -q -m gguf
+
+# llama.cpp takes a software device only if it is named.
+test-vulkan: build/gpu/VULKAN/installed
+	$(if $(LAVAPIPE),,$(error Install mesa-vulkan-drivers, or set LAVAPIPE to its lvp_icd file))
+	VK_ICD_FILENAMES=$(LAVAPIPE) GGML_VK_VISIBLE_DEVICES=0 \
+		$(<D)/bin/python $(GPU_TESTS) -m 'gpu or vulkan'
+
+test-gpu: build/gpu/$(GPU_BACKEND)/installed
+	$(<D)/bin/python $(GPU_TESTS) -m 'gpu$(if $(filter VULKAN,$(GPU_BACKEND)), or vulkan)'
+	$(if $(and $(LLAMA_SERVER),$(GGUF)),,$(error The race needs LLAMA_SERVER=PATH and GGUF=PATH))
+	$(<D)/bin/python -m tests.measure.gpu_race '$(LLAMA_SERVER)' '$(GGUF)' --out build/gpu/race
 
 test-browser: .venv/installed-dev
 	$(BIN)/pytest -q -m browser
@@ -106,4 +120,13 @@ $(BIN)/python:
 
 .venv/installed-ray: pyproject.toml | .venv/installed-dev
 	$(BIN)/pip install -q -e '.[ray]'
+	@touch $@
+
+# Each of llama.cpp's GPU back ends has an environment of its own. pip's cache ignores CMAKE_ARGS,
+# so it would mix these builds up with the one in .venv.
+build/gpu/%/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e '.[dev]'
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_$*=ON $$CMAKE_ARGS" \
+		$(@D)/bin/pip install -q --no-cache-dir -e '.[gguf]'
 	@touch $@

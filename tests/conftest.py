@@ -15,6 +15,7 @@ from tests.support.user import new_user
 def pytest_addoption(parser):
     parser.addoption("--kernel-library", help="test this build of the kernels")
     parser.addoption("--family", help="test this kernel family alone; it must be runnable")
+    parser.addoption("--gpu-layers", type=int, default=0, help="for the tests marked `gpu`")
     parser.addoption("--simulations", type=int, default=60, help="how many seeds to simulate")
 
 
@@ -81,6 +82,11 @@ def user(tmp_path, tiny_model):
     """Someone with empty folders, whose hub has the tiny model."""
     with new_user(tmp_path, tiny_model) as user:
         yield user
+
+
+@pytest.fixture(scope="session")
+def gpu_layers(pytestconfig):
+    return pytestconfig.getoption("--gpu-layers")
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 """GGUF models on llama.cpp, through a real daemon."""
 
 import os
+import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import laneway
 from laneway_abi.protocol.requests import Message
 from laneway_daemon.text.codec import Codec
 from tests.support import tiny
-from tests.support.daemons import LANEWAY, REAL_MODEL, Daemons, clean_environment
+from tests.support.daemons import LANEWAY, REAL_MODEL, Daemons, clean_environment, gpu_flags
 from tests.support.hub import locate, serve_hub
 
 pytestmark = pytest.mark.gguf
@@ -19,8 +21,8 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 @pytest.fixture
-def daemons(cache_dir):
-    with Daemons(None, cache_dir, engine="llama.cpp") as daemons:
+def daemons(cache_dir, gpu_layers):
+    with Daemons(None, cache_dir, engine="llama.cpp", **gpu_flags(gpu_layers)) as daemons:
         yield daemons
 
 
@@ -35,7 +37,8 @@ def codec_of(path):
     return Codec(GgufVocabulary([str(path)]))
 
 
-def test_a_real_model_answers_as_in_transformers(daemons, real_gguf, reference):
+@pytest.mark.gpu
+def test_a_real_model_answers_as_in_transformers(daemons, real_gguf, reference, gpu_layers):
     daemon = daemons.start(model=real_gguf, kv_tokens=4096)
     with daemon.connect() as client:
         result = client.chat(
@@ -45,10 +48,11 @@ def test_a_real_model_answers_as_in_transformers(daemons, real_gguf, reference):
         status = client.status()
     assert result.tokens == reference["greedy_reply"][: len(result.tokens)]
     assert result.text.startswith("The capital of France is Paris.")
-    assert np.abs(np.subtract(scores, reference["logprobs"][:299])).mean() < 0.02
+    most = 0.05 if gpu_layers else 0.02  # a GPU computes in float16
+    assert np.abs(np.subtract(scores, reference["logprobs"][:299])).mean() < most
     (model,) = status.models
     assert (model.engine, model.weights, model.reproducible) == ("llama.cpp", "F16", False)
-    assert status.confined
+    assert (status.confined, bool(model.device)) == (not gpu_layers, bool(gpu_layers))
     shown = subprocess.check_output([LANEWAY, "status", f"--socket={daemon.socket}"], text=True)
     assert "a reply may vary" in " ".join(shown.split())
 
@@ -79,6 +83,7 @@ def test_markers_in_a_message_stay_text(ggufs, tmp_path):
     assert [codec.encode(text).count(1) for text in ("he", "<s>he")] == [1, 1]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "pool"), [("tiny_gguf", 1024), ("tiny_gguf", 4096), ("recurrent_gguf", 1024)]
 )
@@ -116,6 +121,7 @@ def test_lanes_batch_are_preempted_and_outlive_their_worker(daemons, request, mo
     assert status.workers[0].restarts == 1
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("model", "after_a_change"), [("tiny_gguf", 60), ("recurrent_gguf", 0)])
 def test_a_prefix_is_reused_and_a_state_that_cannot_be_cut_is_recomputed(
     daemons, request, model, after_a_change
@@ -166,17 +172,25 @@ def test_a_bad_file_gets_its_cause_while_another_model_serves(daemons, ggufs, ti
         assert len(stream.result().tokens) == 200
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ({"gpu_layers": 1}, "llama.cpp finds no GPU"),
-        ({"kv": "q4_0", "flash_attention": "off"}, "requires flash_attn"),
-    ],
-)
-def test_settings_that_llama_cpp_cannot_meet_are_named(daemons, tiny_gguf, flags, cause):
-    daemon = daemons.prepare(model=tiny_gguf, **flags).launch()
+@pytest.mark.gpu
+def test_settings_that_llama_cpp_cannot_meet_are_named(daemons, tiny_gguf):
+    daemon = daemons.prepare(model=tiny_gguf, kv="q4_0", flash_attention="off").launch()
     assert daemon.process.wait() == 3
-    assert cause in daemon.log
+    assert "requires flash_attn" in daemon.log
+
+
+@pytest.mark.parametrize("layers", [1, -1])
+def test_a_build_without_gpu_support_refuses_gpu_layers_and_gives_the_command(
+    daemons, tiny_gguf, layers
+):
+    daemon = daemons.prepare(model=tiny_gguf, gpu_layers=layers).launch()
+    assert daemon.process.wait() == 3
+    assert "llama.cpp finds no GPU, because it was built without GPU support" in daemon.log
+    variable, python, *words, package = shlex.split(re.findall("CMAKE_ARGS=.*", daemon.log)[-1])
+    assert variable == "CMAKE_ARGS=-DGGML_VULKAN=on"
+    assert Path(python).parent == Path(LANEWAY).parent
+    assert words == ["-m", "pip", "install", "--no-cache-dir", "--force-reinstall", "--no-deps"]
+    assert package.startswith("llama-cpp-python")
 
 
 def test_repo_and_quant_download_that_file_alone_and_then_need_no_network(tiny_gguf, tmp_path):

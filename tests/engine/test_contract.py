@@ -24,17 +24,18 @@ ENGINES = {  # a model, and its context
     "llama.cpp, recurrent": ("recurrent_gguf", None),
     "llama.cpp, sliding window": ("sliding_gguf", None),
 }
+ON_LLAMA_CPP = [pytest.mark.gguf, pytest.mark.gpu]
 assert_close = partial(np.testing.assert_allclose, atol=0.03)
 
 
 @pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.gguf] * (name != "native")) for name in ENGINES]
+    params=[pytest.param(name, marks=ON_LLAMA_CPP * (name != "native")) for name in ENGINES]
 )
-def load(request, cache_dir):
+def load(request, cache_dir, gpu_layers):
     model, context = ENGINES[request.param]
     path = request.getfixturevalue(model)
     spec = ModelSpec("tiny", str(path), context=context, kv_tokens=2048, micro_batch=64)
-    spec = replace(spec, engine="native" if path.is_dir() else "llama.cpp")
+    spec = replace(spec, engine="native" if path.is_dir() else "llama.cpp", gpu_layers=gpu_layers)
     gguf_paths = [] if path.is_dir() else [str(path)]
     weights = tiny.pack(path, "bf16", cache_dir) if path.is_dir() else path
 
@@ -153,6 +154,7 @@ def test_a_context_beyond_the_models_is_refused(load):
 
 
 @pytest.mark.gguf
+@pytest.mark.gpu
 @pytest.mark.parametrize("load", ["llama.cpp, one pool"], indirect=True)
 @pytest.mark.parametrize(
     ("kv", "least", "most"),
@@ -166,7 +168,8 @@ def test_a_context_beyond_the_models_is_refused(load):
         ("q4_0", 0.02, 0.12),
     ],
 )
-def test_llama_cpp_computes_the_model_with_each_kv_type(load, kv, least, most):
+def test_llama_cpp_computes_the_model_with_each_kv_type(load, gpu_layers, kv, least, most):
+    most += 0.001 if gpu_layers else 0  # a GPU computes in float16
     config, tokens = tiny.config(head_dim=32), words(random.Random(0), 60)
     wanted = oracle.llama(config, tiny.random_tensors(config), tokens)
     assert least < np.abs(load(kv=kv).step([Span(1, tokens, 60)]) - wanted).mean() < most

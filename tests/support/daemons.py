@@ -29,6 +29,11 @@ def clean_environment(**variables):
     return kept | {name: str(value) for name, value in variables.items()}
 
 
+def gpu_flags(layers):
+    """A software device compiles a step's shaders so slowly that its worker would seem to hang."""
+    return {"gpu_layers": layers} | ({"hang_timeout": 600} if layers else {})
+
+
 def until(condition):
     """For state that has no event to wait on. The limit only ends a test that has failed."""
     deadline = time.monotonic() + 90
