@@ -10,8 +10,6 @@
 enum { STRIP_VECTORS = STRIP / LANES, TILE_ROWS = TILE_VECTORS * LANES };
 _Static_assert(TILE_ROWS % PANEL == 0, "a tile must be whole panels");
 
-enum { NEAR_BYTES = 1024 }; /* how far ahead to fetch weights that are used only once */
-
 typedef enum {
     TILE_WIDE,     /* it has so few tokens that it spans the strip, which it unpacks as it goes */
     TILE_PACKED,   /* it is one of several, and each unpacks its own rows */
@@ -77,8 +75,7 @@ INLINE void prefetch_near(const tile *at, size_t block, int quad, const tile_sha
     const size_t bytes = lay_out_chunk(FORMATS[s.type], CHUNK_BLOCKS).size / CHUNK_BLOCKS,
                  lines = CEIL_DIV(bytes, 64), first = quad * lines / BLOCK_QUADS,
                  end = (quad + 1) * lines / BLOCK_QUADS;
-    const size_t distance =
-        FORMATS[s.type].bits == 8 ? NEAR_BYTES / 2 : NEAR_BYTES; /* as measured */
+    const size_t distance = FORMATS[s.type].bits == 8 ? NEAR_BYTES_Q8 : NEAR_BYTES;
     const char *ahead = wrap_to_next_strip(at, at->packed.codes + block * bytes + distance);
     if (s.kind == TILE_WIDE)
         UNROLL for (size_t i = first; i < end; i++) prefetch_in_panels(at, ahead + i * 64);
@@ -94,10 +91,38 @@ INLINE vi add_quad(vi dot, vu weights, vi inputs, const weight_format f) {
     return add_dot_products(dot, weights, inputs);
 }
 
+#if MULTIPLIES_SQUARES
+/* Does the work of `add_quads` for an unpacked tile, two tokens and two rows at a time. */
+INLINE void add_quads_in_squares(tile_integers dot, const tile *at, size_t first, const int count,
+                                 const tile_shape s) {
+    tile_integers squares; /* an odd token's place has the high rows of it and of the one before */
+    EACH_IN_TILE (t, v, s) {
+        squares[t][v] = zip_halves(dot[t & ~1][v], dot[t | 1][v], t & 1);
+    }
+    UNROLL for (int quad = 0; quad < count; quad += 2) {
+        EACH_IN_TILE (t, v, s) {
+            const vi inputs = load_token_pair(at->quantised[t & ~1].quads + first + quad,
+                                              at->quantised[t | 1].quads + first + quad);
+            squares[t][v] = add_square(
+                squares[t][v], vu_load(UNPACKED(at, quads, first + quad + t % 2, v)), inputs);
+        }
+    }
+    EACH_IN_TILE (t, v, s) {
+        dot[t][v] = zip_halves(squares[t & ~1][v], squares[t | 1][v], t & 1);
+    }
+}
+#endif
+
 /* Adds to `dot` the integer products of `count` quads, from quad `first` of a block on. */
 INLINE void add_quads(tile_integers dot, const tile *at, size_t block, const int first,
                       const int count, const tile_shape s) {
     const weight_format f = FORMATS[s.type];
+#if MULTIPLIES_SQUARES
+    if (s.kind == TILE_UNPACKED) {
+        add_quads_in_squares(dot, at, block * BLOCK_QUADS + first, count, s);
+        return;
+    }
+#endif
     UNROLL for (int quad = first; quad < first + count; quad++) {
         const size_t index = block * BLOCK_QUADS + quad;
         vu weights[STRIP_VECTORS];
