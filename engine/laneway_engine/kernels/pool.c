@@ -23,7 +23,7 @@
 
 #include "kernels.h"
 
-enum { SPIN_NS = 50000, TEAM = 8, MAX_TEAMS = 64, STACK_BYTES = 1 << 20 };
+enum { SPIN_NS = 50000, TEAM = 8, MAX_TEAMS = 64, CLAIM_DIVISOR = 6, STACK_BYTES = 1 << 20 };
 enum { UNUSED_CALLS = 4 }; /* a helper stays awake through this many, as some have few tasks */
 
 /* Threads wait for this counter to change: they spin briefly, then sleep. Each has its own bit in
@@ -98,13 +98,18 @@ static void add_and_wake(waitable_counter *c, int amount, uint32_t bits) {
         syscall(SYS_futex, &c->value, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, NULL, NULL, bits);
 }
 
-/* Takes the next task from a thread's share. Returns its number, or -1 if none is left. */
-static int claim_task(pool_thread *from) {
+/* Takes the next tasks from a thread's share, from `*first` on, and returns how many. A claim
+ * stalls the core's stream of reads, so it takes a part of what is left, and single tasks only at
+ * the end. */
+static int claim_tasks(pool_thread *from, int *first) {
     uint64_t share = atomic_load(&from->share);
-    while ((uint32_t)share < share >> 32)
-        if (atomic_compare_exchange_weak(&from->share, &share, share + 1))
-            return (int)(uint32_t)share;
-    return -1;
+    while ((uint32_t)share < share >> 32) {
+        const uint32_t count = CEIL_DIV((uint32_t)(share >> 32) - (uint32_t)share, CLAIM_DIVISOR);
+        *first = (int)(uint32_t)share;
+        if (atomic_compare_exchange_weak(&from->share, &share, share + count))
+            return (int)count;
+    }
+    return 0;
 }
 
 /* Claims and runs the tasks of a team's shares until none is left. Thread `self` starts with the
@@ -119,8 +124,9 @@ static void run_team_tasks(pool *p, int number, int self) {
         const int index = number * TEAM + (self + i) % TEAM;
         if (index >= atomic_load_explicit(&p->active, memory_order_relaxed))
             continue;
-        for (int task; (task = claim_task(&p->members[index])) >= 0; done++)
-            p->function(p->context, task);
+        for (int first, count; (count = claim_tasks(&p->members[index], &first)); done += count)
+            for (int task = first; task < first + count; task++)
+                p->function(p->context, task);
     }
     if (!done)
         return;
