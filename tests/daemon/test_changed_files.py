@@ -10,7 +10,7 @@ import pytest
 import laneway
 from laneway_daemon.overwrites import OverwriteWatch
 from tests.support import tiny
-from tests.support.daemons import Daemons, children_of
+from tests.support.daemons import Daemons, children_of, until
 
 NATIVE = pytest.param("native", marks=pytest.mark.long)
 LLAMA_CPP = pytest.param("llama.cpp", marks=pytest.mark.gguf)
@@ -70,6 +70,8 @@ def test_a_file_overwritten_in_place_fails_its_stream_and_is_then_loaded_anew(
         before = identify(client)
         stream = client.generate("hello", logits=True, ignore_eos=True)
         next(stream)
+        # A step that was reported after the write would fail the stream before the next request.
+        until(lambda: client.status().lanes[0].state == "paused")
         worker = daemon.signal_worker(signal.SIGSTOP)
         install(versions[1], tmp_path)
         with pytest.raises(laneway.Unavailable, match=r"m-00001-of-00003\.gguf was overwritten"):
