@@ -131,11 +131,11 @@ static bool is_finite_f16(uint16_t bits) { return (bits & F16_EXPONENT) != F16_E
 
 /* Returns whether no scale, minimum or factor of a row chunk is NaN or infinite. */
 static bool has_finite_scales(const row_chunk *chunk, scale_kind kind) {
-    bool finite = is_finite_f16(chunk->factors[0]) & is_finite_f16(chunk->factors[1]);
+    bool finite = is_finite_f16(chunk->factors[0]) && is_finite_f16(chunk->factors[1]);
     for (int b = 0; b < CHUNK_BLOCKS; b++)
         finite &= kind == SCALE_EXPONENT
                       ? chunk->scales[b] != 0xff
-                      : is_finite_f16(chunk->scales[b]) & is_finite_f16(chunk->minimums[b]);
+                      : is_finite_f16(chunk->scales[b]) && is_finite_f16(chunk->minimums[b]);
     return finite;
 }
 

@@ -41,7 +41,8 @@ INLINE const float *q16_scales(const char *half, int head_dim, int in_page) {
  * from `first` on. */
 INLINE void prefetch_items(const char *half, int first, const int count, const int type) {
     const int size = lane_items(type) * item_bytes(type);
-    UNROLL for (int i = 0; i < count * size; i += 64) __builtin_prefetch(half + first * size + i);
+    for (int i = 0; i < count * size; i += 64)
+        __builtin_prefetch(half + first * size + i);
 }
 
 /* Computes each query's scaled dot product with the keys of `vectors` * LANES positions from `at`,
@@ -175,13 +176,27 @@ INLINE void attend_queries(tile_stretch now, tile_stretch next, partial_attentio
             vf_store(out->sum[q] + d, vf_from_ints((vi)vf_load(out->sum[q] + d)) * steps[q]);
 }
 
+/* Does the work of `attend`, for a KV type that is known at compile time. */
+INLINE void attend_as(tile_stretch now, tile_stretch next, partial_attention *out, const int type) {
+    UNROLL for (int n = 1; n <= TILE_QUERIES; n++) /* one copy for each count */
+        if (n == now.tile->count) attend_queries(now, next, out, n, type);
+}
+
 /* Computes a tile's attention over one stretch of positions, and prefetches for the `next` call. */
 static void attend(tile_stretch now, tile_stretch next, partial_attention *out) {
-    const query_tile *tile = now.tile;
-    UNROLL for (int type = KV_F16; type <= KV_Q16; type++) /* one copy for each type and count */
-        UNROLL for (int n = 1; n <= TILE_QUERIES;
-                    n++) if (type == tile->kv_type && n == tile->count)
-            attend_queries(now, next, out, n, type);
+    switch (now.tile->kv_type) {
+    case KV_F16:
+        attend_as(now, next, out, KV_F16);
+        break;
+    case KV_F32:
+        attend_as(now, next, out, KV_F32);
+        break;
+    case KV_Q8:
+        attend_as(now, next, out, KV_Q8);
+        break;
+    case KV_Q16:
+        attend_as(now, next, out, KV_Q16);
+    }
 }
 
 /* Folds a later stretch's attention into the running result, rescaling both to the higher peak. */
