@@ -27,7 +27,12 @@ class StepKind(NamedTuple):
     @classmethod
     def of(cls, rows: int, depth: int) -> "StepKind":
         """Return the kind of a step that decodes so many rows, at up to this depth."""
-        return cls(1 << rows.bit_length() >> 1, (depth >= _DEEP_TOKENS) << depth.bit_length() >> 1)
+        return cls(_round_down(rows), _round_down(depth) if depth >= _DEEP_TOKENS else 0)
+
+
+def _round_down(count: int) -> int:
+    """Return the largest power of two that is no more than a positive count."""
+    return 1 << (count.bit_length() - 1)
 
 
 class DecodeThreads:

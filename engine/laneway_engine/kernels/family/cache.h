@@ -14,6 +14,14 @@ INLINE size_t scale_offset(int head_dim, int d, int in_page, const int type) {
 /* Returns how many numbers each vector lane multiplies at once. */
 INLINE int lane_items(int type) { return type == KV_Q16 ? 2 : 1; }
 
+/* Returns the largest magnitude among `count` floats. */
+INLINE float find_peak(const float *in, int count) {
+    vf peaks = {0};
+    for (int i = 0; i < count; i += LANES)
+        peaks = vf_max(peaks, vf_abs(vf_load(in + i)));
+    return vf_max_lane(peaks);
+}
+
 /* Writes `count` floats as 16-bit multiples of `step`. `out` may be `in`. */
 INLINE void round_to_i16(void *out, const float *in, int count, float step) {
     const float inverse = step > 1e-30f ? 1 / step : 0;
@@ -26,12 +34,10 @@ INLINE void round_to_i16(void *out, const float *in, int count, float step) {
 
 /* Quantises a key or a query for q16, and returns its scale. */
 INLINE float round_key_to_q16(void *out, const float *in, int head_dim) {
-    vf peaks = {0}, squares = {0};
-    for (int d = 0; d < head_dim; d += LANES) {
-        peaks = vf_max(peaks, vf_abs(vf_load(in + d)));
+    vf squares = {0};
+    for (int d = 0; d < head_dim; d += LANES)
         squares = vf_fma(vf_load(in + d), vf_load(in + d), squares);
-    }
-    const float by_peak = vf_max_lane(peaks) * (1.0f / INT16_MAX),
+    const float by_peak = find_peak(in, head_dim) * (1.0f / INT16_MAX),
                 by_norm = sqrtf(vf_sum_lanes(squares)) * (1.0f / Q16_NORM);
     const float step = MAX(by_peak, by_norm);
     round_to_i16(out, in, head_dim, step);
@@ -40,20 +46,14 @@ INLINE float round_key_to_q16(void *out, const float *in, int head_dim) {
 
 /* Quantises a value for q16, and returns its scale. */
 INLINE float round_value_to_q16(void *out, const float *in, int head_dim) {
-    vf peaks = {0};
-    for (int d = 0; d < head_dim; d += LANES)
-        peaks = vf_max(peaks, vf_abs(vf_load(in + d)));
-    const float step = vf_max_lane(peaks) * (1.0f / Q16_VALUE_LEVELS);
+    const float step = find_peak(in, head_dim) * (1.0f / Q16_VALUE_LEVELS);
     round_to_i16(out, in, head_dim, step);
     return step;
 }
 
 /* Quantises `count` floats to 8 bits, with one scale for them all. */
 INLINE void round_to_q8(int8_t *out, float *scale, const float *in, int count) {
-    vf peaks = {0};
-    for (int i = 0; i < count; i += LANES)
-        peaks = vf_max(peaks, vf_abs(vf_load(in + i)));
-    *scale = vf_max_lane(peaks) * (1.0f / 127);
+    *scale = find_peak(in, count) * (1.0f / 127);
     const float inverse = *scale > 1e-18f ? 1 / *scale : 0;
     for (int i = 0; i < count; i += LANES) {
         const vi levels = vf_round(vf_load(in + i) * inverse);
