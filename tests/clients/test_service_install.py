@@ -201,8 +201,8 @@ def test_a_users_service_shares_the_users_hub_cache_and_token(home, monkeypatch)
 
 
 def test_the_systems_service_reads_the_users_downloads_and_reloads_the_real_key_file():
-    hub, keys = Path("/home/a/.cache/huggingface/hub"), Path("/root/$keys")
+    hub, keys = Path("/home/user/.cache/huggingface/hub"), Path("/srv/$keys")
     service, _ = InstallPlan(False, [], None, keys, shared_hub_cache=hub).units().values()
     assert f'Environment="LANEWAY_EXTRA_HUB_CACHE={hub}"\n' in service
     assert f'BindReadOnlyPaths="-{hub}"\n' in service
-    assert re.search(r'^ExecReload=\+.* reload .* --api-key-file "/root/\$\$keys"$', service, re.M)
+    assert re.search(r'^ExecReload=\+.* reload .* --api-key-file "/srv/\$\$keys"$', service, re.M)

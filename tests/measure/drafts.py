@@ -18,11 +18,12 @@ QUESTIONS = [
 
 
 def ask(daemon, question, **settings):
-    """The reply through HTTP, and the seconds that it took, prompt and all."""
+    """The reply's text and length through HTTP, and the seconds that it took, prompt and all."""
     body = {"messages": [{"role": "user", "content": question}], "top_k": 40, "max_tokens": 128}
     began = time.perf_counter()
     _, _, reply = daemon.http("/v1/chat/completions", body | settings)
-    return reply["choices"][0]["message"]["content"], time.perf_counter() - began
+    seconds = time.perf_counter() - began
+    return (reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]), seconds
 
 
 if __name__ == "__main__":
